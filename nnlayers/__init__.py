@@ -1,0 +1,82 @@
+"""nnlayers: write a layer once, and get its CPU and GPU kernels and every order of gradient."""
+
+import nnlayers.graph.builder
+import nnlayers.plan.executor  # noqa: F401
+from nnlayers import (
+    ext_utils,
+    functions,
+    initializer,
+    parameter,
+    parametric_functions,
+    random,
+    solvers,
+)
+from nnlayers.gradient_check import GradientError, check_gradients
+from nnlayers.graph.context import (
+    Context,
+    auto_forward,
+    context_scope,
+    get_auto_forward,
+    get_current_context,
+    no_grad,
+    recompute,
+    set_auto_forward,
+    set_default_context,
+    set_global_recompute,
+)
+from nnlayers.graph.differentiate import grad
+from nnlayers.graph.formula import elementwise
+from nnlayers.graph.function import Function, Role
+from nnlayers.graph.fused import Fused
+from nnlayers.graph.ndarray import NdArray
+from nnlayers.graph.spec import Spec
+from nnlayers.graph.variable import Variable, forward_all
+from nnlayers.parameter import (
+    clear_parameters,
+    get_current_parameter_scope,
+    get_parameters,
+    parameter_scope,
+)
+from nnlayers.plan.debug import debug_nans
+from nnlayers.plan.step import compile
+from nnlayers.random import seed
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Context",
+    "Function",
+    "Fused",
+    "GradientError",
+    "NdArray",
+    "Role",
+    "Spec",
+    "Variable",
+    "auto_forward",
+    "check_gradients",
+    "clear_parameters",
+    "compile",
+    "context_scope",
+    "debug_nans",
+    "elementwise",
+    "ext_utils",
+    "forward_all",
+    "functions",
+    "get_auto_forward",
+    "get_current_context",
+    "get_current_parameter_scope",
+    "get_parameters",
+    "grad",
+    "initializer",
+    "no_grad",
+    "parameter",
+    "parameter_scope",
+    "parametric_functions",
+    "random",
+    "recompute",
+    "seed",
+    "set_auto_forward",
+    "set_default_context",
+    "set_global_recompute",
+    "solvers",
+]

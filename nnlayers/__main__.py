@@ -1,0 +1,3 @@
+from nnlayers.cli.main import main
+
+raise SystemExit(main())

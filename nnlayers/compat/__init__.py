@@ -1,0 +1,1 @@
+"""nnabla's import paths, and the names kept only for its scripts."""

@@ -1,0 +1,39 @@
+"""Choosing the extension that runs a graph."""
+
+from nnlayers.graph.context import Context
+from nnlayers.graph.extension import list_extensions, load_extension
+
+__all__ = ["get_extension_context", "list_extensions"]
+
+
+def get_extension_context(
+    ext_name: str,
+    device_id: str | int = 0,
+    type_config: str = "float",
+    *,
+    fallback: bool = True,
+    deterministic: bool = False,
+    winograd: bool = True,
+    **_: object,
+) -> Context:
+    """A context for `ext_name`: "numpy", "cpu", "cuda", "cudnn" or another package's.
+
+    Args:
+        device_id: which GPU.
+        type_config: "float", "tf32", "half", "bfloat16" or "double".
+        fallback: if False, a function that would run on the NumPy reference raises.
+        deterministic: use only kernels that give the same bits on every run.
+        winograd: allow Winograd convolution on the CPU, whose relative error is up to 2e-5.
+
+    Other keywords are ignored, as in nnabla.
+    """
+    extension = load_extension(ext_name)
+    context = Context(
+        [f"{ext_name}:{type_config}"],
+        device_id=device_id,
+        fallback=fallback,
+        deterministic=deterministic,
+        winograd=winograd,
+    )
+    extension.check(context)
+    return context

@@ -1,0 +1,125 @@
+"""Reductions over axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nnlayers.graph import views
+from nnlayers.graph.composite import Composite
+from nnlayers.graph.context import widened
+from nnlayers.graph.elementwise import positions
+from nnlayers.graph.formula import elementwise
+from nnlayers.graph.function import INDEX_DTYPE, Arrays, Function, Gradients, Specs, Variables
+from nnlayers.graph.operation import operation
+from nnlayers.graph.reduce import reduce
+from nnlayers.graph.spec import Spec, as_axes
+from nnlayers.graph.variable import Variable
+from nnlayers.kernels import scalar as s
+from nnlayers.kernels.expression import Expr, Int
+
+__all__ = ["max", "mean", "min", "sum"]
+
+Axes = int | Sequence[int] | None
+
+
+def without_axes(y: Variable, axes: tuple[int, ...], keepdims: bool) -> Variable:
+    """A reduction's result, with its `axes` of size 1 kept or dropped."""
+    return y if keepdims else views.reshape(y, [n for i, n in enumerate(y.shape) if i not in axes])
+
+
+def as_rows(x: Variable, axes: tuple[int, ...]) -> Variable:
+    """`x` with `axes` moved to the end and flattened into one."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    length = math.prod(x.shape[axis] for axis in axes)
+    return views.reshape(views.transpose(x, [*kept, *axes]), [*(x.shape[i] for i in kept), length])
+
+
+@operation("Sum")
+def sum(x: Variable, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """The sum over `axis`, by default all. `keepdims` leaves those axes, with size 1."""
+    axes = as_axes(axis, x.ndim)
+    return without_axes(reduce("sum", x, axes), axes, keepdims)
+
+
+@operation("Mean")
+def mean(x: Variable, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """The mean over `axis`, by default all. `keepdims` leaves those axes, with size 1."""
+    count = math.prod(x.shape[i] for i in as_axes(axis, x.ndim))
+    with widened():
+        return sum(x, axis, keepdims) * (1 / count if count else math.nan)
+
+
+class ArgExtreme(Function):
+    """The index of the first maximum or minimum on the last axis, which is kept. NaN beats all."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+
+    def setup(self, inputs: Specs) -> Specs:
+        return (Spec((*inputs[0].shape[:-1], 1), INDEX_DTYPE),)
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        find = np.argmax if self.op == "max" else np.argmin
+        outputs[0][...] = find(inputs[0], axis=-1, keepdims=True)
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        return (None,)
+
+
+@elementwise
+def _at_index(value: Expr, index: Int, position: Int) -> Expr:
+    return s.where(position == index, value, 0)
+
+
+class Extreme(Composite):
+    """The maximum or minimum of the last axis, which is kept. Only the first one has a gradient."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+
+    def expand(self, inputs: Variables) -> Variables:
+        return (reduce(self.op, inputs[0], (inputs[0].ndim - 1,)),)
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        (x,) = inputs
+        return (_at_index(grads[0], ArgExtreme(self.op)(x), positions(x.shape, -1)),)
+
+
+def _extreme(
+    op: str, x: Variable, axis: Axes, keepdims: bool, with_index: bool, only_index: bool
+) -> Any:
+    axes = as_axes(axis, x.ndim)
+    rows = as_rows(x, axes)
+    if rows.shape[-1] == 0:
+        raise ValueError(f"axis {axis} of shape {x.shape} is empty")
+    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
+    value, index = (views.reshape(f(rows), shape) for f in (Extreme(op), ArgExtreme(op)))
+    return index if only_index else (value, index) if with_index else value
+
+
+@operation("Max")
+def max(
+    x: Variable,
+    axis: Axes = None,
+    keepdims: bool = False,
+    with_index: bool = False,
+    only_index: bool = False,
+) -> Any:
+    """The maximum over `axis`, by default all, and optionally its flat index within those axes."""
+    return _extreme("max", x, axis, keepdims, with_index, only_index)
+
+
+@operation("Min")
+def min(
+    x: Variable,
+    axis: Axes = None,
+    keepdims: bool = False,
+    with_index: bool = False,
+    only_index: bool = False,
+) -> Any:
+    """The minimum over `axis`, by default all, and optionally its flat index within those axes."""
+    return _extreme("min", x, axis, keepdims, with_index, only_index)

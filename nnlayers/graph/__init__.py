@@ -1,0 +1,1 @@
+"""Variables, arrays, Functions, contexts and differentiation."""

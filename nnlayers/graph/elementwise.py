@@ -1,0 +1,199 @@
+"""Elementwise: expression trees applied to arrays that broadcast together."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nnlayers.graph.function import (
+    BUILDER,
+    INDEX_DTYPE,
+    Arrays,
+    Function,
+    Gradients,
+    Role,
+    Specs,
+    Variables,
+)
+from nnlayers.graph.spec import DType, Shape, Spec, is_float
+from nnlayers.graph.variable import Variable
+from nnlayers.graph.views import broadcast, reshape
+from nnlayers.kernels import derivatives
+from nnlayers.kernels.evaluate import Evaluator
+from nnlayers.kernels.expression import (
+    Expr,
+    Kind,
+    argument,
+    arguments_of,
+    constant,
+    convert,
+    kind_of,
+    number,
+    substitute,
+)
+
+
+class Elementwise(Function):
+    """One output for each of `results`, in which `argument(i)` is input `i`.
+
+    A result of kind INT is stored as int64, and any other in the compute type.
+    """
+
+    roles = (Role.STORED,)
+    takes_missing_grads = True
+
+    def __init__(
+        self,
+        results: Sequence[Expr],
+        name: str = "Elementwise",
+        arguments: tuple[tuple[str, Any], ...] = (),
+        dtype: DType | None = None,
+    ) -> None:
+        self.results, self._name, self._arguments = tuple(results), name, arguments
+        self.dtype = dtype
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self._arguments)
+
+    @property
+    def real(self) -> DType:
+        """The type of the arithmetic."""
+        return self.dtype if self.dtype == np.float64 else self.context.wide_dtype
+
+    @functools.cached_property
+    def values(self) -> tuple[Expr, ...]:
+        """`results` without their stated gradients."""
+        return substitute(self.results, {}, keep_gradients=False)
+
+    def setup(self, inputs: Specs) -> Specs:
+        shapes = {x.shape for x in inputs}
+        try:
+            shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        except ValueError:
+            listed = " and ".join(str(x.shape) for x in inputs)
+            raise ValueError(f"{self.name}: inputs of shapes {listed} do not broadcast") from None
+        if self.dtype is not None:
+            return (Spec(shape, self.dtype),) * len(self.results)
+        return tuple(
+            Spec(shape, INDEX_DTYPE if e.kind is Kind.INT else self.context.dtype)
+            for e in self.results
+        )
+
+    @functools.cached_property
+    def _evaluate(self) -> Evaluator:
+        return Evaluator(self.values, self.real)
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        values = self._evaluate(inputs)
+        if len(outputs) > 1:  # An output may overwrite the input that another one copies.
+            pairs = zip(self.values, values, strict=True)
+            values = [np.array(value) if e.op == "argument" else value for e, value in pairs]
+        for output, value in zip(outputs, values, strict=True):
+            np.copyto(output, value, casting="unsafe")
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        seeded = tuple(grad is not None for grad in grads)
+        operands = (*inputs, *outputs, *grads)
+        gradients: list[Variable | None] = []
+        for derived in _derive(_Trees(self.results), len(inputs), seeded):
+            if derived is None:
+                gradients.append(None)
+                continue
+            result, used = derived
+            gradient = operands[used[0]] if result.op == "argument" else None
+            if gradient is None:
+                function = Elementwise([result], self.name.removesuffix("Grad") + "Grad")
+                gradient = function(*(operands[i] for i in used))
+            gradients.append(broadcast(gradient, outputs[0].shape))
+        return tuple(gradients)
+
+
+class _Trees(tuple[Expr, ...]):
+    """Expressions as a cache key, since their own `==` builds a comparison."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: Any) -> bool:
+        return list(map(id, self)) == list(map(id, other))
+
+
+@functools.lru_cache(maxsize=2048)
+def _derive(
+    results: _Trees, input_count: int, seeded: tuple[bool, ...]
+) -> list[tuple[Expr, list[int]] | None]:
+    """Each input's gradient, and which of the inputs, outputs and gradients it reads."""
+    outputs = [argument(input_count + i) for i in range(len(results))]
+    incoming = [
+        argument(input_count + len(results) + i) if given else constant(0.0)
+        for i, given in enumerate(seeded)
+    ]
+    # Reading a saved output spares computing it again, and often lets the input be freed.
+    saved = {e: y for e, y in zip(results, outputs, strict=True) if e.args and e.kind is Kind.FLOAT}
+    derived: list[tuple[Expr, list[int]] | None] = []
+    for tree in derivatives.gradients(results, incoming, [argument(i) for i in range(input_count)]):
+        if tree is None:
+            derived.append(None)
+            continue
+        (tree,) = substitute([tree], saved)
+        leaves = arguments_of([tree])
+        used = sorted({leaf.payload for leaf in leaves})
+        renumbered = {leaf: argument(used.index(leaf.payload), leaf.kind) for leaf in leaves}
+        derived.append((substitute([tree], renumbered)[0], used))
+    return derived
+
+
+class Arange(Function):
+    """0, 1, ... `size` - 1 as int64. Inside a fused loop it takes no memory."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def setup(self, inputs: Specs) -> Specs:
+        return (Spec((self.size,), INDEX_DTYPE),)
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        outputs[0][...] = np.arange(self.size)
+
+
+def copier(source: DType, target: DType) -> Elementwise:
+    """The function that copies `source` values to `target`, exactly where that is possible."""
+    kind = Kind.FLOAT if is_float(target) else kind_of(source)
+    value = convert(argument(0, kind), kind_of(target))
+    return Elementwise([value], "Copy" if source == target else "Cast", dtype=target)
+
+
+def cast(x: Variable, dtype: DTypeLike) -> Variable:
+    result: Variable = x if x.dtype == dtype else copier(x.dtype, np.dtype(dtype))(x)
+    return result
+
+
+def full(shape: Shape, value: float, dtype: DTypeLike | None = None) -> Variable:
+    """`value` everywhere, in `dtype` or else the compute type. It takes no memory."""
+    stored = None if dtype is None else np.dtype(dtype)
+    kind = Kind.FLOAT if stored is None else kind_of(stored)
+    leaf = convert(value, kind) if value in (0, 1) else number(value, kind)
+    return broadcast(Elementwise([leaf], "Constant", dtype=stored)(), shape)
+
+
+def positions(shape: Shape, axis: int) -> Variable:
+    """Each element's int64 index along `axis`, with size 1 on the other axes."""
+    axis %= len(shape)
+    sizes = [n if i == axis else 1 for i, n in enumerate(shape)]
+    return reshape(Arange(shape[axis])(), sizes)
+
+
+def add(a: Variable, b: Variable) -> Variable:
+    result: Variable = BUILDER.get().call(_ADD, (a, b))[0]
+    return result
+
+
+_ADD = Elementwise([argument(0) + argument(1)], "Add2")

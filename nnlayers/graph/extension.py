@@ -1,0 +1,79 @@
+"""Extensions: the backends that a context can name. They load by name, on first use."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from nnlayers.graph.memory import HOST, Memory
+
+if TYPE_CHECKING:
+    from nnlayers.graph.context import Context
+
+_ENTRY_POINT_GROUP = "nnlayers.extensions"
+_BUILT_IN = {
+    "numpy": "nnlayers.graph.extension:Extension",
+    "cpu": "nnlayers.cpu.extension:CpuExtension",
+    "cuda": "nnlayers.cuda.extension:CudaExtension",
+    "cudnn": "nnlayers.cuda.cudnn.extension:CudnnExtension",
+}
+
+
+class Task(NamedTuple):
+    run: Callable[[], None]
+    after: tuple[int, ...]  # Positions of the earlier tasks that it must wait for.
+
+
+class Extension:
+    """The NumPy reference, and the base class of every other backend."""
+
+    name = "numpy"
+    #: The extensions that are asked for a Function's subclass, in order.
+    chain: tuple[str, ...] = ("numpy",)
+    #: Whether it has a subclass of `FusedLoop`, which runs all formulas and reductions.
+    generates_loops = False
+    #: Whether work runs on the reference until it repeats.
+    waits_for_repeats = False
+    #: Whether independent tasks run at the same time.
+    overlaps = False
+
+    def check(self, context: Context) -> None:
+        """Raise an error that says what to install, if `context` cannot work here."""
+
+    def memory(self, context: Context) -> Memory:
+        return HOST
+
+    def run(self, tasks: Sequence[Task], context: Context) -> None:
+        """Run the tasks once, in order."""
+        with np.errstate(all="ignore"):  # inf and NaN are values, as in generated code.
+            for task in tasks:
+                task.run()
+
+    def record(self, tasks: Sequence[Task], context: Context) -> Callable[[], None]:
+        """A callable that does what `run` does, for tasks that repeat. Runs nothing yet."""
+        return functools.partial(self.run, tasks, context)
+
+
+def _installed() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry.value for entry in entry_points(group=_ENTRY_POINT_GROUP)}
+
+
+def list_extensions() -> list[str]:
+    """The built-in extensions, and those that other packages declare."""
+    return list(_BUILT_IN | _installed())
+
+
+@functools.cache
+def load_extension(name: str) -> Extension:
+    target = _BUILT_IN.get(name) or _installed().get(name)
+    if target is None:
+        raise ValueError(f"unknown extension {name!r}: choose from {', '.join(list_extensions())}")
+    extension_class: Any = pkgutil.resolve_name(target)
+    extension: Extension = extension_class()
+    return extension

@@ -1,0 +1,195 @@
+"""Function: the base class of every layer."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nnlayers.graph.context import Context, Mode
+from nnlayers.graph.ndarray import NdArray
+from nnlayers.graph.spec import Array, DType, Order, Spec, is_float
+from nnlayers.graph.variable import Variable
+from nnlayers.kernels.loop import Epilogue
+
+Specs: TypeAlias = tuple[Spec, ...]
+Arrays: TypeAlias = tuple[Array, ...]
+Variables: TypeAlias = tuple[Variable, ...]
+Gradients: TypeAlias = tuple[Variable | None, ...]
+
+INDEX_DTYPE = np.dtype(np.int64)
+
+
+class Role(enum.Enum):
+    """How an input reaches `forward`."""
+
+    VALUE = enum.auto()  # Cast to the context's compute type.
+    INDEX = enum.auto()  # As int64; a stored float truncates. It has no gradient.
+    DATA = enum.auto()  # Moved, not computed with: integers as stored, floats as values.
+    STORED = enum.auto()  # In whatever type it is stored.
+
+
+class Layouts(NamedTuple):
+    """The axis order of each array. None takes an input as it lies, whatever its strides."""
+
+    inputs: Sequence[Order | None]
+    outputs: Sequence[Order]
+
+
+class Function:
+    """A layer: its arguments go to `__init__`, and calling it on Variables adds it to the graph.
+
+    Each call works on a shallow copy, so `setup` may keep what it works out on `self`. `forward`
+    must keep nothing there: calls with equal attributes and inputs are taken to be equal.
+
+    `class MineCuda(Mine, extension="cuda", dtypes=[np.float32])` implements `Mine` for one
+    extension, and for the listed compute types or else all. Its `__init__` is never called.
+    """
+
+    extension: ClassVar[str] = "numpy"
+    dtypes: ClassVar[tuple[DType, ...] | None] = None
+    #: One for each input; the last serves for any further inputs.
+    roles: tuple[Role, ...] = (Role.VALUE,)
+    #: Set if `forward` allocates or waits for the host, so that it cannot be recorded.
+    waits: ClassVar[bool] = False
+    #: Set if it runs on the host under every context, which then counts as no fallback.
+    on_host: ClassVar[bool] = False
+    #: Set if an empty input makes every output zero, as in a sum of products.
+    zero_on_empty: ClassVar[bool] = False
+    #: Set if the output is the first input's storage under another shape.
+    shares_data: ClassVar[bool] = False
+    #: Set if `backward` takes None for an output with no gradient, in place of zeros.
+    takes_missing_grads: ClassVar[bool] = False
+
+    context: Context
+    _definition: ClassVar[type[Function]]
+    _implementations: ClassVar[dict[str, list[type[Function]]]]
+
+    def __init_subclass__(
+        cls, extension: str | None = None, dtypes: Sequence[DTypeLike] | None = None
+    ) -> None:
+        if dtypes is not None:
+            cls.dtypes = tuple(np.dtype(dtype) for dtype in dtypes)
+        if extension is None or extension == "numpy":
+            cls._definition, cls._implementations = cls, {}
+        else:
+            cls.extension = extension
+            # The latest comes first, so that a user's subclass wins over a built-in one.
+            cls._definition._implementations.setdefault(extension, []).insert(0, cls)
+
+    def setup(self, inputs: Specs) -> Specs:
+        """Check the inputs and return the outputs' Specs.
+
+        An extension's subclass runs this once per plan, when strides are known, and prepares
+        its kernels. Any further Specs that it returns are scratch, handed over after the outputs.
+        """
+        raise NotImplementedError(f"{self.name} must define setup")
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        """Fill `outputs`, and change no input."""
+        raise NotImplementedError(f"{self.name} must define forward")
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        """Each input's gradient, built from other Functions, or None if it has none."""
+        raise NotImplementedError(f"{self.name} defines no backward")
+
+    def expand(self, inputs: Variables) -> Variables:
+        """The outputs, built from other Functions.
+
+        A class that also has a `forward` is expanded wherever an extension has no subclass for it.
+        """
+        raise NotImplementedError
+
+    def accepts(self, inputs: Specs) -> bool:
+        """Whether an extension's subclass takes this call. The base `setup` has run."""
+        return True
+
+    def layouts(self, inputs: Specs) -> Layouts | None:
+        """The layouts that `forward` needs, given how the inputs lie now. None means C order."""
+        return None
+
+    def absorb(self, epilogue: Epilogue) -> bool:
+        """Whether `forward` will apply `epilogue`. If so, its operands follow the inputs."""
+        return False
+
+    def flops(self, inputs: Specs, outputs: Specs) -> int:
+        """Floating-point operations in one `forward`, for profiles."""
+        return sum(output.size for output in outputs)
+
+    @property
+    def name(self) -> str:
+        return self._definition.__name__
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if not k.startswith("_") and k != "context"}
+
+    def __call__(self, *inputs: Any) -> Any:
+        """The output, or a tuple of several. NdArrays in give NdArrays out, computed at once."""
+        outputs = BUILDER.get().call(self, inputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _identity(self) -> tuple[Any, ...]:
+        return (type(self), *vars(self).items())
+
+    def _copy(self, as_class: type[Function] | None = None) -> Self:
+        copy: Any = object.__new__(as_class or type(self))
+        vars(copy).update(vars(self))
+        same: Self = copy
+        return same
+
+    def _prepared(self, context: Context, inputs: Variables) -> tuple[Self, Specs, Specs]:
+        """A copy on which the base `setup` has run, with the Specs that went in and came out."""
+        function = self._copy()
+        function.context = context
+        specs = tuple(
+            Spec(x.shape, function._dtype_of(position, x)) for position, x in enumerate(inputs)
+        )
+        outputs = function._definition.setup(function, specs)
+        if not isinstance(outputs, (tuple, list)) or not all(isinstance(o, Spec) for o in outputs):
+            raise TypeError(f"{self.name}.setup must return a tuple of Specs, got {outputs!r}")
+        return function, specs, tuple(outputs)
+
+    def _role(self, position: int) -> Role:
+        return self.roles[min(position, len(self.roles) - 1)]
+
+    def _dtype_of(self, position: int, x: Variable) -> DType:
+        role = self._role(position)
+        if role is Role.INDEX:
+            return INDEX_DTYPE
+        exact = not is_float(x.dtype) and not (x._parent is None and x.need_grad)
+        if role is Role.STORED or (role is Role.DATA and exact):
+            return x.dtype
+        return self.context.dtype
+
+    def _overrides(self, method: str, base: type[Function] | None = None) -> bool:
+        return getattr(type(self), method) is not getattr(base or Function, method)
+
+    def _candidates(self, chain: Sequence[str]) -> Iterator[Self]:
+        """This prepared function as each subclass that `chain` offers for its compute type."""
+        for extension in chain:
+            for subclass in self._definition._implementations.get(extension, ()):
+                if subclass.dtypes is None or self.context.dtype in subclass.dtypes:
+                    yield self._copy(subclass)
+
+
+def as_variable(value: Any) -> Variable:
+    if isinstance(value, Variable):
+        return value
+    if isinstance(value, NdArray):
+        return Variable._on(value)
+    if value is None:
+        raise TypeError("expected a Variable, got None")
+    return Variable.from_numpy_array(value)
+
+
+class Builder(Protocol):
+    """Decides what calling a Function does: add a node, trace an expansion or lower to a plan."""
+
+    def call(self, function: Function, inputs: Sequence[Any]) -> tuple[Any, ...]: ...
+
+
+BUILDER: Mode[Builder] = Mode("builder", None)  # type: ignore[arg-type]

@@ -1,0 +1,54 @@
+"""Where arrays live. A device's extension implements this interface for its own memory."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from nnlayers.graph.spec import ALIGNMENT, Array, DType, Spec
+
+
+class Memory:
+    """The host's memory, and the base class of a device's."""
+
+    name = "host"
+
+    def allocate(self, size: int, dtype: DType) -> Array:
+        """A flat array with undefined contents. Raises MemoryError if there is no room."""
+        raw = np.empty(size * dtype.itemsize + ALIGNMENT, np.uint8)
+        start = -raw.__array_interface__["data"][0] % ALIGNMENT
+        return raw[start : start + size * dtype.itemsize].view(dtype)
+
+    def view(self, flat: Array, start: int, spec: Spec) -> Array:
+        """The array described by `spec` whose first element is `start` bytes into `flat`."""
+        strides = tuple(step * spec.dtype.itemsize for step in spec.strides)
+        return np.ndarray(spec.shape, spec.dtype, flat.view(np.uint8), start, strides)
+
+    def fill(self, array: Array, value: float) -> None:
+        array[...] = value
+
+    def upload(self, target: Array, source: np.ndarray) -> None:
+        """Copy a contiguous host array here. `source` may change as soon as this returns."""
+        target[...] = source
+
+    def download(self, target: np.ndarray, source: Array) -> None:
+        """Copy a contiguous array to the host, after all work that is queued."""
+        target[...] = source
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """The values of an array of any strides, for inspection."""
+        return np.asarray(array)
+
+    def synchronize(self) -> None:
+        """Wait for all work that is queued."""
+
+    def timed(self, run: Callable[[], None]) -> float:
+        """The seconds that the work queued by `run` takes here."""
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+
+HOST = Memory()

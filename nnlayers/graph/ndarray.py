@@ -1,0 +1,163 @@
+"""NdArray: values with a shape, on whichever device last used them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from nnlayers.graph import upcalls
+from nnlayers.graph.context import COMPUTE_TYPES, Context
+from nnlayers.graph.memory import HOST
+from nnlayers.graph.operand import Operand
+from nnlayers.graph.spec import DType, Shape, as_shape, dense_strides
+from nnlayers.graph.storage import Storage, tick
+
+
+def as_numeric(values: ArrayLike) -> np.ndarray:
+    """`values` as a NumPy array of a type that kernels can read."""
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf" and array.dtype not in COMPUTE_TYPES.values():
+        raise TypeError(f"values must be real numbers, got dtype {array.dtype}")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+class NdArray(Operand):
+    """An array of zeros until written. A function given NdArrays runs at once."""
+
+    __slots__ = ("__weakref__", "_shape", "_storage")
+
+    def __init__(self, shape: Any = ()) -> None:
+        self._shape = as_shape(shape)
+        self._storage = Storage(math.prod(self._shape))
+
+    @staticmethod
+    def _on(storage: Storage, shape: Shape) -> NdArray:
+        array = NdArray.__new__(NdArray)
+        array._shape, array._storage = shape, storage
+        return array
+
+    @staticmethod
+    def from_numpy_array(nparr: ArrayLike) -> NdArray:
+        """A copy of `nparr`, with its dtype."""
+        values = as_numeric(nparr)
+        array = NdArray(values.shape)
+        array.data = values
+        return array
+
+    def __repr__(self) -> str:
+        return f"<NdArray({self._shape}, {self.dtype})>"
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def strides(self) -> Shape:
+        return dense_strides(self._shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self._storage.dtype
+
+    @property
+    def data(self) -> np.ndarray:
+        """A writable view on the host. Assigning an array copies it and adopts its dtype."""
+        return self.get_data()
+
+    @data.setter
+    def data(self, value: ArrayLike | NdArray) -> None:
+        values = value.get_data("r") if isinstance(value, NdArray) else as_numeric(value)
+        dtype = self.dtype if np.isscalar(value) else values.dtype
+        if values.shape != self._shape:
+            extra = max(values.ndim - self.ndim, 0)
+            try:
+                values = np.broadcast_to(values.reshape(values.shape[extra:]), self._shape)
+            except ValueError:
+                raise ValueError(
+                    f"cannot assign values of shape {values.shape} to shape {self._shape}"
+                ) from None
+        self._storage.write(HOST, dtype, tick()).reshape(self._shape)[...] = values
+
+    def get_data(self, mode: str = "rw", dtype: DTypeLike | None = None) -> np.ndarray:
+        """A host view. Mode "r" is read-only, and spares the next copy to the device."""
+        if mode not in ("r", "w", "rw"):
+            raise ValueError(f"get_data: mode must be 'r', 'w' or 'rw', got {mode!r}")
+        if mode == "r":
+            view = np.asarray(self._storage.read(HOST)).reshape(self._shape)
+            view.flags.writeable = False
+            return view if dtype is None else view.astype(dtype, copy=False)
+        if mode == "w":
+            self._storage.write(HOST, self.dtype if dtype is None else np.dtype(dtype), tick())
+        elif dtype is not None:
+            self.cast(dtype)
+        return np.asarray(self._storage.expose(HOST)).reshape(self._shape)
+
+    def cast(self, dtype: DTypeLike, ctx: Context | None = None) -> np.ndarray | None:
+        """Store the values as `dtype`, on `ctx`'s device. Without `ctx`, return a host view."""
+        if np.dtype(dtype) != self.dtype:
+            self.data = self.get_data("r", dtype)
+        if ctx is None:
+            return self.data
+        self._storage.read(ctx.memory)
+        return None
+
+    def zero(self) -> None:
+        """Set every element to 0, lazily."""
+        self._storage.fill(0)
+
+    def fill(self, value: float) -> None:
+        """Set every element to `value`, lazily."""
+        self._storage.fill(float(value))
+
+    @property
+    def zeroing(self) -> bool:
+        """Whether nothing has touched the array since `zero()`."""
+        return self._storage.zeroing
+
+    def clear(self) -> None:
+        """Free the memory. The array then reads as zeros."""
+        self._storage.copies = {}
+        self.zero()
+
+    @property
+    def clear_called(self) -> bool:
+        return self._storage.cleared is not None or not (self._storage.copies or self.zeroing)
+
+    def view(self, shape: Any) -> NdArray:
+        """The same values under another shape."""
+        shape = as_shape(shape)
+        if math.prod(shape) != self.size:
+            raise ValueError(f"view: shape {shape} has another size than {self._shape}")
+        self._storage.shared = True
+        return NdArray._on(self._storage, shape)
+
+    def copy_from(self, arr: NdArray, use_current_context: bool = True) -> NdArray:
+        """Overwrite the values with those of `arr`, where they now are."""
+        if arr.shape != self._shape:
+            raise ValueError(f"copy_from: arr has shape {arr.shape}, expected {self._shape}")
+        if use_current_context and HOST not in arr._storage.current:
+            upcalls.OPERATIONS["Assign"](self, arr)
+        else:
+            self.data = arr
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.copy_from(upcalls.indexer.set(self, key, value))
+
+    def __iadd__(self, other: Any) -> NdArray:
+        return self.copy_from(self + other)
+
+    def __isub__(self, other: Any) -> NdArray:
+        return self.copy_from(self - other)
+
+    def __imul__(self, other: Any) -> NdArray:
+        return self.copy_from(self * other)
+
+    def __itruediv__(self, other: Any) -> NdArray:
+        return self.copy_from(self / other)
+
+    def __ipow__(self, other: Any) -> NdArray:
+        return self.copy_from(self**other)

@@ -1,0 +1,160 @@
+"""Node: one call of a Function in the graph. Results own their node, never the reverse."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from nnlayers.graph.context import Context
+    from nnlayers.graph.function import Function
+    from nnlayers.graph.ndarray import NdArray
+    from nnlayers.graph.variable import Variable
+
+next_serial = itertools.count(1).__next__
+
+
+class _Edits:
+    """Counts changes to graphs that a plan has seen. While it stands still, plans stay valid."""
+
+    count = 0
+
+    def note(self) -> None:
+        self.count = next_serial()
+
+
+edits = _Edits()
+
+
+class Info(NamedTuple):
+    type_name: str
+    args: dict[str, Any]
+    tags: list[str]
+
+
+class Node:
+    """What `Variable.parent` gives.
+
+    A node that overwrites state has that state among `_sources`, after the user's inputs, at
+    the positions `_writes`. Its last results are then the values from before each write, which
+    backward and recomputation read.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_arrays",
+        "_call",
+        "_input_count",
+        "_key",
+        "_line",
+        "_results",
+        "_serial",
+        "_sources",
+        "_writes",
+        "context",
+        "function",
+        "rank",
+    )
+
+    def __init__(
+        self,
+        call: Function,
+        function: Function,
+        sources: tuple[Variable, ...],
+        writes: tuple[int, ...] = (),
+        input_count: int | None = None,
+    ) -> None:
+        #: The Function as the user made it, and its copy on which `setup` ran.
+        self._call = call
+        self.function = function
+        self.context: Context = function.context
+        self._sources = sources
+        self._writes = writes
+        self._input_count = len(sources) if input_count is None else input_count
+        self._serial = next_serial()
+        self.rank = max((x.rank for x in sources), default=0)
+        self._key: Any = None
+        self._line: tuple[str, int] = ("", 0)
+        self._results: list[weakref.ref[Variable]] = []
+        self._arrays: list[NdArray] = []
+
+    def __repr__(self) -> str:
+        return f"<Function {self.name}>"
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self._call.arguments
+
+    @property
+    def info(self) -> Info:
+        return Info(self.name, self.arguments, [])
+
+    @property
+    def need_grad(self) -> bool:
+        return any(x.need_grad for x in self._sources)
+
+    @property
+    def inputs(self) -> list[Variable]:
+        return list(self._sources[: self._input_count])
+
+    @property
+    def outputs(self) -> list[Variable]:
+        return self._all_results()[: len(self._arrays) - len(self._writes)]
+
+    def _adopt(self, results: Iterable[Variable]) -> None:
+        for result in results:
+            result._parent = self
+            self._results.append(weakref.ref(result))
+            self._arrays.append(result._data)
+
+    def _all_results(self) -> list[Variable]:
+        """Every result. One that was dropped is made again, on the array that the node kept."""
+        from nnlayers.graph.variable import Variable
+
+        results = []
+        for position, reference in enumerate(self._results):
+            result = reference()
+            if result is None:
+                result = Variable._on(self._arrays[position], self)
+                result._inherits_grad = self.need_grad
+                self._results[position] = weakref.ref(result)
+            results.append(result)
+        return results
+
+    def _position(self, result: Variable) -> int:
+        """Where `result` stands among the results. After rewiring, two may share a place."""
+        for position, reference in enumerate(self._results):
+            if reference() is result:
+                return position
+        return next(i for i, array in enumerate(self._arrays) if array is result._data)
+
+    def _store(self, result: Variable, array: NdArray) -> None:
+        self._arrays[self._position(result)] = array
+
+    def _replace_result(self, old: Variable, new: Variable) -> None:
+        self._results[self._position(old)] = weakref.ref(new)
+
+
+def ordered_nodes(roots: Iterable[Variable], since: int = 0) -> list[Node]:
+    """The nodes behind `roots`, depth first, each after its inputs' nodes.
+
+    Nodes whose serial number is below `since` are left out, with all that is behind them.
+    """
+    done: dict[Node, None] = {}
+    stack = [(root._parent, False) for root in reversed(list(roots))]
+    while stack:
+        node, finished = stack.pop()
+        if node is None or node in done or node._serial < since:
+            continue
+        if finished:
+            done[node] = None
+        else:
+            stack.append((node, True))
+            stack.extend((x._parent, False) for x in reversed(node._sources))
+    return list(done)

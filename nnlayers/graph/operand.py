@@ -1,0 +1,91 @@
+"""The shape and the Python operators that Variable and NdArray have in common."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
+
+from nnlayers.graph import upcalls
+from nnlayers.graph.spec import Shape
+
+T = TypeVar("T", bound="Operand")
+
+
+def _operator(name: str, with_number: str | None, swap: bool = False) -> Callable[[T, Any], T]:
+    def method(self: T, other: Any) -> T:
+        result: T
+        if with_number is not None and isinstance(other, numbers.Real):
+            result = upcalls.OPERATIONS[with_number](self, other)
+        else:
+            result = upcalls.OPERATIONS[name](*((other, self) if swap else (self, other)))
+        return result
+
+    return method
+
+
+class Operand:
+    __slots__ = ()
+    # Makes `ndarray + variable` call `__radd__`.
+    __array_priority__ = 100
+
+    @property
+    def shape(self) -> Shape:
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def size_from_axis(self, axis: int = -1) -> int:
+        """The product of the sizes from `axis` on; a negative axis means all of them."""
+        return math.prod(self.shape[max(axis, 0) :])
+
+    __add__ = _operator("Add2", "AddScalar")
+    __radd__ = _operator("Add2", "AddScalar", swap=True)
+    __mul__ = _operator("Mul2", "MulScalar")
+    __rmul__ = _operator("Mul2", "MulScalar", swap=True)
+    __rsub__ = _operator("Sub2", "RSubScalar", swap=True)
+    __rtruediv__ = _operator("Div2", "RDivScalar", swap=True)
+    __pow__ = _operator("Pow2", "PowScalar")
+    __rpow__ = _operator("Pow2", "RPowScalar", swap=True)
+    __matmul__ = _operator("Dot", None)
+    __rmatmul__ = _operator("Dot", None, swap=True)
+    __lt__ = _operator("Less", "LessScalar")
+    __le__ = _operator("LessEqual", "LessEqualScalar")
+    __gt__ = _operator("Greater", "GreaterScalar")
+    __ge__ = _operator("GreaterEqual", "GreaterEqualScalar")
+    _subtract = _operator("Sub2", None)
+    _divide = _operator("Div2", None)
+
+    def __sub__(self, other: Any) -> Self:
+        return self + -float(other) if isinstance(other, numbers.Real) else self._subtract(other)
+
+    def __truediv__(self, other: Any) -> Self:
+        if isinstance(other, numbers.Real) and other != 0:
+            return self * (1 / float(other))
+        return self._divide(other)
+
+    def __neg__(self) -> Self:
+        return self * -1
+
+    def __pos__(self) -> Self:
+        return self
+
+    def __abs__(self) -> Self:
+        result: Self = upcalls.OPERATIONS["Abs"](self)
+        return result
+
+    def __getitem__(self, key: Any) -> Self:
+        result: Self = upcalls.indexer.get(self, key)
+        return result
+
+    def __iter__(self) -> Iterator[Self]:
+        if not self.shape:
+            raise TypeError("cannot iterate over shape ()")
+        return (self[i] for i in range(self.shape[0]))

@@ -1,0 +1,124 @@
+"""`@operation`: a Python function of other Functions, as one named node of the user's graph."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from nnlayers.graph.composite import Composite
+from nnlayers.graph.context import CONTEXT
+from nnlayers.graph.elementwise import cast
+from nnlayers.graph.function import BUILDER, Variables
+from nnlayers.graph.keys import immutable
+from nnlayers.graph.random import Seed
+from nnlayers.graph.spec import is_float
+from nnlayers.graph.tracer import Tracer
+from nnlayers.graph.upcalls import OPERATIONS
+from nnlayers.kernels.expression import Expr
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Definition:
+    def __init__(self, body: Callable[..., Any], type_name: str) -> None:
+        self.body, self.type_name = body, type_name
+        self.signature = inspect.signature(body)
+        parameters = self.signature.parameters.values()
+        self.inputs = {p.name for p in parameters if "Variable" in str(p.annotation)}
+        self.optional = {p.name for p in parameters if "None" in str(p.annotation)}
+        self.variadic = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
+        returned = str(self.signature.return_annotation)
+        self.always_tuple = returned.startswith(("tuple[", "Variables"))
+
+    def _identity(self) -> tuple[Any, ...]:
+        return (self.body,)
+
+
+class Operation(Composite):
+    """One call of an `@operation`. `given` names the parameter that each input fills."""
+
+    def __init__(
+        self, definition: _Definition, given: tuple[str, ...], settings: tuple[tuple[str, Any], ...]
+    ) -> None:
+        self.definition, self.given, self.settings = definition, given, settings
+
+    @property
+    def name(self) -> str:
+        return self.definition.type_name
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.settings)
+
+    def expand(self, inputs: Variables) -> Variables:
+        definition = self.definition
+        pairs = list(zip(self.given, inputs, strict=True))
+        variadic = [x for name, x in pairs if name == definition.variadic]
+        named = dict.fromkeys(definition.inputs - {definition.variadic})
+        named.update((name, x) for name, x in pairs if name != definition.variadic)
+        result = definition.body(*variadic, **named, **dict(self.settings))
+        outputs = tuple(result) if isinstance(result, (tuple, list)) else (result,)
+        # An input that is only moved still comes out in the compute type.
+        context = CONTEXT.get()
+        kept = (context.dtype, context.wide_dtype)
+        return tuple(
+            cast(y, context.dtype) if is_float(y.dtype) and y.dtype not in kept else y
+            for y in outputs
+        )
+
+
+def operation(type_name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make each call of the function one node named `type_name`, which a plan expands.
+
+    The parameters annotated `Variable` are the node's inputs, and the rest its arguments. The
+    body sees shapes but no values, and runs again for each plan. Errors that it raises are
+    prefixed with the function's name. Several results come back as a tuple.
+    """
+
+    def decorate(body: Callable[P, R]) -> Callable[P, R]:
+        definition = _Definition(body, type_name)
+
+        @functools.wraps(body)
+        def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+            nested = isinstance(BUILDER.get(), Tracer)
+            try:
+                function, inputs = _bind(definition, args, kwargs, nested)
+                outputs = BUILDER.get().call(function, inputs)
+            except (ValueError, TypeError) as error:
+                prefix = f"{body.__name__}: "
+                if not nested and error.args and not str(error).startswith(prefix):
+                    error.args = (prefix + str(error), *error.args[1:])
+                raise
+            return outputs if definition.always_tuple or len(outputs) > 1 else outputs[0]
+
+        OPERATIONS[type_name] = call
+        return call
+
+    return decorate
+
+
+def _bind(
+    definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any], nested: bool
+) -> tuple[Operation, list[Any]]:
+    bound = definition.signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    given, inputs, settings = [], [], []
+    for name, value in bound.arguments.items():
+        if name not in definition.inputs:
+            fresh_seed = name == "seed" and not nested and value != -1
+            settings.append((name, Seed(value) if fresh_seed else immutable(value)))
+            continue
+        for x in value if name == definition.variadic else (value,):
+            if isinstance(x, Expr):
+                raise TypeError(
+                    "a formula can call only elementwise functions: apply this one outside it"
+                )
+            if x is not None:
+                given.append(name)
+                inputs.append(x)
+            elif name not in definition.optional:
+                raise TypeError(f"{name} must be a Variable, got None")
+    return Operation(definition, tuple(given), tuple(settings)), inputs

@@ -1,0 +1,113 @@
+"""The values behind an NdArray: a flat copy in each memory, synchronised lazily."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from nnlayers.graph.memory import HOST, Memory
+from nnlayers.graph.spec import Array, DType
+
+#: Orders writes, across all storages.
+tick = itertools.count(1).__next__
+_FLOAT32 = np.dtype(np.float32)
+
+
+class ClearedError(RuntimeError):
+    """A value was read that a plan did not keep."""
+
+
+class Storage:
+    """Holds one of: current copies, a fill that is still pending, or the reason it is cleared."""
+
+    __slots__ = (
+        "__weakref__",
+        "cleared",
+        "copies",
+        "current",
+        "dtype",
+        "exposed",
+        "pending",
+        "shared",
+        "size",
+        "written",
+    )
+
+    def __init__(self, size: int, dtype: DType = _FLOAT32) -> None:
+        self.size = size
+        self.dtype = dtype
+        self.copies: dict[Memory, Array] = {}
+        self.current: tuple[Memory, ...] = ()
+        self.pending: float | None = 0
+        self.cleared: str | None = None
+        #: Whether a Variable outside its own graph may read it, so that plans must keep it.
+        self.shared = False
+        #: When it was last written, and when a writable view was last handed out.
+        self.written = 0
+        self.exposed = 0
+
+    @property
+    def zeroing(self) -> bool:
+        """Whether nothing has touched it since it was zeroed."""
+        return self.pending == 0
+
+    @property
+    def blank(self) -> bool:
+        """Whether a gradient stored here has nothing to add to."""
+        return self.pending == 0 or self.cleared is not None
+
+    @property
+    def has_value(self) -> bool:
+        return self.cleared is None and bool(self.written or self.current)
+
+    def read(self, memory: Memory) -> Array:
+        """The current copy in `memory`, which the caller must not change."""
+        if memory not in self.current:
+            self._fetch(memory)
+        return self.copies[memory]
+
+    def write(self, memory: Memory, dtype: DType, time: int, spare: Array = None) -> Array:
+        """The copy in `memory`, to be overwritten whole. `spare` serves if there is none."""
+        if dtype != self.dtype:
+            self.copies, self.dtype = {}, dtype
+        array = self.copies.get(memory)
+        if array is None:
+            array = memory.allocate(self.size, dtype) if spare is None else spare
+            self.copies[memory] = array
+        self.current = (memory,)
+        self.pending = self.cleared = None
+        self.written = time
+        return array
+
+    def expose(self, memory: Memory) -> Array:
+        """The current copy in `memory`, which the caller may change."""
+        array = self.read(memory)
+        self.current = (memory,)
+        self.exposed = tick()
+        return array
+
+    def fill(self, value: float) -> None:
+        self.current, self.pending, self.cleared = (), value, None
+        self.written = tick()
+
+    def clear(self, reason: str) -> None:
+        """Free the values. Reading them then raises `reason`."""
+        self.copies = {}
+        self.current, self.pending, self.cleared = (), None, reason
+
+    def _fetch(self, memory: Memory) -> None:
+        if self.cleared is not None:
+            raise ClearedError(self.cleared)
+        if memory not in self.copies:
+            self.copies[memory] = memory.allocate(self.size, self.dtype)
+        target = self.copies[memory]
+        if self.pending is not None:
+            memory.fill(target, self.pending)
+            self.pending = None
+        elif memory is HOST:
+            source = self.current[0]
+            source.download(target, self.copies[source])
+        else:
+            memory.upload(target, self.read(HOST))
+        self.current += (memory,)

@@ -1,0 +1,188 @@
+"""Functions that move no data: in a plan, each is its input under other strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from nnlayers.graph.function import Function, Gradients, Role, Specs, Variables
+from nnlayers.graph.spec import Shape, Spec, as_axis
+from nnlayers.graph.variable import Variable
+
+
+class View(Function):
+    roles = (Role.STORED,)
+
+    def restride(self, x: Spec) -> tuple[Shape, int] | None:
+        """The output's strides and its offset from `x`, or None if `x` must be copied first."""
+        raise NotImplementedError
+
+
+class Alias(View):
+    """The same values as a new Variable."""
+
+    def __init__(self, blocks_gradient: bool = False) -> None:
+        self.blocks_gradient = blocks_gradient
+
+    def setup(self, inputs: Specs) -> Specs:
+        return inputs
+
+    def restride(self, x: Spec) -> tuple[Shape, int]:
+        return x.strides, 0
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        return (None,) if self.blocks_gradient else grads
+
+
+class Reshape(View):
+    """The same elements in C order under `shape`, in which one size may be -1."""
+
+    shares_data = True
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.shape = tuple(int(n) for n in shape)
+
+    def setup(self, inputs: Specs) -> Specs:
+        (x,) = inputs
+        known = math.prod(n for n in self.shape if n != -1)
+        shape = tuple(x.size // max(known, 1) if n == -1 else n for n in self.shape)
+        if self.shape.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != x.size:
+            raise ValueError(f"reshape: x of shape {x.shape} cannot take shape {self.shape}")
+        self.shape = shape
+        return (Spec(shape, x.dtype),)
+
+    def restride(self, x: Spec) -> tuple[Shape, int] | None:
+        axes = [(n, step) for n, step in zip(x.shape, x.strides, strict=True) if n != 1]
+        strides, left, step = [], 1, 1
+        for n in reversed(self.shape):
+            if left == 1 and n > 1:
+                left, step = axes.pop()
+            while left % n:
+                outer, outer_step = axes.pop()
+                if outer_step != left * step:
+                    return None
+                left *= outer
+            strides.append(step)
+            left, step = left // n, step * n
+        return tuple(reversed(strides)), 0
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        return (reshape(grads[0], inputs[0].shape),)
+
+
+class Transpose(View):
+    """Output axis `i` is input axis `axes[i]`."""
+
+    def __init__(self, axes: Sequence[int]) -> None:
+        self.axes = tuple(int(axis) for axis in axes)
+
+    def setup(self, inputs: Specs) -> Specs:
+        (x,) = inputs
+        axes = tuple(as_axis(axis, x.ndim, "transpose: axis") for axis in self.axes)
+        if sorted(axes) != list(range(x.ndim)):
+            raise ValueError(f"transpose: axes {self.axes} must name each axis of {x.shape} once")
+        self.axes = axes
+        return (Spec((x.shape[axis] for axis in axes), x.dtype),)
+
+    def restride(self, x: Spec) -> tuple[Shape, int]:
+        return tuple(x.strides[axis] for axis in self.axes), 0
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        return (transpose(grads[0], [self.axes.index(i) for i in range(len(self.axes))]),)
+
+
+class Broadcast(View):
+    """Repeat axes of size 1, and add leading axes, as NumPy does."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.shape = tuple(int(n) for n in shape)
+
+    def setup(self, inputs: Specs) -> Specs:
+        (x,) = inputs
+        pairs = zip(x.shape[::-1], self.shape[::-1], strict=False)
+        if x.ndim > len(self.shape) or any(n not in (1, m) or m < 0 for n, m in pairs):
+            raise ValueError(f"broadcast: x of shape {x.shape} cannot take shape {self.shape}")
+        return (Spec(self.shape, x.dtype),)
+
+    def restride(self, x: Spec) -> tuple[Shape, int]:
+        return broadcast_strides(x.shape, x.strides, len(self.shape)), 0
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        return grads
+
+
+Region = tuple[range, ...]
+
+
+def region_strides(region: Region, strides: Shape) -> tuple[Shape, int]:
+    pairs = list(zip(region, strides, strict=True))
+    return tuple(r.step * step for r, step in pairs), sum(r.start * step for r, step in pairs)
+
+
+class Window(View):
+    """The elements at one range of positions on each axis."""
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+
+    def setup(self, inputs: Specs) -> Specs:
+        return (Spec(map(len, self.region), inputs[0].dtype),)
+
+    def restride(self, x: Spec) -> tuple[Shape, int]:
+        return region_strides(self.region, x.strides)
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        return (Assemble(inputs[0].shape, (self.region,))(grads[0]),)
+
+
+class Assemble(Function):
+    """An array of `fill`, with each input at its region. The regions must not overlap.
+
+    A plan writes the inputs straight into windows of the output, so this has no `forward`.
+    """
+
+    roles = (Role.DATA,)
+
+    def __init__(self, shape: Shape, regions: Sequence[Region], fill: float = 0) -> None:
+        self.shape, self.regions, self.fill = tuple(shape), tuple(regions), fill
+
+    def setup(self, inputs: Specs) -> Specs:
+        dtypes = {x.dtype for x in inputs}
+        exact = len(dtypes) == 1 and float(self.fill).is_integer() and 0 <= self.fill < 128
+        return (Spec(self.shape, dtypes.pop() if exact else self.context.dtype),)
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        return tuple(Window(region)(grads[0]) for region in self.regions)
+
+
+def broadcast_strides(shape: Shape, strides: Shape, ndim: int) -> Shape:
+    own = (0 if n == 1 else step for n, step in zip(shape, strides, strict=True))
+    return (0,) * (ndim - len(shape)) + tuple(own)
+
+
+def reshape(x: Variable, shape: Sequence[int]) -> Variable:
+    result: Variable = x if x.shape == tuple(shape) else Reshape(shape)(x)
+    return result
+
+
+def transpose(x: Variable, axes: Sequence[int]) -> Variable:
+    result: Variable = x if list(axes) == list(range(x.ndim)) else Transpose(axes)(x)
+    return result
+
+
+def broadcast(x: Variable, shape: Sequence[int]) -> Variable:
+    result: Variable = x if x.shape == tuple(shape) else Broadcast(shape)(x)
+    return result
+
+
+def window(x: Variable, *slices: slice) -> Variable:
+    """`x[slices]`; the axes after those stay whole."""
+    slices += (slice(None),) * (x.ndim - len(slices))
+    result: Variable = Window(tuple(range(n)[s] for n, s in zip(x.shape, slices, strict=True)))(x)
+    return result
+
+
+def detach(x: Variable) -> Variable:
+    """`x`, with no gradient."""
+    result: Variable = Alias(blocks_gradient=True)(x)
+    return result

@@ -1,0 +1,1 @@
+"""Scalar expressions and loops: their derivatives, and their rendering as NumPy, C and CUDA."""

@@ -1,0 +1,88 @@
+"""Compiled kernels and tuning choices on disk, shared safely among processes.
+
+An entry is its payload followed by the payload's SHA-256, and appears by an atomic rename.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_LIMIT_BYTES = 1 << 30
+
+
+def directory() -> Path:
+    """`NNLAYERS_CACHE`, or else the user's cache folder."""
+    import platformdirs
+
+    return Path(os.environ.get("NNLAYERS_CACHE") or platformdirs.user_cache_dir("nnlayers"))
+
+
+def entry_path(*key: str) -> Path:
+    return directory() / (hashlib.sha256(repr(key).encode()).hexdigest()[:40] + ".entry")
+
+
+def read(path: Path) -> bytes | None:
+    """The entry's payload, or None if it is missing or damaged."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    payload, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
+    return payload if hashlib.sha256(payload).digest() == digest else None
+
+
+def write(path: Path, payload: bytes) -> bool:
+    """Store an entry. If the folder cannot be written, say so once and return False."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _trim(path.parent)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            partial = Path(folder, "partial")
+            partial.write_bytes(payload + hashlib.sha256(payload).digest())
+            partial.replace(path)
+    except OSError as error:
+        _warn_unwritable(path.parent, error.strerror)
+        return False
+    return True
+
+
+def cached(build: Callable[[], bytes], *key: str) -> bytes:
+    """What `build` returns, or returned earlier for the same key."""
+    path = entry_path(*key)
+    payload = read(path)
+    if payload is None:
+        payload = build()
+        write(path, payload)
+    return payload
+
+
+@functools.cache
+def _trim(folder: Path) -> None:
+    """Once a process, remove the oldest entries past the limit."""
+    entries = []
+    for path in folder.glob("*.entry"):
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            entries.append((status.st_mtime, status.st_size, path))
+    total = 0
+    for _, size, path in sorted(entries, reverse=True):
+        total += size
+        if total > _LIMIT_BYTES:
+            path.unlink(missing_ok=True)
+
+
+@functools.cache
+def _warn_unwritable(folder: Path, reason: str) -> None:
+    warnings.warn(
+        f"nnlayers cannot write its kernel cache {folder} ({reason}), so every run compiles "
+        "again: set NNLAYERS_CACHE to a writable folder",
+        stacklevel=2,
+    )

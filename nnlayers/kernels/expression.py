@@ -1,0 +1,323 @@
+"""Scalar expression trees. Equal trees are one object, so shared work is computed once."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from nnlayers.kernels.operators import OPERATORS, Signature
+
+_LARGEST_UNROLLED_POWER = 4
+
+
+class Kind(enum.IntEnum):
+    """What a scalar holds. Mixed operands take the greater kind."""
+
+    BOOL = 0
+    INT = 1
+    FLOAT = 2
+
+
+class FormulaError(TypeError, ValueError):
+    """A formula or loop nest that cannot be turned into a kernel."""
+
+
+class Expr:
+    """One node: a leaf, an entry of `OPERATORS`, a reduction or a stated gradient.
+
+    The leaves are `argument` (payload: its position), `constant` (written into the source) and
+    `number` (passed at launch, so that changing it compiles nothing).
+
+    `==` builds a comparison, so look expressions up in dicts and sets, never in lists.
+    """
+
+    __slots__ = ("__weakref__", "args", "kind", "op", "payload")
+    __array_ufunc__ = None
+
+    op: str
+    args: tuple[Expr, ...]
+    kind: Kind
+    payload: Any
+
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"Expr({self.op})" if self.args else f"Expr({self.op} {self.payload})"
+
+    def __bool__(self) -> NoReturn:
+        raise FormulaError(
+            "a traced value has no truth value, so `if`, `and`, `or`, `max` and `min` cannot "
+            "use it: write F.where(condition, a, b), and combine conditions with & | ~"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise FormulaError(
+            "a traced value is not a Python number: use F.sin, F.exp and the like, not `math`"
+        )
+
+    def __add__(self, other: Scalar) -> Expr:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Scalar) -> Expr:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Scalar) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Scalar) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Scalar) -> Expr:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Scalar) -> Expr:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Scalar) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Scalar) -> Expr:
+        return apply("div", other, self)
+
+    def __floordiv__(self, other: Scalar) -> Expr:
+        if self.kind is Kind.FLOAT or wrap(other).kind is Kind.FLOAT:
+            return apply("floor", self / other)
+        return apply("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Scalar) -> Expr:
+        return wrap(other) // self
+
+    def __mod__(self, other: Scalar) -> Expr:
+        return self - (self // other) * other
+
+    def __rmod__(self, other: Scalar) -> Expr:
+        return wrap(other) % self
+
+    def __pow__(self, other: Scalar) -> Expr:
+        exponent = wrap(other)
+        if exponent.op == "constant":
+            if exponent.payload == 0.5:
+                return apply("sqrt", self)
+            if exponent.payload in range(-_LARGEST_UNROLLED_POWER, _LARGEST_UNROLLED_POWER + 1):
+                power = constant(1.0)
+                for _ in range(abs(int(exponent.payload))):
+                    power = power * self
+                return power if exponent.payload >= 0 else 1 / power
+        return apply("pow", self, exponent)
+
+    def __rpow__(self, other: Scalar) -> Expr:
+        return apply("pow", other, self)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __pos__(self) -> Expr:
+        return self
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
+
+    def __lt__(self, other: Scalar) -> Expr:
+        return apply("less", self, other)
+
+    def __le__(self, other: Scalar) -> Expr:
+        return apply("less_equal", self, other)
+
+    def __gt__(self, other: Scalar) -> Expr:
+        return apply("less", other, self)
+
+    def __ge__(self, other: Scalar) -> Expr:
+        return apply("less_equal", other, self)
+
+    def __eq__(self, other: Scalar) -> Expr:  # type: ignore[override]
+        return apply("equal", self, other)
+
+    def __ne__(self, other: Scalar) -> Expr:  # type: ignore[override]
+        return apply("not_equal", self, other)
+
+    def __and__(self, other: Scalar) -> Expr:
+        return apply("and", self, other)
+
+    def __or__(self, other: Scalar) -> Expr:
+        return apply("or", self, other)
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+
+Scalar: TypeAlias = "Expr | float"
+# Annotates a formula's input or result as an exact integer, which never passes through a float.
+Int: TypeAlias = Expr
+GradientRule: TypeAlias = Callable[..., Sequence["Scalar | None"]]
+
+_interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
+_PYTHON_TYPES: dict[Kind, Callable[[Any], Any]] = {
+    Kind.BOOL: bool,
+    Kind.INT: int,
+    Kind.FLOAT: float,
+}
+
+
+def node(op: str, args: tuple[Expr, ...], kind: Kind, payload: Hashable = None) -> Expr:
+    """The one node with these fields, with no conversion or simplification."""
+    # hex() tells -0.0 from 0.0 and makes NaN equal to itself.
+    key = (op, kind, payload.hex() if isinstance(payload, float) else payload, *map(id, args))
+    with _interning:
+        found = _interned.get(key)
+        if found is None:
+            found = _interned[key] = Expr()
+            found.op, found.args, found.kind, found.payload = op, args, kind, payload
+        return found
+
+
+def argument(position: int, kind: Kind = Kind.FLOAT) -> Expr:
+    return node("argument", (), kind, position)
+
+
+def constant(value: float) -> Expr:
+    kind = _kind_of_number(value)
+    return node("constant", (), kind, _PYTHON_TYPES[kind](value))
+
+
+def number(value: float, kind: Kind = Kind.FLOAT) -> Expr:
+    return node("number", (), kind, _PYTHON_TYPES[kind](value))
+
+
+def _kind_of_number(value: object) -> Kind:
+    if isinstance(value, (bool, np.bool_)):
+        return Kind.BOOL
+    if isinstance(value, numbers.Integral):
+        return Kind.INT
+    if isinstance(value, numbers.Real):
+        return Kind.FLOAT
+    raise FormulaError(
+        f"a formula works on its own arguments and on numbers, got {type(value).__name__}: "
+        "pass that value as an argument"
+    )
+
+
+def kind_of(dtype: np.dtype[Any]) -> Kind:
+    return Kind.BOOL if dtype.kind == "b" else Kind.INT if dtype.kind in "iu" else Kind.FLOAT
+
+
+def wrap(value: Scalar) -> Expr:
+    return value if isinstance(value, Expr) else constant(value)
+
+
+def convert(value: Scalar, kind: Kind) -> Expr:
+    """`value` as another kind. A float truncates to an integer, and anything but 0 is true."""
+    value = wrap(value)
+    if value.kind is kind:
+        return value
+    if value.op == "constant":
+        return constant(_PYTHON_TYPES[kind](value.payload))
+    if value.op == "convert" and value.args[0].kind is Kind.BOOL:
+        return convert(value.args[0], kind)
+    return node("convert", (value,), kind)
+
+
+def is_constant(value: Expr, expected: float) -> bool:
+    return value.op == "constant" and bool(value.payload == expected)
+
+
+def apply(op: str, *operands: Scalar, payload: Hashable = None) -> Expr:
+    """An entry of `OPERATORS` on operands, which are converted to the kinds that it takes."""
+    args = [wrap(operand) for operand in operands]
+    signature = OPERATORS[op].signature
+    if signature is Signature.SELECT:
+        kind = max(args[1].kind, args[2].kind)
+        args = [convert(args[0], Kind.BOOL), convert(args[1], kind), convert(args[2], kind)]
+    else:
+        taken = _FIXED_KINDS.get(signature)
+        if taken is None:
+            taken = max(Kind.INT, *(arg.kind for arg in args))
+        args = [convert(arg, taken) for arg in args]
+        kind = Kind.BOOL if signature is Signature.COMPARISON else taken
+    if payload is None and all(arg.op == "constant" for arg in args):
+        with np.errstate(all="ignore"):
+            folded = OPERATORS[op].numpy(*(np.asarray(arg.payload) for arg in args))
+        return constant(_PYTHON_TYPES[kind](folded))
+    simpler = _without_identity(op, args)
+    return node(op, tuple(args), kind, payload) if simpler is None else simpler
+
+
+_FIXED_KINDS = {Signature.FLOAT: Kind.FLOAT, Signature.INT: Kind.INT, Signature.LOGIC: Kind.BOOL}
+
+
+def _without_identity(op: str, args: list[Expr]) -> Expr | None:
+    """Only rewrites that also hold for inf and NaN."""
+    if op in ("add", "sub") and is_constant(args[1], 0):
+        return args[0]
+    if op in ("mul", "div", "floordiv") and is_constant(args[1], 1):
+        return args[0]
+    if (op == "add" and is_constant(args[0], 0)) or (op == "mul" and is_constant(args[0], 1)):
+        return args[1]
+    if op == "neg" and args[0].op == "neg":
+        return args[0].args[0]
+    if op == "where" and args[0].op == "constant":
+        return args[1] if args[0].payload else args[2]
+    return None
+
+
+def stated(value: Expr, operands: Sequence[Scalar], rule: GradientRule) -> Expr:
+    """`value`, whose gradient is `rule(incoming, *operands)`: one result for each operand."""
+    return node("stated", (value, *map(wrap, operands)), value.kind, rule)
+
+
+def reduction(op: str, value: Expr) -> Expr:
+    """An entry of `REDUCTIONS` over the reduced axes of the loop that holds this node."""
+    return node("reduce", (value,), value.kind, op)
+
+
+def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> list[Expr]:
+    """Every node once, operands first. The operands of a node that meets `stop` are left out."""
+    seen: dict[Expr, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        current, finished = stack.pop()
+        if current in seen:
+            continue
+        if finished or not current.args or (stop is not None and stop(current)):
+            seen[current] = None
+        else:
+            stack.append((current, True))
+            stack.extend((arg, False) for arg in reversed(current.args))
+    return list(seen)
+
+
+def substitute(
+    roots: Sequence[Expr], replacements: Mapping[Expr, Expr], *, keep_gradients: bool = True
+) -> tuple[Expr, ...]:
+    """`roots` with some nodes replaced, and optionally with stated gradients taken out."""
+    new: dict[Expr, Expr] = {}
+    for old in walk(roots, stop=replacements.__contains__):
+        if old in replacements:
+            new[old] = convert(replacements[old], old.kind)
+            continue
+        args = tuple(new[arg] for arg in old.args)
+        if old.op == "stated" and not keep_gradients:
+            new[old] = args[0]
+        elif all(a is b for a, b in zip(args, old.args, strict=True)):
+            new[old] = old
+        elif old.op == "convert":
+            new[old] = convert(args[0], old.kind)
+        elif old.op in OPERATORS:
+            new[old] = apply(old.op, *args, payload=old.payload)
+        else:
+            new[old] = node(old.op, args, old.kind, old.payload)
+    return tuple(new[root] for root in roots)
+
+
+def arguments_of(roots: Iterable[Expr]) -> list[Expr]:
+    """The argument leaves in use, by position."""
+    return sorted((e for e in walk(roots) if e.op == "argument"), key=lambda e: e.payload)

@@ -1,0 +1,4 @@
+"""Layers that make their own parameters in the current scope. Import it as `PF`."""
+
+from nnlayers.parametric_functions.linear import *
+from nnlayers.parametric_functions.scoping import *

@@ -1,0 +1,124 @@
+"""Places temporaries in one arena for each memory, reusing the space of those that are dead."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nnlayers.graph.extension import load_extension
+from nnlayers.graph.memory import Memory
+from nnlayers.graph.spec import ALIGNMENT
+from nnlayers.plan.overwrite import can_overwrite
+from nnlayers.plan.stage import Buffer, Ref, Stage, hazards
+
+# Reusing space makes a stage wait for the space's last users. Where stages can overlap, small
+# buffers are not worth that, and large ones rest for a few stages first.
+_SMALL_BYTES = 4 << 20
+_SMALL_ALLOWANCE = 32 << 20
+_REST_STAGES = 2
+
+
+class Allocation(NamedTuple):
+    offsets: dict[Buffer, int]
+    sizes: dict[Memory, int]
+    #: For each stage, the earlier ones that must have finished.
+    after: list[set[int]]
+
+
+class _Arena:
+    def __init__(self) -> None:
+        self.size = 0
+        self._free: list[tuple[int, int]] = []
+        #: Who last held each stretch of bytes, by its start.
+        self._starts: list[int] = [0]
+        self._holders: list[Buffer | None] = [None]
+
+    def take(self, nbytes: int) -> int:
+        fits = [
+            (end - start, i) for i, (start, end) in enumerate(self._free) if end - start >= nbytes
+        ]
+        if fits:
+            i = min(fits)[1]
+            start, end = self._free[i]
+            self._free[i : i + 1] = [(start + nbytes, end)] if start + nbytes < end else []
+            return start
+        start = self._free.pop()[0] if self._free and self._free[-1][1] == self.size else self.size
+        self.size = start + nbytes
+        return start
+
+    def release(self, start: int, nbytes: int) -> None:
+        end, i = start + nbytes, bisect.bisect(self._free, (start,))
+        if i < len(self._free) and self._free[i][0] == end:
+            end = self._free.pop(i)[1]
+        if i and self._free[i - 1][1] == start:
+            i -= 1
+            start = self._free.pop(i)[0]
+        self._free.insert(i, (start, end))
+
+    def hand_over(self, start: int, nbytes: int, holder: Buffer) -> set[Buffer]:
+        """Record the new holder of a stretch, and return its previous ones."""
+        end = start + nbytes
+        first, last = (bisect.bisect(self._starts, at) - 1 for at in (start, end))
+        previous = self._holders[first : last + (self._starts[last] < end)]
+        keep = first + (self._starts[first] < start)
+        self._holders[keep : last + 1] = [holder, self._holders[last]]
+        self._starts[keep : last + 1] = [start, end]
+        return {buffer for buffer in previous if buffer is not None}
+
+
+def _padded(buffer: Buffer) -> int:
+    return max(-(-buffer.nbytes // ALIGNMENT), 1) * ALIGNMENT
+
+
+def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
+    users: dict[Buffer, list[int]] = defaultdict(list)
+    for position, stage in enumerate(stages):
+        for ref in stage.inputs + stage.outputs:
+            if ref.buffer.slot is None:
+                users[ref.buffer].append(position)
+
+    arenas: dict[Memory | None, _Arena] = defaultdict(_Arena)
+    offsets: dict[Buffer, int] = {}
+    releases: dict[int, list[Buffer]] = defaultdict(list)
+    taken_over: set[Buffer] = set()
+    allowance = _SMALL_ALLOWANCE
+    after = hazards(stages)
+    for position, stage in enumerate(stages):
+        for buffer in releases.pop(position, ()):
+            if buffer not in taken_over:
+                arenas[buffer.memory].release(offsets[buffer], _padded(buffer))
+        overlaps = load_extension(stage.extension).overlaps
+        for ref in stage.outputs + stage.inputs:
+            buffer = ref.buffer
+            if buffer.slot is not None or buffer in offsets:
+                continue
+            arena = arenas[buffer.memory]
+            dying = _dying_input(stage, position, ref, users, taken_over) if reuse else None
+            if dying is None:
+                offsets[buffer] = arena.take(_padded(buffer))
+            else:
+                offsets[buffer] = offsets[dying]
+                taken_over.add(dying)
+            for previous in arena.hand_over(offsets[buffer], _padded(buffer), buffer):
+                after[position].update(user for user in users[previous] if user != position)
+            if overlaps and buffer.nbytes <= min(_SMALL_BYTES, allowance):
+                allowance -= _padded(buffer)
+            elif reuse:
+                releases[users[buffer][-1] + 1 + overlaps * _REST_STAGES].append(buffer)
+    sizes = {memory: arena.size for memory, arena in arenas.items() if memory is not None}
+    return Allocation(offsets, sizes, after)
+
+
+def _dying_input(
+    stage: Stage, position: int, output: Ref, users: dict[Buffer, list[int]], taken: set[Buffer]
+) -> Buffer | None:
+    """An input that only this stage reads, once, and that `output` can overwrite."""
+    for i, ref in enumerate(stage.inputs):
+        buffer = ref.buffer
+        if buffer.slot is None and buffer not in taken and users[buffer][1:] == [position]:
+            whole = buffer.size == output.buffer.size == output.size
+            if whole and can_overwrite(stage, i, output):
+                return buffer
+    return None

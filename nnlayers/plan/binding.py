@@ -1,0 +1,233 @@
+"""Binding: a plan with its arena and one graph's storages, ready to run and to replay."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from nnlayers.graph.extension import Task, load_extension
+from nnlayers.graph.memory import HOST, Memory
+from nnlayers.graph.spec import Array
+from nnlayers.graph.storage import ClearedError, Storage, tick
+from nnlayers.plan.ir import Phase
+from nnlayers.plan.job import Keep
+from nnlayers.plan.pipeline import Plan
+from nnlayers.plan.stage import Buffer, Ref, Stage
+from nnlayers.plan.survey import Survey
+
+_NOT_KEPT = (
+    "the values of this {} result were not kept, because of a clear flag, `recompute` or "
+    "nn.compile: set `.persistent = True` on it before running"
+)
+_GRADIENT_NOT_KEPT = (
+    "this gradient was not kept: set `.persistent = True` on an intermediate Variable, or pass "
+    "keep_grads=True to nn.compile for a parameter's"
+)
+_FAILED = "the last run that should have computed this raised an error"
+#: Called after each stage with its arrays, in place of replaying.
+Inspector = Callable[[Stage, Callable[[], None], Sequence[Array]], None]
+
+
+class Binding:
+    """Holds no Variable, so that a root can own it. A split plan has two parts, others one."""
+
+    def __init__(self, plan: Plan, survey: Survey) -> None:
+        self.plan = plan
+        self.storages = [*survey.slots, *plan.constants]
+        self.gradients = [x.grad._storage for x in survey.trained]
+        options = survey.job.options
+        arenas = _Arenas(plan)
+        numbered = list(enumerate(plan.stages))
+        dropped = [
+            (storage, _NOT_KEPT.format(node.name))
+            for storage, node in survey.computed.items()
+            if storage not in survey.kept
+        ]
+        gradients = survey.dropped_grads + ([] if options.keep_grads else survey.trained)
+        dropped_grads = [(x.grad._storage, _GRADIENT_NOT_KEPT) for x in gradients]
+        if options.split:
+            forward = [pair for pair in numbered if pair[1].phase is Phase.FORWARD]
+            self.parts = [
+                Part(self.storages, arenas, forward, dropped, stamps=True),
+                Part(self.storages, arenas, numbered[len(forward) :], dropped_grads, stamps=False),
+            ]
+        else:
+            freed = dropped if options.forward or options.backward is Keep.NONE else []
+            stamps = bool(options.forward)
+            self.parts = [Part(self.storages, arenas, numbered, freed + dropped_grads, stamps)]
+        self._recomputed = [] if options.forward else _recomputed_pairs(plan, survey)
+
+    def check_recomputation(self) -> None:
+        for name, source, result, strict in self._recomputed:
+            changed = max(source.written, source.exposed if strict else 0)
+            if result.written and changed > result.written:
+                raise ClearedError(
+                    f"backward needs the cleared result of {name}, whose input may have changed "
+                    "since: call forward again, and without clear_buffer=True"
+                )
+
+
+def _recomputed_pairs(plan: Plan, survey: Survey) -> list[tuple[str, Storage, Storage, bool]]:
+    pairs = []
+    overwritten = {n._sources[i]._data._storage for n in survey.nodes for i in n._writes}
+    for number, node in enumerate(survey.nodes):
+        result = survey.results[node][0]
+        storage = result._data._storage
+        if number in plan.computed_nodes and storage in survey.computed and not storage.has_value:
+            sources = (x._data._storage for x in node._sources)
+            strict = not result._recompute
+            pairs += [(node.name, s, storage, strict) for s in sources if s not in overwritten]
+    return pairs
+
+
+class _Arenas:
+    def __init__(self, plan: Plan) -> None:
+        self.allocation = plan.allocation
+        self._arrays: dict[Memory, Array] = {}
+
+    def __getitem__(self, memory: Memory) -> Array:
+        if memory not in self._arrays:
+            size = self.allocation.sizes[memory]
+            try:
+                self._arrays[memory] = memory.allocate(size, np.dtype(np.uint8))
+            except MemoryError as error:
+                raise MemoryError(
+                    f"this step needs {size / 2**20:,.0f} MiB of {memory.name} memory for its "
+                    "temporaries, more than is free: use a smaller batch, accumulate=, a 16-bit "
+                    "type_config or nn.recompute()"
+                ) from error
+        return self._arrays[memory]
+
+
+def _memory_of(buffer: Buffer) -> Memory:
+    assert buffer.memory is not None
+    return buffer.memory
+
+
+class Part:
+    """Stages that one call runs. They are recorded once they run twice on the same arrays."""
+
+    def __init__(
+        self,
+        storages: Sequence[Storage],
+        arenas: _Arenas,
+        stages: Sequence[tuple[int, Stage]],
+        dropped: Sequence[tuple[Storage, str]],
+        stamps: bool,
+    ) -> None:
+        self._arenas, self._stages, self._dropped, self._stamps = arenas, stages, dropped, stamps
+        written = dict.fromkeys(r.buffer for _, s in stages for r in s.outputs)
+        read = dict.fromkeys(
+            r.buffer for _, s in stages for r in s.inputs if r.buffer not in written
+        )
+        self._reads = [(storages[b.slot], _memory_of(b)) for b in read if b.slot is not None]
+        self._writes = [
+            (storages[b.slot], _memory_of(b), b.dtype) for b in written if b.slot is not None
+        ]
+        self._buffers = [b for b in (*read, *written) if b.slot is not None]
+        self._memories = {
+            _memory_of(r.buffer) for _, s in stages for r in s.outputs if r.buffer.slot is None
+        }
+        self._arrays: list[Array] = [None] * len(self._buffers)
+        self._segments: list[tuple[Stage, list[Task]]] | None = None
+        self._replays: list[Callable[[], None]] | None = None
+
+    def run(self, hot: bool = False, inspector: Inspector | None = None) -> int:
+        """Returns the time with which everything that it computed is stamped."""
+        if self._segments is None:
+            for memory in self._memories:  # Before any storage changes, since this may fail.
+                self._arenas[memory]
+        arrays = [storage.read(memory) for storage, memory in self._reads]
+        time = tick()
+        spares = self._arrays[len(arrays) :]
+        try:
+            for (storage, memory, dtype), spare in zip(self._writes, spares, strict=True):
+                arrays.append(storage.write(memory, dtype, time, spare))
+            self._launch(arrays, hot, inspector)
+        except BaseException:
+            self._undo_claims(arrays)
+            raise
+        for storage, reason in self._dropped:
+            if storage.cleared is None:
+                storage.clear(reason)
+            if self._stamps:
+                storage.written = time
+        return time
+
+    def _undo_claims(self, arrays: list[Array]) -> None:
+        """After an error, what was updated in place stays, and other outputs hold nothing."""
+        read = {s: (m, a) for (s, m), a in zip(self._reads, arrays, strict=False)}
+        for storage, _, _ in self._writes:
+            if storage in read:
+                memory, array = read[storage]
+                storage.dtype, storage.current = array.dtype, (memory,)
+                storage.copies = {memory: array}
+            else:
+                storage.clear(_FAILED)
+
+    def _launch(self, arrays: list[Array], hot: bool, inspector: Inspector | None) -> None:
+        repeated = self._segments is not None and all(map(operator.is_, arrays, self._arrays))
+        if not repeated:
+            self._arrays, self._segments, self._replays = arrays, None, None
+        if inspector is not None:
+            for _, stage in self._stages:
+                call = self._call(stage, dict(zip(self._buffers, arrays, strict=True)))
+                extension, context = load_extension(stage.extension), stage.function.context
+                run = functools.partial(extension.run, [Task(call, ())], context)
+                inspector(stage, run, call.args[1])
+            return
+        if self._segments is None:
+            self._segments = self._cut_into_segments()
+        if self._replays is None and (repeated or hot):
+            self._replays = [_recorded(stage, tasks) for stage, tasks in self._segments]
+        if self._replays is None:
+            for stage, tasks in self._segments:
+                load_extension(stage.extension).run(tasks, stage.function.context)
+        else:
+            for replay in self._replays:
+                replay()
+
+    def _call(self, stage: Stage, stored: dict[Buffer, Array]) -> functools.partial[None]:
+        def array(ref: Ref) -> Array:
+            buffer, memory = ref.buffer, _memory_of(ref.buffer)
+            start = ref.offset * buffer.dtype.itemsize
+            if buffer.slot is not None:
+                return memory.view(stored[buffer], start, ref.spec)
+            start += self._arenas.allocation.offsets[buffer]
+            return memory.view(self._arenas[memory], start, ref.spec)
+
+        inputs, outputs = tuple(map(array, stage.inputs)), tuple(map(array, stage.outputs))
+        return functools.partial(stage.function.forward, inputs, outputs)
+
+    def _cut_into_segments(self) -> list[tuple[Stage, list[Task]]]:
+        def recorder(pair: tuple[int, Stage]) -> object:
+            stage = pair[1]
+            if stage.function.waits:
+                return stage
+            return stage.extension if stage.memory is HOST else stage.memory
+
+        stored = dict(zip(self._buffers, self._arrays, strict=True))
+        after = self._arenas.allocation.after
+        segments = []
+        for _, group in itertools.groupby(self._stages, key=recorder):
+            stages = list(group)
+            first = stages[0][0]
+            tasks = [
+                Task(
+                    self._call(s, stored), tuple(sorted(j - first for j in after[i] if j >= first))
+                )
+                for i, s in stages
+            ]
+            segments.append((stages[0][1], tasks))
+        return segments
+
+
+def _recorded(first: Stage, tasks: list[Task]) -> Callable[[], None]:
+    extension, context = load_extension(first.extension), first.function.context
+    if first.function.waits:
+        return functools.partial(extension.run, tasks, context)
+    return extension.record(tasks, context)

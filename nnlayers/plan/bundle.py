@@ -1,0 +1,83 @@
+"""Launches independent loops together: the updates of all parameters, and their 16-bit copies."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from nnlayers.plan.fused_loop import FusedLoop
+from nnlayers.plan.ir import Phase
+from nnlayers.plan.stage import Stage, hazards
+
+# CUDA passes a kernel 4 KB of parameters.
+_MAX_OPERANDS = 440
+_SMALL_LOOP = 1 << 16
+
+
+def bundle(stages: Sequence[Stage]) -> list[Stage]:
+    """Moves the loops that wait for no other kind of stage to the start of their phase."""
+    levels: dict[int, int] = {}
+    for position, (stage, after) in enumerate(zip(stages, hazards(stages), strict=True)):
+        same_phase = [other for other in after if stages[other].phase is stage.phase]
+        if _can_move_up(stage) and all(other in levels for other in same_phase):
+            levels[position] = 1 + max((levels[other] for other in same_phase), default=0)
+
+    bundled: list[Stage] = []
+    for _, numbered in itertools.groupby(enumerate(stages), key=lambda pair: pair[1].phase):
+        early: dict[Any, list[Stage]] = {}
+        rest = []
+        for position, stage in numbered:
+            if position in levels:
+                assert isinstance(stage.function, FusedLoop)
+                real = stage.function.loops[0].real
+                key = (levels[position], stage.extension, stage.memory, real)
+                early.setdefault(key, []).append(stage)
+            else:
+                rest.append(stage)
+        for key in sorted(early, key=lambda key: key[0]):
+            bundled += _merged(early[key])
+        bundled += rest
+    return bundled
+
+
+def _can_move_up(stage: Stage) -> bool:
+    """Moving a large temporary up would hold its memory for longer."""
+    if not isinstance(stage.function, FusedLoop):
+        return False
+    size = stage.function.loops[0].size
+    from_storage = any(ref.buffer.loaded and ref.size == size for ref in stage.inputs)
+    early = stage.phase is Phase.FORWARD and from_storage
+    return early or stage.phase is Phase.UPDATE or size <= _SMALL_LOOP
+
+
+def _merged(stages: list[Stage]) -> list[Stage]:
+    batches: list[list[Stage]] = [[]]
+    operands = 0
+    for stage in stages:
+        # A reduction's scratch takes up to two more.
+        count = len(stage.inputs) + len(stage.outputs) + 2 * any(_loop(stage).reduced)
+        if operands + count > _MAX_OPERANDS and batches[-1]:
+            batches.append([])
+            operands = 0
+        batches[-1].append(stage)
+        operands += count
+    return [batch[0] if len(batch) == 1 else _one_stage(batch) for batch in batches]
+
+
+def _loop(stage: Stage) -> Any:
+    assert isinstance(stage.function, FusedLoop)
+    return stage.function.loops[0]
+
+
+def _one_stage(batch: list[Stage]) -> Stage:
+    function = FusedLoop([_loop(stage) for stage in batch])
+    function.context = batch[0].function.context
+    return Stage(
+        function,
+        batch[0].extension,
+        tuple(ref for stage in batch for ref in stage.inputs),
+        tuple(ref for stage in batch for ref in stage.outputs),
+        batch[0].phase,
+        tuple(origin for stage in batch for origin in stage.origins),
+    )

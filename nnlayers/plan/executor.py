@@ -1,0 +1,151 @@
+"""`forward` and `backward` as jobs. A loop that repeats them gets one plan for both."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nnlayers.graph import upcalls
+from nnlayers.graph.ndarray import NdArray
+from nnlayers.graph.node import next_serial, ordered_nodes
+from nnlayers.graph.upcalls import Hook
+from nnlayers.graph.variable import Variable
+from nnlayers.plan.job import Job, Keep, Leaves, Options
+from nnlayers.plan.pipeline import Recent
+from nnlayers.plan.runner import Runner
+from nnlayers.plan.survey import reached_by_backward
+
+_EAGER = Options(forward=Keep.ALL)
+_RUNNERS_PER_ROOT = 4
+
+
+class _History:
+    """What has been run from one root. The root owns it."""
+
+    def __init__(self) -> None:
+        self.serial = next_serial()
+        self.runners: Recent[Runner] = Recent(_RUNNERS_PER_ROOT)
+        self.seed: NdArray | None = None
+        #: Whether the last forward kept only what backward needs, and when it ran.
+        self.forward_time: int | None = None
+        #: The options and seed of the joint plan, once a backward has followed such a forward.
+        self.habit: tuple[Options, NdArray | None] | None = None
+        #: The joint plan whose first half has just run.
+        self.halfway: Runner | None = None
+
+
+def _history(root: Variable) -> _History:
+    if root._history is None:
+        root._history = _History()
+    history: _History = root._history
+    return history
+
+
+class Executor:
+    def evaluate(self, outputs: Sequence[Variable], since: int) -> None:
+        Runner().run(Job(tuple(outputs), _EAGER, since=since))
+
+    def forward(
+        self,
+        roots: Sequence[Variable],
+        clear_buffer: bool,
+        clear_no_need_grad: bool,
+        hooks: tuple[Hook | None, Hook | None],
+    ) -> None:
+        if not roots:
+            return
+        history = _history(roots[0])
+        history.forward_time = history.halfway = None
+        if any(hooks):
+            self._forward_with_hooks(roots, *hooks)
+            return
+        keep = Keep.NONE if clear_buffer else Keep.FOR_BACKWARD if clear_no_need_grad else Keep.ALL
+        trains = keep is Keep.FOR_BACKWARD and len(roots) == 1
+        if trains and history.habit is not None:
+            job = Job(tuple(roots), *history.habit)
+            runner = history.runners.get("joint", Runner)
+            history.forward_time, history.halfway = runner.run(job), runner
+            return
+        key = (keep, *(_history(root).serial for root in roots))
+        time = history.runners.get(key, Runner).run(Job(tuple(roots), Options(forward=keep)))
+        history.forward_time = time if trains else None
+
+    def _forward_with_hooks(
+        self, roots: Sequence[Variable], before: Hook | None, after: Hook | None
+    ) -> None:
+        for node in ordered_nodes(roots):
+            if before is not None:
+                before(node)
+            self.evaluate(node._all_results(), node._serial)
+            if after is not None:
+                after(node)
+
+    def backward(
+        self, root: Variable, grad: Any, clear_buffer: bool, hooks: tuple[Hook | None, Hook | None]
+    ) -> None:
+        history = _history(root)
+        seed = _seed(root, grad, history)
+        fresh = history.forward_time == root._data._storage.written
+        halfway, history.halfway, history.forward_time = history.halfway, None, None
+        joinable = fresh and clear_buffer and not any(hooks)
+        if joinable and halfway is not None and _finish_joint(root, seed, history, halfway):
+            return
+
+        habit = _habit(root, seed, history) if joinable else None
+        # Hooks may read any intermediate, so all are kept for them.
+        options = Options(backward=Keep.NONE if clear_buffer and not any(hooks) else Keep.ALL)
+        history.runners.get(options, Runner).run(Job((root,), options, seed))
+        if habit is not None and halfway is None:
+            history.runners = Recent(_RUNNERS_PER_ROOT)  # Frees the separate plans' buffers.
+        history.habit = habit
+        if any(hooks):
+            for node in reversed(ordered_nodes([root])):
+                for hook in filter(None, hooks if node.need_grad else ()):
+                    hook(node)
+
+
+def _seed(root: Variable, grad: Any, history: _History) -> NdArray | None:
+    if isinstance(grad, numbers.Real) and grad == 1:
+        return None
+    if grad is None:
+        return root.grad
+    shape = grad.shape if isinstance(grad, NdArray) else np.shape(grad)
+    if shape not in ((), root.shape):
+        raise ValueError(f"backward: grad has shape {shape}, expected {root.shape} or a number")
+    if isinstance(grad, NdArray):
+        return grad
+    if history.seed is None or history.seed.shape != shape:
+        history.seed = NdArray(shape)
+    history.seed.data = np.asarray(grad)
+    return history.seed
+
+
+def _habit(root: Variable, seed: NdArray | None, history: _History) -> tuple[Options, Any]:
+    reached = reached_by_backward(root, ordered_nodes([root]))
+    always_blank = all(x.grad._storage.blank for x in reached if x._parent is None) and (
+        history.habit is None or history.habit[0].leaves is Leaves.OVERWRITE
+    )
+    leaves = Leaves.OVERWRITE if always_blank else Leaves.ADD
+    return Options(Keep.NONE, Keep.NONE, leaves, split=True), seed
+
+
+def _finish_joint(root: Variable, seed: NdArray | None, history: _History, runner: Runner) -> bool:
+    """Run the joint plan's backward, if it still does what is asked."""
+    assert history.habit is not None
+    options = history.habit[0]
+    if not runner.is_current(Job((root,), options, seed)):
+        return False
+    gradients = runner.binding.gradients
+    if options.leaves is Leaves.OVERWRITE and not all(storage.blank for storage in gradients):
+        return False
+    for storage in gradients:
+        if storage.cleared is not None:
+            storage.fill(0)
+    runner.run_part(1)
+    return True
+
+
+upcalls.executor = Executor()

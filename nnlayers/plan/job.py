@@ -1,0 +1,50 @@
+"""Job: what one call of forward, backward or a compiled step is asked to do."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from nnlayers.graph.ndarray import NdArray
+from nnlayers.graph.variable import Variable
+
+
+class Keep(enum.Enum):
+    """Which intermediates stay readable. Roots, persistent and shared ones always do."""
+
+    ALL = enum.auto()
+    FOR_BACKWARD = enum.auto()
+    NONE = enum.auto()
+
+
+class Leaves(enum.Enum):
+    """What backward does with the gradients that the leaves already hold."""
+
+    AS_FOUND = enum.auto()  # Adds to the touched ones; the plan is guarded on which those are.
+    OVERWRITE = enum.auto()
+    ADD = enum.auto()
+
+
+class Options(NamedTuple):
+    forward: Keep | None = None
+    backward: Keep | None = None
+    leaves: Leaves = Leaves.AS_FOUND
+    keep_grads: bool = True
+    #: Forward and backward are planned together, but run by separate calls.
+    split: bool = False
+    #: Native code from the first run on.
+    hot: bool = False
+    #: Whether a backward in another plan may follow, and need the state that this one overwrites.
+    saves_state: bool = True
+    skip: frozenset[str] = frozenset()
+
+
+class Job(NamedTuple):
+    roots: tuple[Variable, ...]
+    options: Options
+    #: The first root's gradient; None means 1.
+    seed: NdArray | None = None
+    #: Roots of a second graph, which runs last and reads the new gradients through their storage.
+    update: tuple[Variable, ...] = ()
+    #: Results of nodes with a lower serial number count as given.
+    since: int = 0

@@ -1,0 +1,180 @@
+"""Gives every value a buffer and strides. Views become strides, and mismatches become copies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from nnlayers.graph.elementwise import Elementwise, copier
+from nnlayers.graph.extension import load_extension
+from nnlayers.graph.function import Function, Layouts
+from nnlayers.graph.reduce import Reduce
+from nnlayers.graph.spec import Order, Spec, dense_strides, order_of
+from nnlayers.graph.views import Assemble, Reshape, View, region_strides
+from nnlayers.kernels.expression import kind_of, number
+from nnlayers.plan.ir import Graph, Op, Phase, Value
+from nnlayers.plan.stage import Buffer, Ref, Stage
+
+_VECTOR_BYTES = 16
+
+
+def lay_out(graph: Graph, split: bool) -> list[Stage]:
+    return _Layout(graph, split).stages
+
+
+def loop_extension(extension: str) -> str:
+    """The extension that makes copies for a stage of `extension`."""
+    chain = load_extension(extension).chain
+    return next((name for name in chain if load_extension(name).generates_loops), "numpy")
+
+
+def copy_function(beside: Function, source: Buffer) -> Function:
+    function = copier(source.dtype, source.dtype)
+    function.context = beside.context
+    return function
+
+
+class _Layout:
+    def __init__(self, graph: Graph, split: bool) -> None:
+        self.stages: list[Stage] = []
+        self._refs: dict[Value, Ref] = {}
+        self._copies: dict[tuple[Ref, Order, str], Ref] = {}
+        for value, slot in graph.loads.items():
+            buffer = Buffer(math.prod(value.shape), value.dtype, None, slot, loaded=True)
+            self._refs[value] = Ref(buffer, value.shape, dense_strides(value.shape))
+        self._slots = _direct_stores(graph, split)
+
+        for phase in Phase:
+            for op in graph.ops:
+                if op.phase is phase:
+                    self._place(op)
+            for slot, copy in graph.stores:
+                if copy.phase is phase:
+                    self._store(slot, copy)
+
+    def _emit(self, op: Op, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
+        self._emit_as(op, op.function, op.extension, inputs, outputs)
+
+    def _emit_as(
+        self,
+        op: Op,
+        function: Function,
+        extension: str,
+        inputs: Sequence[Ref],
+        outputs: Sequence[Ref],
+    ) -> None:
+        if any(math.prod(ref.shape) for ref in outputs):
+            stage = Stage(
+                function, extension, tuple(inputs), tuple(outputs), op.phase, (op.origin,)
+            )
+            self.stages.append(stage)
+
+    def _emit_copy(self, op: Op, source: Ref, target: Ref) -> None:
+        function = copy_function(op.function, source.buffer)
+        self._emit_as(op, function, loop_extension(op.extension), [source], [target])
+
+    def _fresh(self, op: Op, value: Value, order: Order | None, slot: int | None = None) -> Ref:
+        memory = load_extension(op.extension).memory(op.function.context)
+        buffer = Buffer(math.prod(value.shape), value.dtype, memory, slot)
+        return Ref(buffer, value.shape, dense_strides(value.shape, order))
+
+    def _output(self, op: Op, value: Value, order: Order | None) -> Ref:
+        ref = self._refs[value] = self._fresh(op, value, order)
+        if ref.spec.has_order():
+            ref.buffer.slot = self._slots.get(value)
+        return ref
+
+    def _in_order(self, op: Op, ref: Ref, order: Order | None) -> Ref:
+        if order is None or (ref.spec.has_order(order) and ref.alignment >= _VECTOR_BYTES):
+            return ref if order is None else ref._replace(strides=dense_strides(ref.shape, order))
+        key = (ref, order, loop_extension(op.extension))
+        if key not in self._copies:
+            self._copies[key] = self._fresh(op, Value(ref.shape, ref.buffer.dtype), order)
+            self._emit_copy(op, ref, self._copies[key])
+        return self._copies[key]
+
+    def _store(self, slot: int, copy: Op) -> None:
+        source = self._refs[copy.inputs[0]]
+        in_place = source.buffer.slot == slot and source.size == source.buffer.size
+        if not (in_place and source.spec.has_order() and not source.buffer.loaded):
+            self._emit(copy, [source], [self._fresh(copy, copy.inputs[0], None, slot)])
+
+    def _place(self, op: Op) -> None:
+        function, inputs = op.function, [self._refs[x] for x in op.inputs]
+        if isinstance(function, View):
+            self._place_view(op, function, inputs[0])
+        elif isinstance(function, Assemble):
+            self._place_pieces(op, function, inputs)
+        elif isinstance(function, (Elementwise, Reduce)):
+            stored = any(y in self._slots for y in op.outputs)
+            order = None if stored else _prevailing_order(inputs, len(op.outputs[0].shape))
+            self._emit(op, inputs, [self._output(op, y, order) for y in op.outputs])
+        else:
+            layouts = function.layouts(tuple(ref.spec for ref in inputs)) or Layouts(
+                *(
+                    [tuple(range(len(v.shape))) for v in values]
+                    for values in (op.inputs, op.outputs)
+                )
+            )
+            pairs = zip(inputs, layouts.inputs, strict=True)
+            inputs = [self._in_order(op, ref, order) for ref, order in pairs]
+            outputs = zip(op.outputs, layouts.outputs, strict=True)
+            self._emit(op, inputs, [self._output(op, y, order) for y, order in outputs])
+
+    def _place_view(self, op: Op, view: View, x: Ref) -> None:
+        (y,) = op.outputs
+        if 0 in y.shape:
+            self._refs[y] = self._fresh(op, y, None)
+            return
+        found = view.restride(x.spec)
+        if found is None:
+            x = self._in_order(op, x, tuple(range(len(x.shape))))
+            found = view.restride(x.spec)
+            assert found is not None
+        self._refs[y] = Ref(x.buffer, y.shape, found[0], x.offset + found[1])
+
+    def _place_pieces(self, op: Op, assemble: Assemble, pieces: Sequence[Ref]) -> None:
+        (y,) = op.outputs
+        order = None if y in self._slots else _prevailing_order(pieces, len(y.shape))
+        whole = self._output(op, y, order)
+        if sum(math.prod(piece.shape) for piece in pieces) < whole.buffer.size:
+            fill = Elementwise([number(assemble.fill, kind_of(y.dtype))], "Fill", dtype=y.dtype)
+            fill.context = assemble.context
+            self._emit_as(op, fill, op.extension, [], [whole])
+        for piece, region in zip(pieces, assemble.regions, strict=True):
+            window = Ref(whole.buffer, piece.shape, *region_strides(region, whole.strides))
+            self._emit_copy(op, piece, window)
+
+
+def _prevailing_order(inputs: Sequence[Ref], ndim: int) -> Order | None:
+    """The order of the largest input that spans every axis. One in C order yields on a tie."""
+    whole = [ref for ref in inputs if len(ref.shape) == ndim and ref.size == math.prod(ref.shape)]
+    if not whole or max(ref.size for ref in whole) < max(ref.size for ref in inputs):
+        return None
+    ref = max(whole, key=lambda ref: (ref.size, not _ascending(ref.spec)))
+    longer = [axis for axis in order_of(ref.strides) if ref.shape[axis] > 1]
+    if len(longer) < ndim:  # Axes of size 1 say nothing, so they keep their places.
+        remaining = iter(longer)
+        return tuple(next(remaining) if n > 1 else axis for axis, n in enumerate(ref.shape))
+    return tuple(longer)
+
+
+def _ascending(spec: Spec) -> bool:
+    longer = [axis for axis in order_of(spec.strides) if spec.shape[axis] > 1]
+    return longer == sorted(longer)
+
+
+def _direct_stores(graph: Graph, split: bool) -> dict[Value, int]:
+    """The values that their op can write straight into the user's storage."""
+    producers = {y: op for op in graph.ops for y in op.outputs}
+    slots: dict[Value, int] = {}
+    for slot, copy in graph.stores:
+        # Between the halves of a split plan, another plan may overwrite that storage.
+        if split and copy.phase is Phase.FORWARD:
+            continue
+        value = copy.inputs[0]
+        while value in producers and isinstance(producers[value].function, Reshape):
+            value = producers[value].inputs[0]
+        if value in producers and producers[value].phase is copy.phase:
+            slots.setdefault(value, slot)
+    return slots

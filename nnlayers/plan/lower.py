@@ -1,0 +1,200 @@
+"""The first passes: expand the user's graph, differentiate it, and append the update.
+
+Dependencies follow storage: `_current` says which value each storage holds at this point.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
+
+from nnlayers.graph.composite import Composite
+from nnlayers.graph.context import CONTEXT
+from nnlayers.graph.differentiate import pull_back
+from nnlayers.graph.elementwise import add, cast, copier, full
+from nnlayers.graph.function import BUILDER, Variables
+from nnlayers.graph.memory import HOST
+from nnlayers.graph.node import Node, next_serial
+from nnlayers.graph.spec import Shape
+from nnlayers.graph.storage import Storage, tick
+from nnlayers.graph.variable import Variable
+from nnlayers.graph.views import Alias, broadcast, reshape
+from nnlayers.plan.choose import Chooser
+from nnlayers.plan.ir import Graph, Origin, Phase, Store, Value
+from nnlayers.plan.job import Leaves
+from nnlayers.plan.survey import Survey
+
+
+def lower(survey: Survey, native: bool) -> tuple[Graph, list[Storage]]:
+    """The job as ops, and the storages of its constants, whose slots follow the survey's."""
+    lowering = _Lowering(survey, native)
+    with BUILDER.scope(lowering.chooser):
+        graph = lowering.run()
+    del lowering.chooser  # It holds one of the lowering's methods.
+    return graph, lowering.constants
+
+
+class _Lowering:
+    def __init__(self, survey: Survey, native: bool) -> None:
+        self.survey, self.options = survey, survey.job.options
+        self.chooser = Chooser(native, self._load_constant)
+        self.constants: list[Storage] = []
+        self._started = tick()
+        self._constant_values: dict[Any, Value] = {}
+        self._loads: dict[Value, int] = {}
+        self._loaded: dict[Storage, Variable] = {}
+        self._current: dict[Storage, Variable] = {}
+        #: For each user's Variable: what collects its gradient, and its storage's value then.
+        self._lowered: dict[Variable, tuple[Variable, Variable | None]] = {}
+        self._stores: dict[Storage, Store] = {}
+        self._saved_states: dict[Storage, deque[Variable]] = defaultdict(deque)
+
+    def run(self) -> Graph:
+        survey = self.survey
+        if not self.options.forward:
+            self.chooser.phase = Phase.BACKWARD
+            self._rewind_state()
+        self._lower_nodes(survey.nodes, 0)
+        if self.options.backward and survey.nodes:
+            self.chooser.phase = Phase.BACKWARD
+            self.chooser.primal = self.chooser.recompute = False
+            with CONTEXT.scope(survey.nodes[-1].context):
+                self._differentiate()
+        self.chooser.phase = Phase.UPDATE
+        self._lower_nodes(survey.update_nodes, len(survey.nodes))
+        if not self.options.keep_grads:
+            for x in survey.trained:
+                self._stores.pop(x.grad._storage, None)
+        return Graph(tuple(self.chooser.ops), self._loads, tuple(self._stores.values()))
+
+    def _load(self, storage: Storage, shape: Shape) -> Variable:
+        """What `storage` holds before the plan runs."""
+        if storage not in self._loaded:
+            x = self._loaded[storage] = Variable._blank(shape, storage.dtype)
+            value = self.chooser.values[x] = Value(shape, storage.dtype)
+            self._loads[value] = self.survey.slots[storage]
+        return self._loaded[storage]
+
+    def _load_constant(self, x: Variable) -> Value:
+        if x._parent is not None or x.need_grad:
+            raise ValueError(
+                f"{self.chooser.origin.name} uses {x!r}, which is not among its inputs: pass it in"
+            )
+        storage = x._data._storage
+        fresh = storage.written > self._started
+        key = (x.shape, x.dtype, storage.read(HOST).tobytes() if fresh else storage)
+        if key not in self._constant_values:
+            value = self._constant_values[key] = Value(x.shape, x.dtype)
+            self._loads[value] = len(self.survey.slots) + len(self.constants)
+            self.constants.append(storage)
+        return self._constant_values[key]
+
+    def _read(self, storage: Storage, shape: Shape) -> Variable:
+        if storage not in self._current:
+            self._current[storage] = self._load(storage, shape)
+        return self._current[storage]
+
+    def _write(self, storage: Storage, value: Variable, keep: bool = True) -> None:
+        self._current[storage] = value
+        if keep:
+            copier(value.dtype, value.dtype)(value)
+            self._stores[storage] = Store(self.survey.slots[storage], self.chooser.ops.pop())
+
+    def _use(self, x: Variable) -> Variable:
+        """`x`'s storage as it is now, with a gradient that goes to `x`."""
+        x = self.survey.canonical(x)
+        now = self._read(x._data._storage, x.shape)
+        if x not in self._lowered:
+            self._lowered[x] = (Variable._blank(x.shape, now.dtype), None)
+        collector, then = self._lowered[x]
+        if now is then:
+            return collector
+        alias, _, _ = Alias()._prepared(CONTEXT.get(), (collector,))
+        return self.chooser.standing_for(alias, (collector,), (reshape(now, x.shape),))[0]
+
+    def _rewind_state(self) -> None:
+        """Backward alone reads each overwritten storage as the next writer saved it."""
+        for node in self.survey.nodes:
+            for position, saved in zip(node._writes, self._saved_by(node), strict=True):
+                storage = node._sources[position]._data._storage
+                self._saved_states[storage].append(self._load(saved._data._storage, saved.shape))
+        self._current.update({s: states.popleft() for s, states in self._saved_states.items()})
+
+    def _saved_by(self, node: Node) -> list[Variable]:
+        return self.survey.results[node][len(node._arrays) - len(node._writes) :]
+
+    def _lower_nodes(self, nodes: Sequence[Node], first: int) -> None:
+        for number, node in enumerate(nodes, first):
+            results = self.survey.results[node][: len(node._arrays) - len(node._writes)]
+            self.chooser.origin = Origin(number, node.name, node._line)
+            self.chooser.recompute = all(y._recompute and not y._persistent for y in results)
+            with CONTEXT.scope(node.context):
+                self._lower_node(node, results)
+
+    def _lower_node(self, node: Node, results: list[Variable]) -> None:
+        sources = tuple(map(self._use, node._sources))
+        started = next_serial()
+        written: Variables = ()
+        if isinstance(node.function, Composite) and node._writes:
+            outputs, written = node.function._expand_on(sources)
+        else:
+            outputs = self.chooser.call(node._call, sources)
+        for result, output in zip(results, outputs, strict=True):
+            if output.shape != result.shape:
+                raise ValueError(
+                    f"{node.name} now gives shape {output.shape}, but was built to give "
+                    f"{result.shape}: build the graph again after changing a shape"
+                )
+            self._define(node, result, output, started)
+        for position, saved, value in zip(node._writes, self._saved_by(node), written, strict=True):
+            storage = node._sources[position]._data._storage
+            if self.options.forward:
+                keep = saved._data._storage in self.survey.kept
+                self._write(saved._data._storage, sources[position], keep)
+                self._write(storage, value)
+            elif self._saved_states[storage]:
+                self._current[storage] = self._saved_states[storage].popleft()
+            else:
+                del self._current[storage]
+
+    def _define(self, node: Node, result: Variable, output: Variable, started: int) -> None:
+        storage = result._data._storage
+        shared = node.function.shares_data and storage is node._sources[0]._data._storage
+        if not self.options.forward and not shared and storage.has_value:
+            stored = cast(reshape(self._load(storage, result.shape), result.shape), output.dtype)
+            if output._parent is None or output._parent._serial < started:
+                output = Alias()(output)
+            self.chooser.values[output] = self.chooser.value(stored)
+        collector = Alias(blocks_gradient=not result.need_grad)(output)
+        if not shared:
+            keep = bool(self.options.forward) and storage in self.survey.kept
+            self._write(storage, collector, keep)
+        self._lowered[result] = (collector, self._current[storage])
+
+    def _differentiate(self) -> None:
+        survey = self.survey
+        root, given = survey.job.roots[0], survey.job.seed
+        if given is None:
+            seed = full(root.shape, 1, CONTEXT.get().wide_dtype)
+        else:
+            seed = reshape(self._read(given._storage, given.shape), given.shape)
+            seed = broadcast(cast(seed, CONTEXT.get().wide_dtype), root.shape)
+        wanted = survey.trained + survey.kept_grads
+        gradients = pull_back(
+            [(self._lowered[survey.canonical(root)][0], seed)],
+            [self._lowered[x][0] for x in wanted],
+            before_node=self.chooser.differentiating,
+        )
+        for x, gradient in zip(wanted, gradients, strict=True):
+            parent = gradient and gradient._parent
+            context = parent.context if parent else CONTEXT.get()
+            with CONTEXT.scope(context if x._parent else context.widened()):
+                self._store_gradient(x, gradient or full(x.shape, 0))
+
+    def _store_gradient(self, x: Variable, gradient: Variable) -> None:
+        storage, leaves = x.grad._storage, self.options.leaves
+        holds = leaves is Leaves.ADD or (leaves is Leaves.AS_FOUND and not storage.blank)
+        if x._parent is None and (holds or storage in self._stores):
+            gradient = add(reshape(self._read(storage, x.shape), x.shape), gradient)
+        self._write(storage, cast(gradient, CONTEXT.get().dtype))

@@ -1,0 +1,75 @@
+"""Copies a storage's old value aside where it is still needed after the plan overwrites it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nnlayers.graph.elementwise import Elementwise
+from nnlayers.plan.fuse import fuse
+from nnlayers.plan.fused_loop import FusedLoop
+from nnlayers.plan.layout import copy_function, loop_extension
+from nnlayers.plan.stage import Buffer, Ref, Stage, flat
+
+
+def can_overwrite(stage: Stage, position: int, output: Ref) -> bool:
+    """Whether `output` may lie on top of the stage's input at `position`."""
+    source, function = stage.inputs[position], stage.function
+    if source[1:] != output[1:] or source.buffer.dtype != output.buffer.dtype:
+        return False
+    if not isinstance(function, FusedLoop):
+        return isinstance(function, Elementwise)
+    if len(function.loops) > 1:
+        return False
+    (loop,) = function.loops
+    if not any(loop.reduced) or loop.is_swept(source.strides):
+        return True
+    # Other threads may still be sweeping when one stores a reduction's result.
+    tainted = {e for e in loop.nodes if e.op == "argument" and e.payload == position}
+    for e in loop.nodes:
+        if not tainted.isdisjoint(e.args):
+            if e in loop.swept or e.op == "reduce":
+                return False
+            tainted.add(e)
+    swept_stores = (k for k, store in enumerate(loop.stores) if loop.is_swept(store.strides))
+    return tainted.isdisjoint(loop.results[k] for k in swept_stores)
+
+
+def protect_old_values(stages: Sequence[Stage]) -> list[Stage]:
+    first_write: dict[int | None, tuple[int, Ref]] = {}
+    for position, stage in enumerate(stages):
+        for ref in stage.outputs:
+            first_write.setdefault(ref.buffer.slot, (position, ref))
+
+    copies: dict[Buffer, Buffer] = {}
+    before: dict[int, list[Stage]] = {}
+    safe = []
+    for position, stage in enumerate(stages):
+        inputs = list(stage.inputs)
+        for i, ref in enumerate(inputs):
+            old = ref.buffer
+            if not old.loaded or old.slot not in first_write or not old.size:
+                continue
+            written_at, output = first_write[old.slot]
+            if written_at > position:
+                continue
+            whole = output.size == old.size
+            if written_at == position and whole and can_overwrite(stage, i, output):
+                continue
+            if old not in copies:
+                copies[old] = replace(old, slot=None, loaded=False)
+                copy = _copy_stage(stage, old, copies[old])
+                before.setdefault(written_at, []).append(
+                    replace(copy, phase=stages[written_at].phase)
+                )
+            inputs[i] = ref._replace(buffer=copies[old])
+        safe.append(replace(stage, inputs=tuple(inputs)))
+    return [s for position, stage in enumerate(safe) for s in (*before.get(position, ()), stage)]
+
+
+def _copy_stage(reader: Stage, source: Buffer, target: Buffer) -> Stage:
+    function, extension = copy_function(reader.function, source), loop_extension(reader.extension)
+    stored = flat(replace(target, slot=source.slot))  # The fuser drops what nothing stores.
+    copy = Stage(function, extension, (flat(source),), (stored,), reader.phase, ())
+    (loop,) = fuse([copy], merge=False, rematerialize=False, split=False)
+    return replace(loop, outputs=(loop.outputs[0]._replace(buffer=target),))

@@ -1,0 +1,101 @@
+"""Runs the passes in order, and keeps their plans for graphs of the same structure."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from nnlayers.graph.storage import Storage
+from nnlayers.plan.allocate import Allocation, allocate
+from nnlayers.plan.bundle import bundle
+from nnlayers.plan.epilogue import absorb_epilogues
+from nnlayers.plan.fuse import fuse
+from nnlayers.plan.layout import lay_out
+from nnlayers.plan.lower import lower
+from nnlayers.plan.overwrite import protect_old_values
+from nnlayers.plan.prepare import set_up_kernels
+from nnlayers.plan.recompute import repeat_marked
+from nnlayers.plan.simplify import merge_common, remove_dead
+from nnlayers.plan.stage import Stage
+from nnlayers.plan.survey import Survey
+from nnlayers.plan.transfer import insert_transfers
+
+T = TypeVar("T")
+
+#: The passes that only optimise, and so can be skipped.
+OPTIONAL_PASSES = ("simplify", "fuse", "rematerialize", "epilogue", "bundle", "reuse")
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: list[Stage]
+    allocation: Allocation
+    constants: list[Storage]
+    #: The user's nodes whose own work, not only their gradient, is among the stages.
+    computed_nodes: frozenset[int]
+
+
+def _ignore(name: str, result: Any) -> None:
+    pass
+
+
+def make_plan(survey: Survey, native: bool, show: Callable[[str, Any], None] = _ignore) -> Plan:
+    """`show` is given each pass's name and its result: a Graph, or a list of stages."""
+    options = survey.job.options
+
+    def on(name: str) -> bool:
+        return name not in options.skip
+
+    def shown(name: str, result: T) -> T:
+        show(name, result)
+        return result
+
+    graph, constants = lower(survey, native)
+    graph = shown("differentiate", remove_dead(graph))
+    computed_nodes = frozenset(op.origin.node for op in graph.ops if op.primal)
+    if on("simplify"):
+        graph = shown("simplify", merge_common(graph))
+    graph = shown("recompute", repeat_marked(graph))
+    stages = shown("layout", lay_out(graph, options.split))
+    stages = shown("transfer", insert_transfers(stages))
+    stages = fuse(stages, merge=on("fuse"), rematerialize=on("rematerialize"), split=options.split)
+    show("fuse", stages)
+    if on("epilogue"):
+        stages = shown("epilogue", absorb_epilogues(stages))
+    stages = protect_old_values(stages)
+    if on("bundle"):
+        stages = shown("bundle", bundle(stages))
+    stages = set_up_kernels(stages)
+    return Plan(stages, allocate(stages, on("reuse")), constants, computed_nodes)
+
+
+class Recent(Generic[T]):
+    """A mapping that forgets what was used least recently."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._items: OrderedDict[Hashable, T] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            found = self._items.pop(key, None)
+        if found is None:
+            found = make()
+        with self._lock:
+            self._items[key] = found
+            if len(self._items) > self._capacity:
+                self._items.popitem(last=False)
+        return found
+
+
+_plans: Recent[Plan] = Recent(512)
+
+
+def plan_for(survey: Survey, native: bool) -> Plan:
+    if not survey.shareable:
+        return make_plan(survey, native)
+    return _plans.get((survey.key, native), lambda: make_plan(survey, native))

@@ -1,0 +1,119 @@
+"""Computes a value again inside the loop that needs it, where that moves fewer bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from nnlayers.graph.elementwise import Elementwise
+from nnlayers.graph.reduce import Reduce
+from nnlayers.plan.domain import align
+from nnlayers.plan.group import Group
+from nnlayers.plan.ir import Phase
+from nnlayers.plan.stage import Buffer, Stage
+
+_MAX_DEPTH = 6
+_ROUNDS = 2
+
+
+class _Recipe(NamedTuple):
+    loads: frozenset[Buffer]
+    formulas: frozenset[Buffer]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.loads)
+
+
+class Rematerializer:
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        formulas: Mapping[Buffer, Group],
+        counters: Collection[Buffer],
+        split: bool,
+    ) -> None:
+        self._formulas, self._counters, self._split = formulas, counters, split
+        self._stored_anyway = {
+            ref.buffer
+            for stage in stages
+            if not isinstance(stage.function, (Elementwise, Reduce))
+            for ref in stage.inputs
+        }
+        self._overwritten = {
+            ref.buffer.slot: stage.phase for stage in stages for ref in stage.outputs
+        }
+
+    def improve(self, group: Group, live: Collection[Buffer]) -> Group:
+        for _ in range(_ROUNDS):
+            before = group
+            loads = [use for use in group.resolve(live)[0] if all(use.strides)]
+            available = {use.buffer for use in loads}
+            available.update(use.buffer for m in group.members for use in m.writes)
+            for buffer in sorted((use.buffer for use in loads), key=self._is_stored_anyway):
+                recipe = self._recipe(group, buffer, available - {buffer}, {}, _MAX_DEPTH)
+                if recipe.formulas:
+                    group = self._inlined(group, recipe.formulas)
+                    available |= recipe.loads
+            if group is before:
+                break
+        return group
+
+    def _is_stored_anyway(self, buffer: Buffer) -> bool:
+        return buffer in self._stored_anyway or buffer.slot is not None
+
+    def _recipe(
+        self,
+        group: Group,
+        buffer: Buffer,
+        available: set[Buffer],
+        known: dict[Buffer, _Recipe],
+        depth: int,
+    ) -> _Recipe:
+        """The cheaper of loading `buffer` and computing it."""
+        if buffer in available or buffer in self._counters:
+            return _Recipe(frozenset(), frozenset())
+        if buffer in known:
+            return known[buffer]
+        best = _Recipe(frozenset([buffer]), frozenset())
+        formula = self._formulas.get(buffer)
+        if depth and formula is not None and self._can_repeat(formula, group):
+            operands = [use.buffer for use in formula.members[0].reads if all(use.strides)]
+            parts = [self._recipe(group, x, available, known, depth - 1) for x in operands]
+            computed = _Recipe(
+                frozenset().union(*(part.loads for part in parts)),
+                frozenset([buffer]).union(*(part.formulas for part in parts)),
+            )
+            # On a tie, computing spares a store, unless something else needs that store.
+            if computed.nbytes < buffer.nbytes + (not self._is_stored_anyway(buffer)):
+                best = computed
+        known[buffer] = best
+        return best
+
+    def _can_repeat(self, formula: Group, group: Group) -> bool:
+        (member,), stage = formula.members, next(m.stage for m in group.members if m.stores)
+        if formula.size != group.size or formula.real != group.real:
+            return False
+        if member.stage.memory is not stage.memory:
+            return False
+        for use in member.reads:
+            if use.buffer.loaded and all(use.strides):
+                overwritten = self._overwritten.get(use.buffer.slot, len(Phase)) <= stage.phase
+                if overwritten or (self._split and member.stage.phase is not stage.phase):
+                    return False
+        return True
+
+    def _inlined(self, group: Group, buffers: frozenset[Buffer]) -> Group:
+        for buffer in sorted(buffers, key=lambda b: -self._formulas[b].members[0].position):
+            written = {use for member in group.members for use in member.writes}
+            uses = (u for m in group.members for u in m.reads if u.buffer is buffer)
+            use = next((u for u in uses if u not in written and all(u.strides)), None)
+            formula = self._formulas[buffer]
+            (write,) = (w for w in formula.members[0].writes if w.buffer is buffer)
+            if use is None or use.offset != write.offset:
+                continue
+            mappings = align(group.shape, use.strides, formula.shape, write.strides)
+            if mappings is not None:
+                group = group.mapped(mappings[0])
+                group.members.append(formula.mapped(mappings[1]).members[0]._replace(stores=False))
+        return group

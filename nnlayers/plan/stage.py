@@ -1,0 +1,92 @@
+"""Stages: functions that read and write strided windows of buffers, in order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nnlayers.graph.extension import load_extension
+from nnlayers.graph.function import Function
+from nnlayers.graph.memory import Memory
+from nnlayers.graph.spec import ALIGNMENT, DType, Shape, Spec
+from nnlayers.plan.ir import Origin, Phase
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Part of the arena, or the user's storage at `slot`, before or after the plan writes it."""
+
+    size: int
+    dtype: DType
+    memory: Memory | None
+    slot: int | None = None
+    loaded: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Ref(NamedTuple):
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        """How many elements it reaches; a broadcast axis counts once."""
+        return math.prod(n for n, step in zip(self.shape, self.strides, strict=True) if step)
+
+    @property
+    def alignment(self) -> int:
+        return math.gcd(self.offset * self.buffer.dtype.itemsize, ALIGNMENT)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.buffer.dtype, self.strides, self.alignment)
+
+
+def flat(buffer: Buffer) -> Ref:
+    return Ref(buffer, (buffer.size,), (1,))
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Stage:
+    function: Function
+    extension: str
+    inputs: tuple[Ref, ...]
+    outputs: tuple[Ref, ...]
+    phase: Phase
+    origins: tuple[Origin, ...]
+    #: How many of the last inputs belong to an absorbed epilogue.
+    absorbed: int = 0
+    #: How many of the last outputs are scratch.
+    scratch: int = 0
+
+    @property
+    def memory(self) -> Memory:
+        return load_extension(self.extension).memory(self.function.context)
+
+
+def hazards(stages: Sequence[Stage]) -> list[set[int]]:
+    """For each stage, the earlier ones that write what it touches, or read what it writes."""
+    writers: dict[Hashable, int] = {}
+    readers: dict[Hashable, list[int]] = {}
+    found = []
+    for position, stage in enumerate(stages):
+        reads, writes = ({_region(ref) for ref in refs} for refs in (stage.inputs, stage.outputs))
+        after = {writers[region] for region in reads | writes if region in writers}
+        for region in reads - writes:
+            readers.setdefault(region, []).append(position)
+        for region in writes:
+            after.update(readers.pop(region, ()))
+            writers[region] = position
+        found.append(after)
+    return found
+
+
+def _region(ref: Ref) -> Hashable:
+    return ref.buffer if ref.buffer.slot is None else ref.buffer.slot

@@ -1,0 +1,158 @@
+"""Reads a job's graph once: which storages it touches, what to keep, and the plan's cache key."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nnlayers.graph.node import Node, ordered_nodes
+from nnlayers.graph.storage import Storage
+from nnlayers.graph.variable import Variable
+from nnlayers.plan.job import Job, Keep, Leaves
+
+
+def refresh_need_grad(nodes: Sequence[Node]) -> None:
+    for node in nodes:
+        need_grad = node.need_grad
+        for reference in node._results:
+            if (result := reference()) is not None:
+                result._inherits_grad = need_grad
+
+
+def reached_by_backward(root: Variable, nodes: Sequence[Node]) -> dict[Variable, None]:
+    """The Variables that get a gradient from `root`, the root first."""
+    reached = {root: None} if root.need_grad else {}
+    parents = {x._parent for x in reached}
+    for node in reversed(nodes):
+        if node in parents:
+            for x in node._sources:
+                if x.need_grad:
+                    reached[x] = None
+                    parents.add(x._parent)
+    return reached
+
+
+class Survey:
+    """Two jobs with equal keys differ only in which storage stands at each slot."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.nodes = ordered_nodes(job.roots, job.since)
+        self.update_nodes = ordered_nodes(job.update)
+        refresh_need_grad(self.nodes)
+        self.results = {node: node._all_results() for node in self.nodes + self.update_nodes}
+        self.slots: dict[Storage, int] = {}
+        self.numbers: dict[Variable, int] = {}
+        #: Leaves, and results that an earlier call computed.
+        self.given: list[Variable] = []
+        self._variables: list[tuple[Any, ...]] = []
+        wiring = tuple(map(self._wire, self.results))
+        roots = tuple(map(self._number, job.roots))
+
+        self.given_storages = {x._data._storage for x in self.given}
+        self.kept = self._kept_storages()
+        #: Storages that this graph computes, apart from saved state.
+        self.computed = {
+            y._data._storage: node
+            for node in self.nodes
+            for y in self.results[node][: len(node._arrays) - len(node._writes)]
+            if y._data._storage not in self.given_storages or not node.function.shares_data
+        }
+        self.trained: list[Variable] = []
+        self.kept_grads: list[Variable] = []
+        self.dropped_grads: list[Variable] = []
+        gradients = self._sort_gradients() if job.options.backward else ()
+
+        self.guard = Guard(self)
+        kept = tuple(storage in self.kept for storage in self.slots)
+        variables = tuple(self._variables)
+        self.key = (job.options, wiring, variables, roots, kept, gradients, self.guard.state)
+        self.shareable = all(node._key.shareable for node in self.results)
+
+    def slot(self, storage: Storage) -> int:
+        return self.slots.setdefault(storage, len(self.slots))
+
+    def canonical(self, x: Variable) -> Variable:
+        """The result that `x` stands for, which is another Variable only after rewiring."""
+        node = x._parent
+        return self.results[node][node._position(x)] if node in self.results else x
+
+    def _wire(self, node: Node) -> tuple[Any, ...]:
+        sources = tuple(map(self._number, node._sources))
+        for result in self.results[node]:
+            self._add(result)
+        return (node._key, node.context, sources)
+
+    def _number(self, x: Variable) -> int:
+        if x not in self.numbers:
+            if x._parent in self.results:
+                return self.numbers[self.canonical(x)]
+            self.given.append(x)
+            self._add(x)
+        return self.numbers[x]
+
+    def _add(self, x: Variable) -> None:
+        x._planned = True
+        self.numbers[x] = len(self._variables)
+        self._variables.append((self.slot(x._data._storage), x.shape, x.need_grad, x._recompute))
+
+    def _kept_storages(self) -> set[Storage]:
+        options = self.job.options
+        keep = options.forward or options.backward
+        kept = {x._data._storage for x in self.job.roots} | self.given_storages
+        wants_state = options.saves_state and (
+            self.job.since or any(x.need_grad for x in self.job.roots) or keep is Keep.ALL
+        )
+        for node in self.nodes:
+            results = self.results[node]
+            for y in results:
+                storage = y._data._storage
+                if y._persistent or storage.shared or (keep is Keep.ALL and not y._recompute):
+                    kept.add(storage)
+            if keep is Keep.FOR_BACKWARD and node.need_grad:
+                kept.update(
+                    x._data._storage for x in (*node._sources, *results) if not x._recompute
+                )
+            if node._writes and wants_state:
+                kept.update(y._data._storage for y in results[-len(node._writes) :])
+        return kept
+
+    def _sort_gradients(self) -> tuple[Any, ...]:
+        root, seed = self.job.roots[0], self.job.seed
+        reached = dict.fromkeys(map(self.canonical, reached_by_backward(root, self.nodes)))
+        reached.pop(self.canonical(root), None)
+        self.trained = [x for x in reached if x._parent is None]
+        taken = {x.grad._storage for x in self.trained} | {seed._storage if seed else None}
+        for x in reached:
+            if x.grad._storage not in taken:
+                keep = x._persistent or self.job.options.backward is Keep.ALL
+                (self.kept_grads if keep else self.dropped_grads).append(x)
+        stored = self.trained + self.kept_grads
+        return (
+            tuple((self.numbers[x], self.slot(x.grad._storage)) for x in stored),
+            seed and (self.slot(seed._storage), seed.shape),
+        )
+
+
+class Guard:
+    """The state of the storages on which a plan depends, apart from the graph's structure."""
+
+    def __init__(self, survey: Survey) -> None:
+        options, seed = survey.job.options, survey.job.seed
+        grads = [x.grad._storage for x in survey.trained]
+        self._saved = [] if options.forward else list(survey.computed)
+        self._gradients = grads if options.leaves is Leaves.AS_FOUND else []
+        self._typed = [x._data._storage for x in survey.given] + self._saved
+        self._typed += [seed._storage] if seed else []
+        self._typed += [] if options.leaves is Leaves.OVERWRITE else grads
+        self.state = self._read()
+
+    def _read(self) -> tuple[Any, ...]:
+        return (
+            *[storage.dtype for storage in self._typed],
+            *[storage.has_value for storage in self._saved],
+            *[storage.blank for storage in self._gradients],
+        )
+
+    def holds(self) -> bool:
+        return self._read() == self.state

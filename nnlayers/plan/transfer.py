@@ -1,0 +1,73 @@
+"""Inserts a copy wherever a stage reads a buffer that lives in another memory."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nnlayers.graph.function import Arrays, Function
+from nnlayers.graph.memory import HOST, Memory
+from nnlayers.plan.stage import Buffer, Stage, flat
+
+_warned: set[str] = set()
+
+
+class Transfer(Function):
+    waits = True
+
+    def __init__(self, source: Memory, target: Memory) -> None:
+        self.source, self.target = source, target
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        (x,), (y,) = inputs, outputs
+        if self.source is not HOST:
+            on_host = y if self.target is HOST else np.empty(x.shape, x.dtype)
+            self.source.download(on_host, x)
+            x = on_host
+        if self.target is not HOST:
+            self.target.upload(y, x)
+
+
+def insert_transfers(stages: Sequence[Stage]) -> list[Stage]:
+    placed: list[Stage] = []
+    twins: dict[tuple[Buffer, Memory], Buffer] = {}
+
+    def within_reach(buffer: Buffer, stage: Stage) -> Buffer:
+        memory = stage.memory
+        if buffer.memory is memory:
+            return buffer
+        if (buffer, memory) not in twins:
+            # A storage copies itself to wherever it is read.
+            slot = buffer.slot if buffer.loaded else None
+            twin = twins[buffer, memory] = replace(buffer, memory=memory, slot=slot)
+            if buffer.memory is not None and buffer.size:
+                transfer = Transfer(buffer.memory, memory)
+                transfer.context = stage.function.context
+                refs = (flat(buffer),), (flat(twin),)
+                placed.append(Stage(transfer, stage.extension, *refs, stage.phase, ()))
+        return twins[buffer, memory]
+
+    for stage in stages:
+        report_fallback(stage)
+        inputs = tuple(ref._replace(buffer=within_reach(ref.buffer, stage)) for ref in stage.inputs)
+        placed.append(replace(stage, inputs=inputs))
+    return placed
+
+
+def report_fallback(stage: Stage) -> None:
+    """Raise or warn, as the context asks, if `stage` runs on the reference in place of a kernel."""
+    function, context = stage.function, stage.function.context
+    if stage.extension != "numpy" or context.extension == "numpy" or function.on_host:
+        return
+    if not stage.origins or function.name == "Copy":
+        return
+    missing = f"{function.name} has no {context.extension} kernel for {context.type_config} inputs"
+    if not context.fallback:
+        shapes = ", ".join(str(ref.shape) for ref in stage.inputs)
+        raise NotImplementedError(f"{missing} of shapes {shapes}, and fallback=False")
+    if context.memory is not HOST and function.name not in _warned:
+        _warned.add(function.name)
+        warnings.warn(f"{missing}, so it runs on the host, which is slow", stacklevel=2)

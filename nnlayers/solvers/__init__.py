@@ -1,0 +1,5 @@
+"""Solvers, which update parameters from their gradients. Import it as `S`."""
+
+from nnlayers.solvers.adam import *
+from nnlayers.solvers.sgd import *
+from nnlayers.solvers.solver import *

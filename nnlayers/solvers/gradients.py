@@ -1,0 +1,71 @@
+"""What happens to gradients before an update: scaling, clipping, decay and the overflow check."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import nnlayers.functions as F
+from nnlayers.graph.composite import overwrite
+from nnlayers.graph.formula import elementwise
+from nnlayers.graph.operation import operation
+from nnlayers.graph.reduce import reduce
+from nnlayers.graph.variable import Variable
+from nnlayers.graph.views import reshape
+from nnlayers.kernels import scalar as s
+from nnlayers.kernels.expression import Expr
+
+INITIAL_LOSS_SCALE = 2.0**15
+_LARGEST_LOSS_SCALE = 2.0**24
+_STEPS_BEFORE_DOUBLING = 2000
+# Gradients are measured both as they are and times this, in case their squares overflow.
+_SHRINK = 2.0**-70
+
+
+def _total(op: str, parts: Sequence[Variable]) -> Variable:
+    each = [reshape(reduce(op, x, tuple(range(x.ndim))), (1,)) for x in parts]
+    return reshape(reduce(op, F.concatenate(*each), (0,)), ())
+
+
+@elementwise
+def _clip_factor(squares: Expr, shrunk_squares: Expr, *, limit: float) -> Expr:
+    plain = limit / s.sqrt(squares)
+    return s.minimum(
+        s.where(squares < math.inf, plain, limit / s.sqrt(shrunk_squares) * _SHRINK), 1
+    )
+
+
+@operation("ClipFactor")
+def clip_factor(*gradients: Variable, limit: float) -> Variable:
+    """What brings the joint norm of `gradients` down to `limit`; 1 if it is below that."""
+    sums = (_total("sum", [(g * scale) ** 2 for g in gradients]) for scale in (1, _SHRINK))
+    factor: Variable = _clip_factor(*sums, limit=limit)
+    return factor
+
+
+@elementwise
+def _is_special(g: Expr, *, inf: bool, nan: bool) -> Expr:
+    return ((abs(g) == math.inf) & inf) | ((g != g) & nan)
+
+
+@operation("HasSpecialValue")
+def has_special(*gradients: Variable, inf: bool, nan: bool) -> Variable:
+    """1 if any gradient holds an infinity or a NaN, of those asked for, and else 0."""
+    return _total("max", [_is_special(g, inf=inf, nan=nan) for g in gradients if g.size])
+
+
+@elementwise
+def _next_scale(scale: Expr, streak: Expr, overflowed: Expr) -> tuple[Expr, Expr]:
+    doubles = streak + 1 >= _STEPS_BEFORE_DOUBLING
+    grown = s.where(doubles, s.minimum(2 * scale, _LARGEST_LOSS_SCALE), scale)
+    halved = s.maximum(scale / 2, 1)
+    return s.where(overflowed, halved, grown), s.where(doubles | (overflowed > 0), 0, streak + 1)
+
+
+@operation("AdaptLossScale")
+def adapt_loss_scale(scale: Variable, streak: Variable, overflowed: Variable) -> Variable:
+    """Halve the scale after an overflow, and double it after a long `streak` with none."""
+    new_scale, new_streak = _next_scale(scale, streak, overflowed)
+    overwrite(scale, new_scale)
+    overwrite(streak, new_streak)
+    return overflowed

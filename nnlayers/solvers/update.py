@@ -1,0 +1,60 @@
+"""The nodes of an update: each reads gradients through their storage, and overwrites state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nnlayers.graph.composite import Composite, overwrite
+from nnlayers.graph.formula import elementwise
+from nnlayers.graph.function import Variables
+from nnlayers.graph.spec import is_float
+from nnlayers.graph.variable import Variable
+from nnlayers.kernels import scalar as s
+from nnlayers.kernels.expression import Expr, Int
+
+#: Takes the weight, its gradient, its states, the step count and the learning rate, then the
+#: hyperparameters by name. Returns the new weight and states.
+Rule = Callable[..., Sequence[Variable]]
+
+
+@elementwise
+def _incremented(count: Int) -> Int:
+    return count + 1
+
+
+@elementwise
+def _select(condition: Expr, new: Expr, old: Expr) -> Expr:
+    return s.where(condition, new, old)
+
+
+@elementwise
+def _select_count(condition: Expr, new: Int, old: Int) -> Int:
+    return s.where(condition, new, old)
+
+
+class Update(Composite):
+    """One parameter's update, from (w, g, *states, t, lr) and, if `conditional`, a switch."""
+
+    def __init__(
+        self, solver: str, rule: Rule, settings: tuple[tuple[str, Any], ...], conditional: bool
+    ) -> None:
+        self.solver, self.rule, self.settings, self.conditional = (
+            solver,
+            rule,
+            settings,
+            conditional,
+        )
+
+    @property
+    def name(self) -> str:
+        return self.solver
+
+    def expand(self, inputs: Variables) -> Variables:
+        w, g, *states, t, lr = inputs[: len(inputs) - self.conditional]
+        count = _incremented(t)
+        values = self.rule(w, g, *states, count, lr, **dict(self.settings))
+        for target, value in zip((w, *states, t), (*values, count), strict=True):
+            select = _select if is_float(value.dtype) else _select_count
+            overwrite(target, select(inputs[-1], value, target) if self.conditional else value)
+        return (count,)

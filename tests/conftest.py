@@ -1,0 +1,89 @@
+import functools
+import os
+
+# Test workers already fill the cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import pytest
+
+import nnlayers as nn
+from nnlayers.ext_utils import get_extension_context
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--emulate", action="store_true", help="with no GPU, run the cuda tests on the emulator"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "slow" in item.keywords and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
+
+
+@functools.cache
+def has_gpu():
+    try:
+        get_extension_context("cuda")
+    except Exception:
+        return False
+    return True
+
+
+def enter(request, extension, **options):
+    """Make `extension` the default context for one test, or skip the test."""
+    if extension in ("cuda", "cudnn") and not has_gpu():
+        if extension == "cudnn" or not request.config.getoption("--emulate"):
+            pytest.skip("needs a GPU")
+        request.getfixturevalue("emulator")
+    context = get_extension_context(extension, **options)
+    nn.set_default_context(context)
+    return context
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    nn.set_default_context(get_extension_context("numpy"))
+    nn.set_auto_forward(False)
+    nn.clear_parameters()
+    nn.seed(0)
+
+
+@pytest.fixture(params=["numpy", "cpu", "cuda"])
+def context(request):
+    """Each extension in turn. None may fall back to the reference."""
+    return enter(request, request.param, fallback=False)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def backend(request):
+    """Each extension that has kernels of its own."""
+    return enter(request, request.param, fallback=False)
+
+
+@pytest.fixture
+def cuda(request):
+    return enter(request, "cuda", fallback=False)
+
+
+@pytest.fixture
+def cudnn(request):
+    return enter(request, "cudnn", fallback=False)
+
+
+@pytest.fixture
+def gpu(request):
+    """`cuda` on a real GPU only."""
+    if not has_gpu():
+        pytest.skip("needs a GPU")
+    return enter(request, "cuda", fallback=False)
+
+
+@pytest.fixture
+def emulator():
+    from tests.support.emulator import emulated_gpu
+
+    with emulated_gpu():
+        yield
