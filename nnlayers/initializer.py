@@ -1,4 +1,7 @@
-"""Initial values of parameters. An initializer is called with a shape, and returns an array."""
+"""Initial values of parameters. An initializer is called with a shape, and returns an array.
+
+Without an `rng`, all draw from one generator, which `nn.seed` restarts.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,40 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from nnlayers.graph.context import CONTEXT
+from nnlayers.graph.spec import as_axis, as_shape
+from nnlayers.graph.variable import Variable
 from nnlayers.random import prng
 
+__all__ = [
+    "BaseInitializer",
+    "ConstantInitializer",
+    "NormalInitializer",
+    "OrthogonalInitializer",
+    "RangeInitializer",
+    "UniformInitializer",
+    "UniformIntInitializer",
+    "WeightNormalizationScaleInitializer",
+    "calc_normal_std_glorot",
+    "calc_normal_std_he_backward",
+    "calc_normal_std_he_forward",
+    "calc_uniform_lim_glorot",
+]
+
 Rng = np.random.RandomState | None
+
+
+def _floats(values: ArrayLike) -> np.ndarray:
+    return np.asarray(values, CONTEXT.get().wide_dtype)
 
 
 class BaseInitializer:
     """The base class of initializers."""
 
     def __call__(self, shape: Sequence[int]) -> np.ndarray:
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(shape)")
 
 
 class ConstantInitializer(BaseInitializer):
@@ -26,7 +52,7 @@ class ConstantInitializer(BaseInitializer):
         self.value = value
 
     def __call__(self, shape: Sequence[int]) -> np.ndarray:
-        return np.ones(shape) * self.value
+        return _floats(np.full(as_shape(shape), self.value))
 
 
 class NormalInitializer(BaseInitializer):
@@ -36,7 +62,7 @@ class NormalInitializer(BaseInitializer):
         self.sigma, self.rng = sigma, rng or prng
 
     def __call__(self, shape: Sequence[int]) -> np.ndarray:
-        return np.asarray(self.rng.standard_normal(shape) * self.sigma)
+        return _floats(self.rng.standard_normal(as_shape(shape)) * self.sigma)
 
 
 class UniformInitializer(BaseInitializer):
@@ -46,7 +72,74 @@ class UniformInitializer(BaseInitializer):
         self.lim, self.rng = lim, rng or prng
 
     def __call__(self, shape: Sequence[int]) -> np.ndarray:
-        return np.asarray(self.rng.uniform(*self.lim, size=shape))
+        return _floats(self.rng.uniform(*self.lim, size=as_shape(shape)))
+
+
+class UniformIntInitializer(BaseInitializer):
+    """Uniform integers from `lim[0]` up to, but not including, `lim[1]`."""
+
+    def __init__(self, lim: tuple[int, int] = (0, 10), rng: Rng = None) -> None:
+        self.lim, self.rng = lim, rng or prng
+
+    def __call__(self, shape: Sequence[int]) -> np.ndarray:
+        return np.asarray(self.rng.randint(*self.lim, size=as_shape(shape)))
+
+
+class RangeInitializer(BaseInitializer):
+    """`start`, `start + step`, ... along the last axis, the same in every row."""
+
+    def __init__(self, start: float = 0, step: float = 1) -> None:
+        self.start, self.step = start, step
+
+    def __call__(self, shape: Sequence[int]) -> np.ndarray:
+        sizes = as_shape(shape)
+        steps = np.arange(sizes[-1]) if sizes else 0
+        return np.full(sizes, self.start + self.step * steps)
+
+
+class OrthogonalInitializer(BaseInitializer):
+    """`gain` times a random matrix of `shape[0]` rows, whose rows or columns are orthonormal."""
+
+    def __init__(self, gain: float = 1.0, rng: Rng = None) -> None:
+        self.gain, self.rng = gain, rng or prng
+
+    def __call__(self, shape: Sequence[int]) -> np.ndarray:
+        sizes = as_shape(shape)
+        if not sizes:
+            raise ValueError("OrthogonalInitializer: the shape needs an axis, got ()")
+        rows, columns = (sizes[0], math.prod(sizes[1:]))
+        tall, _, wide = np.linalg.svd(self.rng.standard_normal((rows, columns)), False)
+        return _floats(self.gain * (tall if rows >= columns else wide).reshape(sizes))
+
+
+class WeightNormalizationScaleInitializer(BaseInitializer):
+    """`sqrt(sum(w ** 2) + eps)` over all axes but `dim`, with which normalising changes nothing."""
+
+    def __init__(self, w: Variable, dim: int = 0, eps: float = 1e-12) -> None:
+        self.w, self.dim, self.eps = w, dim, eps
+
+    def __call__(self, shape: Sequence[int]) -> np.ndarray:
+        dim = as_axis(self.dim, self.w.ndim, "WeightNormalizationScaleInitializer: dim")
+        if self.w.parent is not None:
+            self.w.forward()
+        squares = self.w.data.get_data("r", np.float64) ** 2
+        others = tuple(axis for axis in range(self.w.ndim) if axis != dim)
+        return _floats(np.sqrt(squares.sum(others) + self.eps)).reshape(as_shape(shape))
+
+
+def calc_normal_std_he_forward(inmaps: int, outmaps: int, kernel: Sequence[int] = (1, 1)) -> float:
+    """sqrt(2 / (K inmaps)), for a kernel of volume K."""
+    return math.sqrt(2 / (math.prod(kernel) * inmaps))
+
+
+def calc_normal_std_he_backward(inmaps: int, outmaps: int, kernel: Sequence[int] = (1, 1)) -> float:
+    """sqrt(2 / (K outmaps)), for a kernel of volume K."""
+    return math.sqrt(2 / (math.prod(kernel) * outmaps))
+
+
+def calc_normal_std_glorot(inmaps: int, outmaps: int, kernel: Sequence[int] = (1, 1)) -> float:
+    """sqrt(2 / (K (inmaps + outmaps))), for a kernel of volume K."""
+    return math.sqrt(2 / (math.prod(kernel) * (inmaps + outmaps)))
 
 
 def calc_uniform_lim_glorot(

@@ -12,7 +12,7 @@ from nnlayers.initializer import Rng, UniformInitializer, calc_uniform_lim_gloro
 from nnlayers.parameter import Initializer
 from nnlayers.parametric_functions.scoping import Transform, parametric_function_api, trainable
 
-__all__ = ["affine", "convolution"]
+__all__ = ["affine", "convolution", "embed"]
 
 Sizes = Sequence[int] | None
 
@@ -68,3 +68,19 @@ def convolution(
     w = trainable("W", (outmaps, *shape), w_init, fix_parameters, apply_w)
     b = trainable("b", (outmaps,), b_init, fix_parameters, apply_b) if with_bias else None
     return F.convolution(inp, w, b, base_axis, pad, stride, dilation, group, channel_last)
+
+
+@parametric_function_api("embed")
+def embed(
+    inp: Variable,
+    n_inputs: int,
+    n_features: int,
+    initializer: Initializer = None,
+    fix_parameters: bool = False,
+    apply_w: Transform = None,
+) -> Variable:
+    """`F.embed` with the table `W` (n_inputs, n_features), by default uniform within ±sqrt(3)."""
+    if initializer is None:
+        initializer = UniformInitializer((-math.sqrt(3), math.sqrt(3)))
+    w = trainable("W", (n_inputs, n_features), initializer, fix_parameters, apply_w)
+    return F.embed(inp, w)
