@@ -5,11 +5,15 @@ from nnlayers.functions.arithmetic import *
 from nnlayers.functions.attention import *
 from nnlayers.functions.control import *
 from nnlayers.functions.convolutions import *
+from nnlayers.functions.creation import *
+from nnlayers.functions.logic import *
 from nnlayers.functions.normalization import *
 from nnlayers.functions.pooling import *
 from nnlayers.functions.probabilities import *
 from nnlayers.functions.products import *
 from nnlayers.functions.random import *
 from nnlayers.functions.reduction import *
+from nnlayers.functions.rounding import *
 from nnlayers.functions.rows import *
 from nnlayers.functions.shaping import *
+from nnlayers.functions.trigonometry import *

@@ -2,24 +2,44 @@
 
 from __future__ import annotations
 
-from nnlayers.graph.formula import formula
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from nnlayers.graph import views
+from nnlayers.graph.context import CONTEXT, widened
+from nnlayers.graph.elementwise import cast
+from nnlayers.graph.formula import elementwise, formula
+from nnlayers.graph.operation import operation
+from nnlayers.graph.spec import is_float
+from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr
+from nnlayers.kernels.expression import Expr, Int
 
 __all__ = [
     "abs",
     "add2",
+    "add_n",
     "add_scalar",
+    "bc_add2",
+    "bit_shift",
     "div2",
+    "erf",
     "exp",
+    "expm1",
     "log",
+    "log1p",
+    "mod2",
     "mul2",
+    "mul_n",
     "mul_scalar",
     "pow2",
     "pow_scalar",
     "r_div_scalar",
     "r_pow_scalar",
     "r_sub_scalar",
+    "sqrt",
     "sub2",
     "where",
 ]
@@ -28,6 +48,12 @@ __all__ = [
 @formula("Add2")
 def add2(x0: Expr, x1: Expr, inplace: bool = False) -> Expr:
     """`x0 + x1`, broadcast."""
+    return x0 + x1
+
+
+@formula("BcAdd2")
+def bc_add2(x0: Expr, x1: Expr, inplace: bool = False) -> Expr:
+    """`x0 + x1`, broadcast: the same as `add2`."""
     return x0 + x1
 
 
@@ -112,7 +138,108 @@ def log(x: Expr) -> Expr:
     return s.log(x)
 
 
-@formula("Where")
-def where(condition: Expr, x_true: Expr, x_false: Expr) -> Expr:
-    """`x_true` where `condition` is not 0, and else `x_false`."""
+@formula("Expm1")
+def expm1(x: Expr) -> Expr:
+    """`e ** x - 1`, accurate near 0, in the shape of `x`."""
+    return s.expm1(x)
+
+
+@formula("Log1p")
+def log1p(x: Expr) -> Expr:
+    """`log(1 + x)`, accurate near 0, in the shape of `x`."""
+    return s.log1p(x)
+
+
+@formula("Sqrt")
+def sqrt(x: Expr) -> Expr:
+    """The square root, in the shape of `x`."""
+    return s.sqrt(x)
+
+
+@formula("Erf")
+def erf(x: Expr) -> Expr:
+    """`2 / sqrt(pi)` times the integral of `exp(-t ** 2)` from 0 to `x`, in the shape of `x`."""
+    return s.erf(x)
+
+
+@elementwise
+def _where(condition: Expr, x_true: Expr, x_false: Expr) -> Expr:
     return s.where(condition, x_true, x_false)
+
+
+@operation("Where", in_formula=_where)
+def where(condition: Variable, x_true: Variable, x_false: Variable) -> Variable:
+    """`x_true` where `condition` is not 0, and else `x_false`. The other side gets gradient 0.
+
+    A condition with the leading sizes of the values selects along those axes: (N,) picks whole
+    rows of (N, C). Any other shapes broadcast as in NumPy.
+    """
+    shape = max(x_true.shape, x_false.shape, key=len)
+    if condition.shape == shape[: condition.ndim]:
+        condition = views.reshape(condition, condition.shape + (1,) * len(shape[condition.ndim :]))
+    y: Variable = _where(condition, x_true, x_false)
+    return y
+
+
+def _fold(combine: Callable[..., Variable], inputs: tuple[Variable, ...]) -> Variable:
+    if not inputs:
+        raise ValueError("needs at least one input")
+    with widened():
+        total = functools.reduce(combine, inputs)
+    return cast(total, CONTEXT.get().dtype)
+
+
+@operation("AddN", in_formula=lambda *x: functools.reduce(add2, x))
+def add_n(*x: Variable) -> Variable:
+    """`x[0] + x[1] + ...`, broadcast."""
+    return _fold(add2, x)
+
+
+@operation("MulN", in_formula=lambda *x: functools.reduce(mul2, x))
+def mul_n(*x: Variable) -> Variable:
+    """`x[0] * x[1] * ...`, broadcast."""
+    return _fold(mul2, x)
+
+
+@elementwise
+def _float_remainder(x0: Expr, x1: Expr, fmod: bool = False) -> Expr:
+    return s.fmod(x0, x1)
+
+
+@elementwise
+def _integer_remainder(x0: Int, x1: Int, fmod: bool) -> Int:
+    remainder = x0 % x1
+    if fmod:
+        remainder = s.where((remainder != 0) & ((x0 < 0) != (x1 < 0)), remainder - x1, remainder)
+    return s.where(x1 == 0, 0, remainder)
+
+
+@operation("Mod2", in_formula=_float_remainder)
+def mod2(x0: Variable, x1: Variable, fmod: bool = False) -> Variable:
+    """The remainder of `x0 / x1`, broadcast.
+
+    With floats or `fmod` it has the sign of `x0`, and otherwise that of `x1`. Integers stay
+    integers, and give 0 where `x1` is 0.
+    """
+    if is_float(x0.dtype) or is_float(x1.dtype):
+        y: Variable = _float_remainder(x0, x1)
+        return y
+    return cast(_integer_remainder(x0, x1, fmod), np.promote_types(x0.dtype, x1.dtype))
+
+
+@elementwise
+def _shift_bits(x: Int, shift: Int, direction: str = "LEFT") -> Int:
+    if direction not in ("LEFT", "RIGHT"):
+        raise ValueError(f"direction must be 'LEFT' or 'RIGHT', got {direction!r}")
+    return s.shift_left(x, shift) if direction == "LEFT" else s.shift_right(x, shift)
+
+
+@operation("BitShift", in_formula=_shift_bits)
+def bit_shift(x: Variable, shift: Variable, direction: str = "LEFT") -> Variable:
+    """`x << shift`, or with "RIGHT" `x >> shift`, broadcast. Bits that leave `x`'s type are lost.
+
+    Floats truncate to int64 first.
+    """
+    return cast(
+        _shift_bits(x, shift, direction), CONTEXT.get().dtype if is_float(x.dtype) else x.dtype
+    )

@@ -70,12 +70,15 @@ class Operation(Composite):
         )
 
 
-def operation(type_name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def operation(
+    type_name: str, in_formula: Callable[..., Any] | None = None
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make each call of the function one node named `type_name`, which a plan expands.
 
     The parameters annotated `Variable` are the node's inputs, and the rest its arguments. The
     body sees shapes but no values, and runs again for each plan. Errors that it raises are
-    prefixed with the function's name. Several results come back as a tuple.
+    prefixed with the function's name. Several results come back as a tuple. Called inside a
+    formula, it is `in_formula` instead.
     """
 
     def decorate(body: Callable[P, R]) -> Callable[P, R]:
@@ -83,6 +86,8 @@ def operation(type_name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
         @functools.wraps(body)
         def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+            if in_formula and any(isinstance(x, Expr) for x in (*args, *kwargs.values())):
+                return in_formula(*args, **kwargs)
             nested = isinstance(BUILDER.get(), Tracer)
             try:
                 function, inputs = _bind(definition, args, kwargs, nested)
