@@ -1,6 +1,7 @@
 """nnlayers: write a layer once, and get its CPU and GPU kernels and every order of gradient."""
 
 import nnlayers.graph.builder
+import nnlayers.io.solver_states
 import nnlayers.plan.executor  # noqa: F401
 from nnlayers import (
     ext_utils,
@@ -31,6 +32,8 @@ from nnlayers.graph.fused import Fused
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable, forward_all
+from nnlayers.io.files import FileFormatError
+from nnlayers.io.parameters import load_parameters, save_parameters
 from nnlayers.parameter import (
     clear_parameters,
     get_current_parameter_scope,
@@ -45,6 +48,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Context",
+    "FileFormatError",
     "Function",
     "Fused",
     "GradientError",
@@ -68,12 +72,14 @@ __all__ = [
     "get_parameters",
     "grad",
     "initializer",
+    "load_parameters",
     "no_grad",
     "parameter",
     "parameter_scope",
     "parametric_functions",
     "random",
     "recompute",
+    "save_parameters",
     "seed",
     "set_auto_forward",
     "set_default_context",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -18,7 +19,7 @@ from nnlayers.plan.job import Job, Keep, Options
 from nnlayers.plan.pipeline import Recent
 from nnlayers.plan.runner import Runner
 from nnlayers.plan.step import UpdateSettings
-from nnlayers.solvers import gradients
+from nnlayers.solvers import gradients, upcalls
 from nnlayers.solvers.update import Update
 
 __all__ = ["Solver", "SolverState"]
@@ -124,6 +125,22 @@ class Solver:
 
     def get_states(self) -> OrderedDict[str, SolverState]:
         return OrderedDict(self._states)
+
+    def save_states(self, path: str | os.PathLike[str]) -> None:
+        """Write the states and step counts, without hyperparameters, as .h5 or .protobuf."""
+        upcalls.state_files.save(self, path)
+
+    def load_states(self, path: str | os.PathLike[str]) -> None:
+        """Read what `save_states` wrote, after `set_parameters`. A failure changes nothing."""
+        upcalls.state_files.load(self, path)
+
+    def set_states_to_protobuf(self, optimizer: Any) -> None:
+        """Put the states into an Optimizer message."""
+        upcalls.state_files.to_protobuf(self, optimizer)
+
+    def set_states_from_protobuf(self, optimizer_proto: Any) -> None:
+        """Take the states from an Optimizer message."""
+        upcalls.state_files.from_protobuf(self, optimizer_proto)
 
     def zero_grad(self) -> None:
         for parameter in self._parameters.values():

@@ -1,0 +1,99 @@
+"""Parameters and solver states in nnabla's .h5 files."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnlayers.io.files import (
+    File,
+    FileFormatError,
+    check_declared_size,
+    name_of,
+    reading,
+    size_of,
+)
+from nnlayers.io.stored import StoredParameter, StoredParameters, StoredState, StoredStates
+
+# h5py reports a damaged file with any of these.
+_ERRORS = (OSError, RuntimeError, KeyError, TypeError, ValueError, OverflowError)
+
+
+def _add(group: Any, name: str, values: np.ndarray, **attributes: Any) -> None:
+    portable = values if values.dtype.kind in "biuf" else values.astype(np.float32)  # bfloat16
+    group.create_dataset(name, data=portable).attrs.update(attributes)
+
+
+@contextlib.contextmanager
+def _datasets(file: File) -> Iterator[dict[str, Any]]:
+    """Every dataset by its path, once all are known to be safe to read."""
+    import h5py
+
+    found: dict[str, Any] = {}
+
+    def collect(path: str, item: Any) -> None:
+        if not isinstance(item, h5py.Dataset):
+            return
+        if item.external or item.is_virtual:
+            raise FileFormatError(f"{name_of(file)}: {path!r} is stored in another file")
+        if item.dtype.kind not in "biuf" or item.shape is None:
+            raise FileFormatError(f"{name_of(file)}: {path!r} is no array of real numbers")
+        found[path] = item
+
+    with reading(file, "HDF5", *_ERRORS) as stream, h5py.File(stream, "r") as root:
+        root.visititems(collect)
+        declared = sum(dataset.nbytes for dataset in found.values())
+        check_declared_size(name_of(file), declared, size_of(stream))
+        yield found
+
+
+def write_parameters(path: Path, parameters: StoredParameters) -> None:
+    import h5py
+
+    with h5py.File(path, "w") as root:
+        for index, (name, (values, need_grad)) in enumerate(parameters.items()):
+            _add(root, name, values, index=index, need_grad=bool(need_grad))
+
+
+def read_parameters(file: File) -> StoredParameters:
+    parameters = {}
+    with _datasets(file) as datasets:
+        for name in sorted(datasets, key=lambda n: int(datasets[n].attrs.get("index", 0))):
+            dataset = datasets[name]
+            if "need_grad" not in dataset.attrs:
+                raise FileFormatError(
+                    f"{name_of(file)} is no parameter file, since {name!r} has no need_grad "
+                    "attribute: is it a solver's state?"
+                )
+            parameters[name] = StoredParameter(dataset[...], bool(dataset.attrs["need_grad"]))
+    return parameters
+
+
+def write_states(path: Path, states: StoredStates) -> None:
+    import h5py
+
+    with h5py.File(path, "w") as root:
+        for index, (key, (t, arrays)) in enumerate(states.items()):
+            group = root.require_group(key)
+            group.attrs["index"] = index
+            _add(group, "t", np.array(t, np.int64))
+            for position, (name, values) in enumerate(arrays.items()):
+                _add(group, name, values, index=position)
+
+
+def read_states(file: File) -> StoredStates:
+    groups: dict[str, dict[str, np.ndarray]] = {}
+    with _datasets(file) as datasets:
+        for path, dataset in datasets.items():
+            key, _, name = path.rpartition("/")
+            if f"{key}/t" not in datasets:
+                raise FileFormatError(
+                    f"{name_of(file)} is no solver's state, since {key!r} has no step count t: "
+                    "is it parameters?"
+                )
+            groups.setdefault(key, {})[name] = dataset[...]
+        return {key: StoredState(int(group.pop("t")), group) for key, group in groups.items()}

@@ -1,0 +1,66 @@
+"""Parameters in .safetensors files. The metadata keeps their order and `need_grad`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnlayers.io.files import File, is_path, reading
+from nnlayers.io.stored import StoredParameter, StoredParameters
+
+_LISTING = "nnlayers.parameters"
+# What a missing tensor, an unknown dtype or metadata of another form raises.
+_ERRORS = (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError)
+
+
+def write_parameters(
+    path: Path,
+    parameters: StoredParameters,
+    other_tensors: Mapping[str, np.ndarray] | None = None,
+    other_metadata: Mapping[str, str] | None = None,
+) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    tensors = {name: p.values for name, p in parameters.items()} | dict(other_tensors or {})
+    listing = json.dumps({name: p.need_grad for name, p in parameters.items()})
+    dense = {name: np.asarray(values, order="C") for name, values in tensors.items()}
+    try:
+        save_file(dense, path, {_LISTING: listing, **(other_metadata or {})})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path.name}: {error}") from error
+
+
+@contextlib.contextmanager
+def opened(file: File) -> Iterator[Any]:
+    """The library's reader. Whatever is amiss inside the block is reported as the file's fault."""
+    from safetensors import SafetensorError, safe_open
+
+    with contextlib.ExitStack() as stack:
+        stream = stack.enter_context(reading(file, "safetensors", SafetensorError, *_ERRORS))
+        path: Any = file
+        if not is_path(file):
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "contents")
+            with path.open("wb") as copy:
+                shutil.copyfileobj(stream, copy)
+        # A mapped file would count a second time against the process's memory.
+        yield stack.enter_context(safe_open(path, "numpy", backend="pread"))
+
+
+def parameters_in(reader: Any) -> StoredParameters:
+    """The listed parameters or, in another program's file, every tensor."""
+    listing = (reader.metadata() or {}).get(_LISTING)
+    flags = dict.fromkeys(reader.offset_keys()) if listing is None else json.loads(listing)
+    return {name: StoredParameter(reader.get_tensor(name), flag) for name, flag in flags.items()}
+
+
+def read_parameters(file: File) -> StoredParameters:
+    with opened(file) as reader:
+        return parameters_in(reader)
