@@ -28,7 +28,7 @@ def _total(op: str, parts: Sequence[Variable]) -> Variable:
 
 
 @elementwise
-def _clip_factor(squares: Expr, shrunk_squares: Expr, *, limit: float) -> Expr:
+def _clip_factor(squares: Expr, shrunk_squares: Expr, limit: Expr) -> Expr:
     plain = limit / s.sqrt(squares)
     return s.minimum(
         s.where(squares < math.inf, plain, limit / s.sqrt(shrunk_squares) * _SHRINK), 1
@@ -36,11 +36,16 @@ def _clip_factor(squares: Expr, shrunk_squares: Expr, *, limit: float) -> Expr:
 
 
 @operation("ClipFactor")
-def clip_factor(*gradients: Variable, limit: float) -> Variable:
-    """What brings the joint norm of `gradients` down to `limit`; 1 if it is below that."""
+def _joint_factor(*gradients: Variable, limit: Variable) -> Variable:
     sums = (_total("sum", [(g * scale) ** 2 for g in gradients]) for scale in (1, _SHRINK))
-    factor: Variable = _clip_factor(*sums, limit=limit)
+    factor: Variable = _clip_factor(*sums, limit)
     return factor
+
+
+def clipped(gradients: Sequence[Variable], limit: Variable) -> list[Variable]:
+    """`gradients`, scaled down together if their joint norm is above `limit`."""
+    factor = _joint_factor(*gradients, limit=limit)
+    return [g * factor for g in gradients]
 
 
 @elementwise
@@ -51,7 +56,7 @@ def _is_special(g: Expr, *, inf: bool, nan: bool) -> Expr:
 @operation("HasSpecialValue")
 def has_special(*gradients: Variable, inf: bool, nan: bool) -> Variable:
     """1 if any gradient holds an infinity or a NaN, of those asked for, and else 0."""
-    return _total("max", [_is_special(g, inf=inf, nan=nan) for g in gradients if g.size])
+    return _total("max", [_is_special(g, inf=inf, nan=nan) for g in gradients])
 
 
 @elementwise

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 import nnlayers.functions as F
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, Context
+from nnlayers.graph.elementwise import full
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import edits
 from nnlayers.graph.storage import Storage
@@ -26,6 +30,21 @@ __all__ = ["Solver", "SolverState"]
 
 Hook = Callable[[], object] | None
 _EFFECTS_ONLY = Options(forward=Keep.NONE, saves_state=False)
+
+
+class _Number:
+    """A number that plans read from memory, so that changing it plans nothing anew."""
+
+    def __init__(self) -> None:
+        self.value = 0.0
+        self.variable = Variable.from_numpy_array(np.float64(0))
+
+    def set(self, value: float, name: str) -> Variable:
+        if value != self.value:
+            if not math.isfinite(value):
+                raise ValueError(f"{name} must be finite, got {value}")
+            self.variable.d = self.value = float(value)
+        return self.variable
 
 
 class SolverState:
@@ -53,21 +72,39 @@ class Solver:
     #: An `update.Rule`: a formula, or a static method that calls formulas.
     _rule: ClassVar[Any]
     _state_names: tuple[str, ...] = ()
+    #: Set if the rule takes the rate of weight decay, after the learning rate.
+    _fuses_decay = False
+    #: Set if the rule takes `per_rate`, the inverse of the initial learning rate.
+    _follows_schedule = False
 
-    def __init__(self, learning_rate: float = 0.0, **settings: Any) -> None:
+    def __init__(self, **info: Any) -> None:
+        """`info` holds the hyperparameters, the learning rate first."""
+        for name, value in info.items():
+            if not isinstance(value, (numbers.Real, np.bool_)):
+                raise TypeError(f"{self.name}: {name} must be a number, got {value!r}")
+            if name in ("beta1", "beta2") and not 0 <= value < 1:
+                raise ValueError(f"{self.name}: {name} must be at least 0 and below 1, got {value}")
         self._context = CONTEXT.get().widened()
-        self._settings = settings
+        self._settings = dict(info)
+        self._rate_name = next(iter(info), "lr")
+        self._initial_rate: float = self._settings.pop(self._rate_name, 0.0)
+        if self._follows_schedule and self._initial_rate == 0:
+            raise ValueError(
+                f"{self.name}: {self._rate_name} must not be 0, since later rates count relative "
+                "to it: pass the peak rate, then call set_learning_rate"
+            )
         self._parameters: OrderedDict[str, Variable] = OrderedDict()
         self._states: OrderedDict[str, SolverState] = OrderedDict()
-        self._rate = Variable.from_numpy_array(np.float64(0))
+        self._rate, self._decay, self._factor, self._limit = (_Number() for _ in range(4))
+        self._next_decay: float | None = None
         self._scale, self._streak = Variable(), Variable()
         self._scale.d = gradients.INITIAL_LOSS_SCALE
         self._revision = 0
         self._changed()
-        self.set_learning_rate(learning_rate)
+        self.set_learning_rate(self._initial_rate)
 
     def __repr__(self) -> str:
-        return f"<{self.name}, rate {self._learning_rate:g}, {len(self._parameters)} parameters>"
+        return f"<{self.name}, rate {self._rate.value:g}, {len(self._parameters)} parameters>"
 
     def _changed(self) -> None:
         self._revision += 1
@@ -78,21 +115,35 @@ class Solver:
     def name(self) -> str:
         return type(self).__name__
 
+    @property
+    def info(self) -> dict[str, Any]:
+        """The arguments with which it was made."""
+        return {self._rate_name: self._initial_rate, **self._settings}
+
     def learning_rate(self) -> float:
-        return self._learning_rate
+        return self._rate.value
 
     def set_learning_rate(self, learning_rate: float) -> None:
         """Takes effect at the next update, compiled or not."""
-        if getattr(self, "_learning_rate", None) != learning_rate:
-            self._rate.d = self._learning_rate = float(learning_rate)
+        self._rate.set(learning_rate, "learning_rate")
 
     def set_parameters(
         self, param_dict: Mapping[str, Variable], reset: bool = True, retain_state: bool = False
     ) -> None:
         """Update these parameters, in place of the present ones unless `reset` is False."""
-        parameters = OrderedDict(() if reset else self._parameters, **param_dict)
+        if not isinstance(param_dict, Mapping):
+            raise TypeError(
+                "set_parameters: param_dict must map names to Variables, got "
+                f"{type(param_dict).__name__}"
+            )
+        parameters = OrderedDict(() if reset else self._parameters)
+        parameters.update(param_dict)
         owners: dict[Storage, str] = {}
         for key, parameter in parameters.items():
+            if not isinstance(parameter, Variable):
+                raise TypeError(
+                    f"set_parameters: {key!r} must be a Variable, got {type(parameter).__name__}"
+                )
             if owners.setdefault(parameter.data._storage, key) != key:
                 first = owners[parameter.data._storage]
                 raise ValueError(
@@ -106,6 +157,10 @@ class Solver:
         self._parameters, self._states = parameters, states
         self._changed()
 
+    def setup(self, params: Mapping[str, Variable]) -> None:
+        """The old name of `set_parameters`."""
+        self.set_parameters(params)
+
     def _fresh_state(self, parameter: Variable) -> SolverState:
         state = SolverState()
         for name in self._state_names:
@@ -116,7 +171,7 @@ class Solver:
         return OrderedDict(self._parameters)
 
     def remove_parameters(self, keys: Iterable[str]) -> None:
-        removed = set(keys)
+        removed = {keys} if isinstance(keys, str) else set(keys)
         kept = {key: w for key, w in self._parameters.items() if key not in removed}
         self.set_parameters(kept, retain_state=True)
 
@@ -142,46 +197,154 @@ class Solver:
         """Take the states from an Optimizer message."""
         upcalls.state_files.from_protobuf(self, optimizer_proto)
 
+    def set_states(self, states: Mapping[str, SolverState]) -> None:
+        """Copy `states`, as `get_states` gives them. If any does not fit, nothing changes."""
+        for key, state in states.items():
+            if key not in self._states:
+                raise ValueError(f"set_states: no parameter {key!r}: call set_parameters first")
+            have, want = (
+                {name: x.shape for name, x in each.pstate.items()}
+                for each in (state, self._states[key])
+            )
+            if have != want:
+                raise ValueError(f"set_states: {key!r} has states {have}, expected {want}")
+        for key, state in states.items():
+            self._states[key].t = state.t
+            for name, own in self._states[key].pstate.items():
+                own.d = state.pstate[name].data.get_data("r", self._context.dtype)
+
     def zero_grad(self) -> None:
+        """Set every gradient to 0, lazily."""
         for parameter in self._parameters.values():
             parameter.grad._storage.fill(0)
 
     def update(self, update_pre_hook: Hook = None, update_post_hook: Hook = None) -> None:
+        """Take one step. Each hook is called once for each parameter that moves."""
+        decay, self._next_decay = self._next_decay, None
+        if self._fuses_decay:
+            self._decay.set(self._own_decay if decay is None else decay, "decay_rate")
+
         def build(keys: Sequence[str]) -> list[Variable]:
-            return [self._update(key, self._gradient(key)) for key in keys]
+            return [self._update(k, self._gradient(k), self._decay.variable) for k in keys]
 
         self._run("update", build, update_pre_hook, update_post_hook)
+
+    def weight_decay_is_fused(self) -> bool:
+        """Whether decay is part of the update, and leaves the gradients alone."""
+        return self._fuses_decay
 
     def weight_decay(
         self, decay_rate: float, pre_hook: Hook = None, post_hook: Hook = None
     ) -> None:
-        """Add `decay_rate` times each parameter to its gradient."""
-        if decay_rate:
-            self._rewrite(
-                ("decay", decay_rate), lambda w, g: g + w * decay_rate, pre_hook, post_hook
-            )
+        """Add `decay_rate` times each parameter to its gradient.
+
+        Where decay is fused, this instead sets its rate for the next update alone.
+        """
+        if self._fuses_decay:
+            self._next_decay = decay_rate
+        elif decay_rate:
+            rate = self._decay.set(decay_rate, "decay_rate")
+            self._rewrite("decay", partial(self._decayed, rate=rate), pre_hook, post_hook)
+
+    def scale_grad(self, scale: float, pre_hook: Hook = None, post_hook: Hook = None) -> None:
+        """Multiply every gradient by `scale`."""
+        factor = self._factor.set(scale, "scale")
+        self._rewrite("scale", lambda _, grads: [g * factor for g in grads], pre_hook, post_hook)
+
+    def clip_grad_by_norm(
+        self, clip_norm: float, pre_hook: Hook = None, post_hook: Hook = None
+    ) -> None:
+        """Scale each gradient whose norm is above `clip_norm` down to it. 0 clips nothing."""
+        if self._set_limit(clip_norm):
+
+            def clip(_: Sequence[str], grads: Sequence[Variable]) -> list[Variable]:
+                return [gradients.clipped([g], self._limit.variable)[0] for g in grads]
+
+            self._rewrite("clip", clip, pre_hook, post_hook)
+
+    def clip_grad_by_global_norm(self, clip_norm: float) -> None:
+        """As `clip_grad_by_norm`, but for the joint norm of all gradients, with one factor."""
+        if self._set_limit(clip_norm):
+            limit = self._limit.variable
+            self._rewrite("clip all", lambda _, grads: gradients.clipped(grads, limit))
+
+    def _set_limit(self, clip_norm: float) -> bool:
+        if not clip_norm >= 0:
+            raise ValueError(f"clip_norm must not be negative, got {clip_norm}")
+        clips = 0 < clip_norm < math.inf
+        if clips:
+            self._limit.set(clip_norm, "clip_norm")
+        return clips
+
+    def check_inf_grad(self, pre_hook: Hook = None, post_hook: Hook = None) -> bool:
+        """Whether any gradient holds an infinity. It waits for the device."""
+        return self._finds(pre_hook, post_hook, inf=True, nan=False)
+
+    def check_nan_grad(self, pre_hook: Hook = None, post_hook: Hook = None) -> bool:
+        """Whether any gradient holds a NaN. It waits for the device."""
+        return self._finds(pre_hook, post_hook, inf=False, nan=True)
+
+    def check_inf_or_nan_grad(self, pre_hook: Hook = None, post_hook: Hook = None) -> bool:
+        """Whether any gradient holds an infinity or a NaN. It waits for the device."""
+        return self._finds(pre_hook, post_hook, inf=True, nan=True)
+
+    def _finds(self, before: Hook, after: Hook, inf: bool, nan: bool) -> bool:
+        def build(keys: Sequence[str]) -> list[Variable]:
+            return [gradients.has_special(*map(self._gradient, keys), inf=inf, nan=nan)]
+
+        found = self._run(("find", inf, nan), build, before, after, results=True)
+        return any(flag.data.get_data("r") > 0 for flag in found)
+
+    @property
+    def _own_decay(self) -> float:
+        return float(self._settings.get("wd", 0))
+
+    def _arguments(self) -> dict[str, Any]:
+        """What the rule takes by name."""
+        arguments = {name: value for name, value in self._settings.items() if name != "wd"}
+        return arguments | ({"per_rate": 1 / self._initial_rate} if self._follows_schedule else {})
+
+    def _weight(self, key: str) -> Variable:
+        return Variable._on(self._parameters[key].data)
 
     def _gradient(self, key: str) -> Variable:
         return Variable._on(self._parameters[key].grad)
 
+    def _decayed(
+        self, keys: Sequence[str], grads: Sequence[Variable], rate: Variable | float
+    ) -> list[Variable]:
+        return [g + self._weight(key) * rate for key, g in zip(keys, grads, strict=True)]
+
     def _update(
-        self, key: str, gradient: Variable, switch: Variable | None = None, **overrides: Any
+        self, key: str, gradient: Variable, decay: Variable, switch: Variable | None = None
     ) -> Variable:
-        state, settings = self._states[key], tuple((self._settings | overrides).items())
-        weight = Variable._on(self._parameters[key].data)
-        operands = (weight, gradient, *state.pstate.values(), state._count, self._rate)
-        update = Update(self.name, type(self)._rule, settings, switch is not None)
-        count: Variable = update(*operands, *([switch] if switch else []))
+        state, settings = self._states[key], tuple(self._arguments().items())
+        arrays = (self._weight(key), gradient, *(state.pstate[n] for n in self._state_names))
+        rates = (self._rate.variable, decay) if self._fuses_decay else (self._rate.variable,)
+        update = Update(self.name, type(self)._rule, settings, len(arrays), switch is not None)
+        count: Variable = update(*arrays, state._count, *rates, *([switch] if switch else []))
         return count
 
     def _rewrite(
-        self, name: Any, change: Callable[[Variable, Variable], Variable], before: Hook, after: Hook
+        self,
+        name: str,
+        change: Callable[[Sequence[str], Sequence[Variable]], Sequence[Variable]],
+        before: Hook = None,
+        after: Hook = None,
     ) -> None:
         def build(keys: Sequence[str]) -> list[Variable]:
-            pairs = ((Variable._on(self._parameters[k].data), self._gradient(k)) for k in keys)
-            return [F.assign(g, change(w, g)) for w, g in pairs]
+            stored = [self._gradient(key) for key in keys]
+            return list(map(F.assign, stored, change(keys, stored)))
 
         self._run(name, build, before, after)
+
+    def _active(self) -> dict[str, tuple[Storage, ...]]:
+        """The storage that an update reads, for each parameter that it does not skip."""
+        return {
+            key: (w._data._storage, w._grad._storage)
+            for key, w in self._parameters.items()
+            if w._grad is not None and not w._grad._storage.blank
+        }
 
     def _run(
         self,
@@ -192,11 +355,7 @@ class Solver:
         results: bool = False,
     ) -> Sequence[Variable]:
         """Run the graph that `build` makes for the touched parameters. `name` identifies it."""
-        arrays = {
-            key: (w._data._storage, w._grad._storage)
-            for key, w in self._parameters.items()
-            if w._grad is not None and not w._grad._storage.blank
-        }
+        arrays = self._active()
 
         def program() -> tuple[Job, Runner]:
             with CONTEXT.scope(self._context), AUTO_FORWARD.scope(False):
@@ -245,11 +404,12 @@ class Solver:
             elif settings.loss_scale is not None:
                 grads = [g / settings.loss_scale for g in grads]
             if settings.clip_norm is not None:
-                factor = gradients.clip_factor(*grads, limit=settings.clip_norm)
-                grads = [g * factor for g in grads]
-            if settings.weight_decay:
-                weights = (Variable._on(self._parameters[key].data) for key in keys)
-                grads = [g + w * settings.weight_decay for g, w in zip(grads, weights, strict=True)]
+                grads = gradients.clipped(grads, full((), settings.clip_norm))
+            if settings.weight_decay and not self._fuses_decay:
+                grads = self._decayed(keys, grads, settings.weight_decay)
             if grads is not stored:
                 grads = list(map(F.assign, stored, grads))
-            return (*(self._update(k, g, switch) for k, g in zip(keys, grads, strict=True)), *last)
+            rate = settings.weight_decay
+            decay = full((), self._own_decay if rate is None else rate)
+            pairs = zip(keys, grads, strict=True)
+            return (*(self._update(key, g, decay, switch) for key, g in pairs), *last)

@@ -13,13 +13,13 @@ from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
 from nnlayers.kernels.expression import Expr, Int
 
-#: Takes the weight, its gradient, its states, the step count and the learning rate, then the
-#: hyperparameters by name. Returns the new weight and states.
+#: Takes the weight, its gradient, its states, the step count, the learning rate and, if fused, the
+#: rate of decay; then the hyperparameters by name. Returns the new weight and states.
 Rule = Callable[..., Sequence[Variable]]
 
 
 @elementwise
-def _incremented(count: Int) -> Int:
+def incremented(count: Int) -> Int:
     return count + 1
 
 
@@ -34,26 +34,31 @@ def _select_count(condition: Expr, new: Int, old: Int) -> Int:
 
 
 class Update(Composite):
-    """One parameter's update, from (w, g, *states, t, lr) and, if `conditional`, a switch."""
+    """One parameter's update, from (w, g, *states, t, *rates) and, if `conditional`, a switch.
+
+    `arrays` is the number of inputs before `t`.
+    """
 
     def __init__(
-        self, solver: str, rule: Rule, settings: tuple[tuple[str, Any], ...], conditional: bool
+        self,
+        solver: str,
+        rule: Rule,
+        settings: tuple[tuple[str, Any], ...],
+        arrays: int,
+        conditional: bool,
     ) -> None:
-        self.solver, self.rule, self.settings, self.conditional = (
-            solver,
-            rule,
-            settings,
-            conditional,
-        )
+        self.solver, self.rule, self.settings = solver, rule, settings
+        self.arrays, self.conditional = arrays, conditional
 
     @property
     def name(self) -> str:
         return self.solver
 
     def expand(self, inputs: Variables) -> Variables:
-        w, g, *states, t, lr = inputs[: len(inputs) - self.conditional]
-        count = _incremented(t)
-        values = self.rule(w, g, *states, count, lr, **dict(self.settings))
+        w, g, *states = inputs[: self.arrays]
+        t, *rates = inputs[self.arrays : len(inputs) - self.conditional]
+        count = incremented(t)
+        values = self.rule(w, g, *states, count, *rates, **dict(self.settings))
         for target, value in zip((w, *states, t), (*values, count), strict=True):
             select = _select if is_float(value.dtype) else _select_count
             overwrite(target, select(inputs[-1], value, target) if self.conditional else value)
