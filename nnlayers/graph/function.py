@@ -57,6 +57,10 @@ class Function:
     waits: ClassVar[bool] = False
     #: Set if it runs on the host under every context, which then counts as no fallback.
     on_host: ClassVar[bool] = False
+    #: Set if `forward` is a tuned library call, so that on the CPU it counts as no fallback.
+    reference_is_fast: ClassVar[bool] = False
+    #: Set if `forward` checks its inputs, so that it runs even where its outputs are empty.
+    always_runs: ClassVar[bool] = False
     #: Set if an empty input makes every output zero, as in a sum of products.
     zero_on_empty: ClassVar[bool] = False
     #: Set if the output is the first input's storage under another shape.

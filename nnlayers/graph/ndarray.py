@@ -147,6 +147,12 @@ class NdArray(Operand):
     def __setitem__(self, key: Any, value: Any) -> None:
         self.copy_from(upcalls.indexer.set(self, key, value))
 
+    def bool_fill(self, mask: Any, value: float) -> NdArray:
+        """Write `value` where `mask`, which broadcasts, is not 0, and return this array."""
+        return self.copy_from(upcalls.OPERATIONS["BoolFill"](self, mask, value))
+
+    masked_fill = bool_fill
+
     def __iadd__(self, other: Any) -> NdArray:
         return self.copy_from(self + other)
 

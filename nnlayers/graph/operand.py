@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from nnlayers.graph import upcalls
 from nnlayers.graph.spec import Shape
 
@@ -23,6 +25,11 @@ def _operator(name: str, with_number: str | None, swap: bool = False) -> Callabl
         return result
 
     return method
+
+
+def _product(a: Any, b: Any) -> Any:
+    """`a @ b`, which agrees with `dot` only where one of them is a vector."""
+    return upcalls.OPERATIONS["BatchMatmul" if min(np.ndim(a), np.ndim(b)) > 1 else "Dot"](a, b)
 
 
 class Operand:
@@ -54,8 +61,6 @@ class Operand:
     __rtruediv__ = _operator("Div2", "RDivScalar", swap=True)
     __pow__ = _operator("Pow2", "PowScalar")
     __rpow__ = _operator("Pow2", "RPowScalar", swap=True)
-    __matmul__ = _operator("Dot", None)
-    __rmatmul__ = _operator("Dot", None, swap=True)
     __lt__ = _operator("Less", "LessScalar")
     __le__ = _operator("LessEqual", "LessEqualScalar")
     __gt__ = _operator("Greater", "GreaterScalar")
@@ -70,6 +75,14 @@ class Operand:
         if isinstance(other, numbers.Real) and other != 0:
             return self * (1 / float(other))
         return self._divide(other)
+
+    def __matmul__(self, other: Any) -> Self:
+        result: Self = _product(self, other)
+        return result
+
+    def __rmatmul__(self, other: Any) -> Self:
+        result: Self = _product(other, self)
+        return result
 
     def __neg__(self) -> Self:
         return self * -1

@@ -93,7 +93,7 @@ def operation(
                 function, inputs = _bind(definition, args, kwargs, nested)
                 outputs = BUILDER.get().call(function, inputs)
             except (ValueError, TypeError) as error:
-                prefix = f"{body.__name__}: "
+                prefix = f"{body.__name__.lstrip('_')}: "
                 if not nested and error.args and not str(error).startswith(prefix):
                     error.args = (prefix + str(error), *error.args[1:])
                 raise

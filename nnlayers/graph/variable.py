@@ -293,6 +293,13 @@ class Variable(Operand):
     def __setitem__(self, key: Any, value: Any) -> None:
         self._update_in_place(lambda old: upcalls.indexer.set(old, key, value))
 
+    def bool_fill_(self, mask: Any, value: float) -> Variable:
+        """Become `F.bool_fill(self, mask, value)`, and return this Variable."""
+        self._update_in_place(lambda old: upcalls.OPERATIONS["BoolFill"](old, mask, value))
+        return self
+
+    masked_fill_ = bool_fill_
+
     def _update_in_place(self, change: Callable[[Variable], Variable]) -> None:
         """Become `change(self)`. The nodes that already read this Variable keep the old one."""
         new = change(self)

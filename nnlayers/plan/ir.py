@@ -44,6 +44,10 @@ class Op:
     primal: bool
     recompute: bool
 
+    @property
+    def must_run(self) -> bool:
+        return self.function.always_runs and self.phase is Phase.FORWARD
+
     def reading(self, inputs: tuple[Value, ...]) -> Op:
         return self if inputs == self.inputs else replace(self, inputs=inputs)
 

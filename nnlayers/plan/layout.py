@@ -63,7 +63,9 @@ class _Layout:
         inputs: Sequence[Ref],
         outputs: Sequence[Ref],
     ) -> None:
-        if any(math.prod(ref.shape) for ref in outputs):
+        if any(math.prod(ref.shape) for ref in outputs) or (
+            op.must_run and function is op.function
+        ):
             stage = Stage(
                 function, extension, tuple(inputs), tuple(outputs), op.phase, (op.origin,)
             )

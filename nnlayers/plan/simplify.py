@@ -12,7 +12,7 @@ def remove_dead(graph: Graph) -> Graph:
     live = {store.copy.inputs[0] for store in graph.stores}
     ops = []
     for op in reversed(graph.ops):
-        if not live.isdisjoint(op.outputs):
+        if op.must_run or not live.isdisjoint(op.outputs):
             live.update(op.inputs)
             ops.append(op)
     loads = {value: slot for value, slot in graph.loads.items() if value in live}

@@ -64,6 +64,8 @@ def report_fallback(stage: Stage) -> None:
         return
     if not stage.origins or function.name == "Copy":
         return
+    if function.reference_is_fast and context.memory is HOST:
+        return
     missing = f"{function.name} has no {context.extension} kernel for {context.type_config} inputs"
     if not context.fallback:
         shapes = ", ".join(str(ref.shape) for ref in stage.inputs)
