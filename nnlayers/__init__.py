@@ -4,6 +4,7 @@ import nnlayers.graph.builder
 import nnlayers.io.solver_states
 import nnlayers.plan.executor  # noqa: F401
 from nnlayers import (
+    communicators,
     ext_utils,
     functions,
     initializer,
@@ -59,6 +60,7 @@ __all__ = [
     "auto_forward",
     "check_gradients",
     "clear_parameters",
+    "communicators",
     "compile",
     "context_scope",
     "debug_nans",

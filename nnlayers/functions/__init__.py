@@ -24,4 +24,5 @@ from nnlayers.functions.rows import *
 from nnlayers.functions.shaping import *
 from nnlayers.functions.slicing import *
 from nnlayers.functions.sorting import *
+from nnlayers.functions.synchronized import *
 from nnlayers.functions.trigonometry import *

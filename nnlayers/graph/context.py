@@ -79,12 +79,18 @@ class Context:
         return load_extension(self.extension).memory(self)
 
     def replace(
-        self, *, extension: str | None = None, type_config: str | None = None, **options: bool
+        self,
+        *,
+        extension: str | None = None,
+        type_config: str | None = None,
+        device_id: str | int | None = None,
+        **options: bool,
     ) -> Context:
         """A context like this one but for the given fields."""
         backend = f"{extension or self.extension}:{type_config or self.type_config}"
         kept = {name: getattr(self, name) for name in ("fallback", "deterministic", "winograd")}
-        return Context([backend], self.array_class, self.device_id, **(kept | options))
+        device = self.device_id if device_id is None else device_id
+        return Context([backend], self.array_class, device, **(kept | options))
 
     def widened(self) -> Context:
         """This context, with float32 in place of a 16-bit type."""

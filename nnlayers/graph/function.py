@@ -61,6 +61,8 @@ class Function:
     reference_is_fast: ClassVar[bool] = False
     #: Set if `forward` checks its inputs, so that it runs even where its outputs are empty.
     always_runs: ClassVar[bool] = False
+    #: Set if it exchanges data with other ranks. Plans run such functions in turn, as built.
+    collective: ClassVar[bool] = False
     #: Set if an empty input makes every output zero, as in a sum of products.
     zero_on_empty: ClassVar[bool] = False
     #: Set if the output is the first input's storage under another shape.
@@ -118,6 +120,10 @@ class Function:
     def absorb(self, epilogue: Epilogue) -> bool:
         """Whether `forward` will apply `epilogue`. If so, its operands follow the inputs."""
         return False
+
+    def in_halves(self) -> tuple[Function, Function] | None:
+        """For a collective: one function that starts `forward`, and one that waits for its end."""
+        return None
 
     def flops(self, inputs: Specs, outputs: Specs) -> int:
         """Floating-point operations in one `forward`, for profiles."""

@@ -3,3 +3,4 @@
 from nnlayers.parametric_functions.linear import *
 from nnlayers.parametric_functions.normalization import *
 from nnlayers.parametric_functions.scoping import *
+from nnlayers.parametric_functions.synchronized import *

@@ -79,6 +79,9 @@ def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
             if ref.buffer.slot is None:
                 users[ref.buffer].append(position)
 
+    # Whatever took over the space of a collective's operand would wait for the other ranks.
+    exchanged = {r.buffer for s in stages if s.function.collective for r in s.inputs + s.outputs}
+
     arenas: dict[Memory | None, _Arena] = defaultdict(_Arena)
     offsets: dict[Buffer, int] = {}
     releases: dict[int, list[Buffer]] = defaultdict(list)
@@ -105,7 +108,7 @@ def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
                 after[position].update(user for user in users[previous] if user != position)
             if overlaps and buffer.nbytes <= min(_SMALL_BYTES, allowance):
                 allowance -= _padded(buffer)
-            elif reuse:
+            elif reuse and not (overlaps and buffer in exchanged):
                 releases[users[buffer][-1] + 1 + overlaps * _REST_STAGES].append(buffer)
     sizes = {memory: arena.size for memory, arena in arenas.items() if memory is not None}
     return Allocation(offsets, sizes, after)

@@ -25,25 +25,24 @@ def bundle(stages: Sequence[Stage]) -> list[Stage]:
 
     bundled: list[Stage] = []
     for _, numbered in itertools.groupby(enumerate(stages), key=lambda pair: pair[1].phase):
-        early: dict[Any, list[Stage]] = {}
-        rest = []
-        for position, stage in numbered:
-            if position in levels:
-                assert isinstance(stage.function, FusedLoop)
-                real = stage.function.loops[0].real
-                key = (levels[position], stage.extension, stage.memory, real)
-                early.setdefault(key, []).append(stage)
-            else:
-                rest.append(stage)
-        for key in sorted(early, key=lambda key: key[0]):
-            bundled += _merged(early[key])
-        bundled += rest
+        phase = dict(numbered)
+        bundled += merge_by_level([(levels[i], s) for i, s in phase.items() if i in levels])
+        bundled += [stage for i, stage in phase.items() if i not in levels]
     return bundled
+
+
+def merge_by_level(loops: Sequence[tuple[int, Stage]]) -> list[Stage]:
+    """Few launches for loops, each of which waits only for those of lower levels."""
+    alike: dict[Any, list[Stage]] = {}
+    for level, stage in sorted(loops, key=lambda pair: pair[0]):
+        key = (level, stage.extension, stage.memory, _loop(stage).real)
+        alike.setdefault(key, []).append(stage)
+    return [merged for stages in alike.values() for merged in _merged(stages)]
 
 
 def _can_move_up(stage: Stage) -> bool:
     """Moving a large temporary up would hold its memory for longer."""
-    if not isinstance(stage.function, FusedLoop):
+    if not isinstance(stage.function, FusedLoop) or len(stage.function.loops) > 1:
         return False
     size = stage.function.loops[0].size
     from_storage = any(ref.buffer.loaded and ref.size == size for ref in stage.inputs)

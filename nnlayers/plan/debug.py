@@ -13,7 +13,7 @@ from nnlayers.plan.ir import Phase
 from nnlayers.plan.stage import Stage
 
 DEBUG_NANS = Mode("debug_nans", False)
-UNFUSED = frozenset({"fuse", "epilogue", "bundle"})
+UNFUSED = frozenset({"fuse", "epilogue", "overlap", "bundle"})
 
 
 def debug_nans(enabled: bool = True) -> AbstractContextManager[None]:

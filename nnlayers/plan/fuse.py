@@ -98,6 +98,7 @@ class _Fuser:
         self._writers: dict[Buffer, list[_Task]] = {}
         self._readers: dict[Buffer, _Task] = {}
         self._tasks: list[_Task] = []
+        self._collectives: list[_Task] = []
         for position, stage in enumerate(stages):
             self._add(_Task(position, stage, self._group_of(position, stage)), merge)
 
@@ -169,6 +170,9 @@ class _Fuser:
         barriers = [w for b in writes for w in self._writers.get(b, [])[:1]]
         barriers += [w for b in reads if b in self._pieced for w in self._writers[b]]
         producers = [w for b in reads if b not in self._pieced for w in self._writers.get(b, ())]
+        if stage.function.collective:
+            barriers += self._collectives[-1:]
+            self._collectives.append(task)
         task.after.update(barriers, producers)
         for barrier in barriers:
             barrier.current().close()

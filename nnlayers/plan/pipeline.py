@@ -15,6 +15,7 @@ from nnlayers.plan.epilogue import absorb_epilogues
 from nnlayers.plan.fuse import fuse
 from nnlayers.plan.layout import lay_out
 from nnlayers.plan.lower import lower
+from nnlayers.plan.overlap import overlap_collectives
 from nnlayers.plan.overwrite import protect_old_values
 from nnlayers.plan.prepare import set_up_kernels
 from nnlayers.plan.recompute import repeat_marked
@@ -26,7 +27,7 @@ from nnlayers.plan.transfer import insert_transfers
 T = TypeVar("T")
 
 #: The passes that only optimise, and so can be skipped.
-OPTIONAL_PASSES = ("simplify", "fuse", "rematerialize", "epilogue", "bundle", "reuse")
+OPTIONAL_PASSES = ("simplify", "fuse", "rematerialize", "epilogue", "overlap", "bundle", "reuse")
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ def make_plan(survey: Survey, native: bool, show: Callable[[str, Any], None] = _
     if on("epilogue"):
         stages = shown("epilogue", absorb_epilogues(stages))
     stages = protect_old_values(stages)
+    if on("overlap"):
+        stages = shown("overlap", overlap_collectives(stages))
     if on("bundle"):
         stages = shown("bundle", bundle(stages))
     stages = set_up_kernels(stages)

@@ -71,13 +71,18 @@ class Stage:
         return load_extension(self.extension).memory(self.function.context)
 
 
-def hazards(stages: Sequence[Stage]) -> list[set[int]]:
-    """For each stage, the earlier ones that write what it touches, or read what it writes."""
+def hazards(stages: Sequence[Stage], in_turn: bool = True) -> list[set[int]]:
+    """For each stage, the earlier ones that write what it touches, or read what it writes.
+
+    With `in_turn`, a collective also waits for the one before it.
+    """
     writers: dict[Hashable, int] = {}
     readers: dict[Hashable, list[int]] = {}
     found = []
     for position, stage in enumerate(stages):
         reads, writes = ({_region(ref) for ref in refs} for refs in (stage.inputs, stage.outputs))
+        if in_turn and stage.function.collective:
+            writes.add("the other ranks")
         after = {writers[region] for region in reads | writes if region in writers}
         for region in reads - writes:
             readers.setdefault(region, []).append(position)

@@ -77,6 +77,8 @@ class Step:
         if self._solver is not None:
             trained = (self._gradients(), self._solver._revision)
             if trained != self._trained:
+                if self._settings.communicator is not None:
+                    self._settings.communicator._start_alike(self._solver, self._roots)
                 self._trained, self._jobs = trained, {}
         self._edits_seen = edits.count
 
@@ -151,10 +153,11 @@ def compile(
         loss_scale: multiply the loss by this, and divide the gradients again. "dynamic" skips
             updates that overflow and adapts the scale; it is the default under "half".
         accumulate: sum the gradients of this many calls, and update on the last.
-        communicator: average the gradients over its ranks.
+        communicator: average the gradients over its ranks. The first call checks that they
+            all have the same parameters, and gives them the values of rank 0.
         keep_grads: with a solver, keep the parameters' `.g` readable.
         skip: optimising passes to leave out: "simplify", "fuse", "rematerialize", "epilogue",
-            "bundle" or "reuse".
+            "overlap", "bundle" or "reuse".
     """
     roots = tuple(outputs) if isinstance(outputs, (list, tuple)) else (outputs,)
     if not roots or not all(isinstance(root, Variable) for root in roots):
@@ -168,6 +171,10 @@ def compile(
         raise ValueError(f"compile: clip_norm must be positive, got {clip_norm!r}")
     if loss_scale not in (None, "dynamic") and (isinstance(loss_scale, str) or not loss_scale > 0):
         raise ValueError(f"compile: loss_scale must be positive or 'dynamic', got {loss_scale!r}")
+    if communicator is not None and not hasattr(communicator, "_averaged"):
+        raise TypeError(
+            f"compile: communicator must come from nnlayers.communicators, got {communicator!r}"
+        )
     settings = UpdateSettings(weight_decay, clip_norm, loss_scale, communicator)
     parent = roots[0].parent
     if solver is None:

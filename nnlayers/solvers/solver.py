@@ -394,7 +394,13 @@ class Solver:
         with CONTEXT.scope(context.widened()), AUTO_FORWARD.scope(False):
             stored = grads = [self._gradient(key) for key in keys]
             if settings.communicator is not None:
-                grads = settings.communicator._averaged(dict(zip(keys, grads, strict=True)))
+                # `touched` is in the order in which backward reaches the gradients.
+                turns = {storage: turn for turn, storage in enumerate(touched)}
+                named = sorted(
+                    zip(keys, grads, strict=True), key=lambda p: turns[p[1].data._storage]
+                )
+                averaged = settings.communicator._averaged(dict(named))
+                grads = [averaged[key] for key in keys]
             switch, last = None, []
             if settings.loss_scale == "dynamic":
                 overflowed = gradients.has_special(*grads, inf=True, nan=True)

@@ -1,0 +1,96 @@
+"""Moves each exchange of gradients out of the update, to where its gradients are ready."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nnlayers.graph.elementwise import Elementwise
+from nnlayers.graph.function import Function
+from nnlayers.plan.bundle import merge_by_level
+from nnlayers.plan.fused_loop import FusedLoop
+from nnlayers.plan.ir import Phase
+from nnlayers.plan.stage import Stage, hazards
+
+
+def overlap_collectives(stages: Sequence[Stage]) -> list[Stage]:
+    """The exchanges keep their order, and take along the loops that prepare their inputs."""
+    update = next((i for i, s in enumerate(stages) if s.phase is Phase.UPDATE), len(stages))
+    exchanges = [i for i in range(update, len(stages)) if stages[i].function.collective]
+    if not exchanges:
+        return list(stages)
+    after = hazards(stages, in_turn=False)
+    place = sum(stage.phase is Phase.FORWARD for stage in stages)
+    moved: set[int] = set()
+    before: dict[int, list[Stage]] = {}
+    endings: list[Stage] = []
+    for exchange in exchanges:
+        feeders, fixed = _feeders(stages, after, exchange, moved)
+        place = max(place, max(fixed, default=-1) + 1)
+        feeders = [i for i in feeders if i >= place]
+        moved.update(feeders, [exchange])
+        packing = [i for i in feeders if i >= update]
+        stage = stages[exchange]
+        start, *ending = _halves(stage.function)
+        before.setdefault(place, []).extend(
+            [
+                *(stages[i] for i in feeders if i < update),
+                *_launched_together(stages, after, packing),
+                replace(stage, function=start),
+            ]
+        )
+        endings += [replace(stage, function=function) for function in ending]
+    before.setdefault(update, []).extend(endings)
+
+    ordered: list[Stage] = []
+    for position, stage in enumerate(stages):
+        ordered += (replace(s, phase=Phase.BACKWARD) for s in before.get(position, ()))
+        if position not in moved:
+            ordered.append(stage)
+    return ordered
+
+
+def _halves(function: Function) -> tuple[Function, ...]:
+    return function.in_halves() or (function,)
+
+
+def _feeders(
+    stages: Sequence[Stage], after: list[set[int]], exchange: int, moved: set[int]
+) -> tuple[list[int], set[int]]:
+    """The stages behind `exchange` that can move up with it, and those that these wait for."""
+    feeders: set[int] = set()
+    fixed: set[int] = set()
+    stack = list(after[exchange])
+    while stack:
+        position = stack.pop()
+        if position in feeders or position in moved:
+            continue
+        stage = stages[position]
+        is_loop = isinstance(stage.function, (FusedLoop, Elementwise))
+        if stage.phase is Phase.UPDATE or (stage.phase is Phase.BACKWARD and is_loop):
+            feeders.add(position)
+            stack += after[position]
+        else:
+            fixed.add(position)
+    return sorted(feeders), fixed
+
+
+def _launched_together(
+    stages: Sequence[Stage], after: list[set[int]], positions: list[int]
+) -> list[Stage]:
+    if not all(isinstance(stages[i].function, FusedLoop) for i in positions):
+        return [stages[i] for i in positions]
+    levels: dict[int, int] = {}
+    for i in positions:
+        waits = (
+            levels[j] + (not _side_by_side(stages[j], stages[i])) for j in after[i] & {*levels}
+        )
+        levels[i] = max(waits, default=0)
+    return merge_by_level([(levels[i], stages[i]) for i in positions])
+
+
+def _side_by_side(first: Stage, second: Stage) -> bool:
+    """Whether both only write pieces of one buffer. Pieces never overlap."""
+    outputs = first.outputs + second.outputs
+    whole = outputs[0].buffer
+    return all(ref.buffer is whole and ref.size < whole.size for ref in outputs)

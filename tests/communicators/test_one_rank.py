@@ -1,0 +1,83 @@
+"""A process that no launcher started is a job of one rank, which needs no MPI."""
+
+import subprocess
+import sys
+
+import pytest
+
+import nnlayers as nn
+import nnlayers.functions as F
+import nnlayers.parametric_functions as PF
+import nnlayers.solvers as S
+from nnlayers.communicators import MultiProcessCommunicator
+from nnlayers.ext_utils import get_extension_context
+from tests.communicators import programs
+
+
+def joined():
+    comm = MultiProcessCommunicator(nn.get_current_context())
+    comm.init()
+    return comm
+
+
+def test_world_is_none_and_mpi_is_not_loaded():
+    code = "import sys, nnlayers as nn; print(nn.communicators.world(), 'mpi4py' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "None False\n"
+
+
+def test_collectives():
+    programs.collectives(joined())
+
+
+def test_nccl_collectives(gpu):
+    programs.collectives(joined())
+
+
+def test_nccl_inside_a_captured_step(gpu):
+    with nn.context_scope(get_extension_context("numpy")):
+        expected = programs.trained(None, programs.plain)
+    comm = joined()
+    comm.bucket_bytes = 600
+    programs.assert_same(programs.trained(comm, programs.synchronized(comm)), expected)
+    assert [type(link).__name__ for link in comm._gradient_group._links.values()] == ["NcclLink"]
+
+
+def test_buckets_wait_for_their_own_gradients_and_each_other_only(context):
+    comm = joined()
+    comm.bucket_bytes = 4 * (16 * 16 + 16)
+    h = nn.Variable((4, 16))
+    for layer in range(6):
+        h = F.tanh(PF.affine(h, 16, name=str(layer)))
+    solver = S.Sgd(0.1)
+    solver.set_parameters(nn.get_parameters())
+    step = nn.compile(F.sum(h), solver=solver, communicator=comm)
+    step()
+    plan = step._next()[1].binding.plan
+    behind = []
+    for after in plan.allocation.after:
+        behind.append(after.union(*(behind[i] for i in after)))
+    sums = [i for i, stage in enumerate(plan.stages) if stage.function.collective]
+    products = {i for i, stage in enumerate(plan.stages) if stage.function.name == "MatMul"}
+    assert len(sums) >= 6
+    assert all(behind[later] >= {*sums[:turn]} for turn, later in enumerate(sums))
+    assert sum(i > sums[0] for i in products) >= 8
+    if context.extension == "cuda":  # Elsewhere stages run in order, and share space freely.
+        assert not any(behind[i] & {*sums} for i in products)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda comm: comm.all_reduce(nn.Variable()), TypeError, "x.data or x.grad, got Variable"),
+        (lambda comm: comm.bcast(nn.NdArray(), 1), ValueError, "rank 1 is not in group 'world'"),
+        (lambda comm: comm.all_reduce([], group="g"), ValueError, "unknown group 'g'"),
+        (lambda comm: comm.new_group(("g", [0, 0])), ValueError, "must differ and be below 1"),
+        (lambda comm: comm.new_group(("world", [0])), ValueError, "already names"),
+        (lambda comm: comm.all_gather(nn.NdArray(), []), ValueError, "needs 1 arrays of shape"),
+        (lambda comm: type(comm)().rank, RuntimeError, r"call its init\(\) first"),
+        (lambda comm: nn.compile(nn.Variable(), communicator=1), TypeError, "must come from"),
+    ],
+)
+def test_bad_calls_are_explained(call, error, message):
+    with pytest.raises(error, match=message):
+        call(joined())

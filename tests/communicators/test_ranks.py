@@ -1,0 +1,46 @@
+"""Real MPI jobs, on this machine."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SEARCH_PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+MPIEXEC = shutil.which("mpiexec", path=SEARCH_PATH)
+pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
+
+
+def launch(ranks, *programs):
+    command = [sys.executable, "-m", "tests.communicators.programs", *programs]
+    return subprocess.run(
+        [MPIEXEC, "-n", str(ranks), *command],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+
+
+@pytest.mark.parametrize(
+    ("ranks", "programs"),
+    [
+        (2, "collectives mismatches overlap training native_training second_order"),
+        (4, "collectives groups training second_order"),
+    ],
+    ids=["2", "4"],
+)
+def test_ranks_agree_with_one_process(ranks, programs):
+    job = launch(ranks, *programs.split())
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.count(" passed") == ranks * len(programs.split())
+
+
+def test_an_exception_on_one_rank_ends_the_job_with_its_traceback():
+    job = launch(2, "failure")
+    assert job.returncode != 0
+    assert "Rank 1 of 2 failed:\nTraceback" in job.stderr
+    assert "OSError: the disk is full" in job.stderr
+    assert "passed" not in job.stdout
