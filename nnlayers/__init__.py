@@ -30,6 +30,16 @@ from nnlayers.graph.differentiate import grad
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Function, Role
 from nnlayers.graph.fused import Fused
+from nnlayers.graph.hooks import (
+    set_function_post_hook,
+    set_function_pre_hook,
+    set_solver_post_hook,
+    set_solver_pre_hook,
+    unset_function_post_hook,
+    unset_function_pre_hook,
+    unset_solver_post_hook,
+    unset_solver_pre_hook,
+)
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable, forward_all
@@ -85,6 +95,14 @@ __all__ = [
     "seed",
     "set_auto_forward",
     "set_default_context",
+    "set_function_post_hook",
+    "set_function_pre_hook",
     "set_global_recompute",
+    "set_solver_post_hook",
+    "set_solver_pre_hook",
     "solvers",
+    "unset_function_post_hook",
+    "unset_function_pre_hook",
+    "unset_solver_post_hook",
+    "unset_solver_pre_hook",
 ]

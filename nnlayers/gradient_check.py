@@ -81,6 +81,20 @@ def check_gradients(
     return GradientReport(checker.checked, checker.kinks, checker.worst)
 
 
+def _by_backward(loss: Variable, targets: Sequence[Variable]) -> list[np.ndarray]:
+    """The targets' gradients. Those of other leaves, such as parameters, stay as they are."""
+    leaves = {x: x._grad for n in ordered_nodes([loss]) for x in n._sources if x._parent is None}
+    for x in leaves:
+        x._grad = None
+    try:
+        loss.forward()
+        loss.backward()
+        return [x.g for x in targets]
+    finally:
+        for x, gradient in leaves.items():
+            x._grad = gradient
+
+
 class _Checker:
     def __init__(
         self, name: str, step: float, rtol: float, atol: float, most: int, rng: np.random.Generator
@@ -121,9 +135,7 @@ class _Checker:
         centre = float(loss.d)
         if order == 1:  # `backward` differentiates the plan, where extensions have their own rules.
             restore()
-            loss.forward()
-            loss.backward()
-            analytic["backward"] = [x.g.copy() for x in targets.values()]
+            analytic["backward"] = _by_backward(loss, list(targets.values()))
 
         for k, (position, x) in enumerate(targets.items()):
             for flat in sorted(self._rng.permutation(x.size)[: self._most]):

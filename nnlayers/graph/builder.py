@@ -39,7 +39,11 @@ class GraphBuilder:
         if immediate or AUTO_FORWARD.get():
             upcalls.executor.evaluate(results, node._serial)
         outputs = results[: len(results) - len(node._writes)]
-        return tuple(y._data for y in outputs) if immediate else outputs
+        if immediate:
+            return tuple(y._data for y in outputs)
+        if NO_GRAD.get() and AUTO_FORWARD.get():
+            return tuple(Variable._on(y._data) for y in outputs)
+        return outputs
 
     def _add_node(self, call: Function, inputs: tuple[Variable, ...]) -> tuple[Variable, ...]:
         function, _, specs = call._prepared(CONTEXT.get(), inputs)
@@ -64,8 +68,6 @@ class GraphBuilder:
         need_grad, recompute = node.need_grad, RECOMPUTE.get()
         for result in results:
             result._inherits_grad, result._recompute = need_grad, recompute
-            if NO_GRAD.get():
-                result._need_grad = False
         node._adopt(results)
         return results
 

@@ -70,6 +70,9 @@ class Context:
     def __repr__(self) -> str:
         return f"Context({self.extension}:{self.type_config}, device_id={self.device_id})"
 
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
     @property
     def backend(self) -> list[str]:
         return [f"{name}:{self.type_config}" for name in load_extension(self.extension).chain]
@@ -169,7 +172,10 @@ def get_auto_forward() -> bool:
 
 
 def no_grad(no_grad_: bool = True) -> AbstractContextManager[None]:
-    """No gradient flows through the functions built inside the `with` block."""
+    """Parameters that are used inside the `with` block get no gradient from that use.
+
+    Under `auto_forward`, its results are leaves, so no gradient passes through it at all.
+    """
     return NO_GRAD.scope(no_grad_)
 
 

@@ -70,7 +70,7 @@ def pull_back(
         if before_node is not None:
             before_node(outputs[0])
         with CONTEXT.scope(node.context):
-            for position, gradient in enumerate(_call_backward(node, grads, outputs)):
+            for position, gradient in enumerate(call_backward(node, grads, outputs)):
                 x = node._sources[position]
                 differentiable = node.function._role(position) is not Role.INDEX
                 if gradient is not None and differentiable and leads_to_target(x):
@@ -78,7 +78,7 @@ def pull_back(
     return [totals.get(_place(x)) for x in targets]
 
 
-def _call_backward(
+def call_backward(
     node: Node, grads: list[Any], outputs: list[Variable]
 ) -> Sequence[Variable | None]:
     function = node.function

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnlayers.graph import upcalls
-from nnlayers.graph.context import COMPUTE_TYPES, Context
+from nnlayers.graph.context import COMPUTE_TYPES, CONTEXT, Context
 from nnlayers.graph.memory import HOST
+from nnlayers.graph.node import edits
 from nnlayers.graph.operand import Operand
 from nnlayers.graph.spec import DType, Shape, as_shape, dense_strides
-from nnlayers.graph.storage import Storage, tick
+from nnlayers.graph.storage import Span, Storage, tick
 
 
 def as_numeric(values: ArrayLike) -> np.ndarray:
@@ -29,8 +30,8 @@ class NdArray(Operand):
 
     __slots__ = ("__weakref__", "_shape", "_storage")
 
-    def __init__(self, shape: Any = ()) -> None:
-        self._shape = as_shape(shape)
+    def __init__(self, shape: Any = (), *more_sizes: int) -> None:
+        self._shape = as_shape((shape, *more_sizes) if more_sizes else shape)
         self._storage = Storage(math.prod(self._shape))
 
     @staticmethod
@@ -55,8 +56,9 @@ class NdArray(Operand):
         return self._shape
 
     @property
-    def strides(self) -> Shape:
-        return dense_strides(self._shape)
+    def strides(self) -> list[int]:
+        """The step along each axis, in elements."""
+        return list(dense_strides(self._shape))
 
     @property
     def dtype(self) -> DType:
@@ -79,7 +81,7 @@ class NdArray(Operand):
                 raise ValueError(
                     f"cannot assign values of shape {values.shape} to shape {self._shape}"
                 ) from None
-        self._storage.write(HOST, dtype, tick()).reshape(self._shape)[...] = values
+        self._storage.overwrite(dtype).reshape(self._shape)[...] = values
 
     def get_data(self, mode: str = "rw", dtype: DTypeLike | None = None) -> np.ndarray:
         """A host view. Mode "r" is read-only, and spares the next copy to the device."""
@@ -90,7 +92,7 @@ class NdArray(Operand):
             view.flags.writeable = False
             return view if dtype is None else view.astype(dtype, copy=False)
         if mode == "w":
-            self._storage.write(HOST, self.dtype if dtype is None else np.dtype(dtype), tick())
+            self._storage.overwrite(self.dtype if dtype is None else np.dtype(dtype))
         elif dtype is not None:
             self.cast(dtype)
         return np.asarray(self._storage.expose(HOST)).reshape(self._shape)
@@ -103,6 +105,23 @@ class NdArray(Operand):
             return self.data
         self._storage.read(ctx.memory)
         return None
+
+    def data_ptr(
+        self, dtype: DTypeLike, ctx: Context | None = None, write_only: bool = False
+    ) -> int:
+        """The address of the values as `dtype` on `ctx`'s device, for other libraries to use."""
+        context = ctx or CONTEXT.get()
+        if write_only and not isinstance(self._storage, Span):
+            self._storage.write(context.memory, np.dtype(dtype), tick())
+        self.cast(dtype, context)
+        array = self._storage.expose(context.memory)
+        context.memory.synchronize()
+        return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+    @property
+    def modification_count(self) -> int:
+        """A number that grows whenever the values are written, or handed out for writing."""
+        return max(self._storage.written, self._storage.exposed)
 
     def zero(self) -> None:
         """Set every element to 0, lazily."""
@@ -119,26 +138,49 @@ class NdArray(Operand):
 
     def clear(self) -> None:
         """Free the memory. The array then reads as zeros."""
-        self._storage.copies = {}
         self.zero()
+        self._storage.copies = {}
+        self._storage.freed = self._storage.written
 
     @property
     def clear_called(self) -> bool:
-        return self._storage.cleared is not None or not (self._storage.copies or self.zeroing)
+        """Whether `clear` or a clear flag has freed the values, and nothing has replaced them."""
+        storage = self._storage
+        return storage.cleared is not None or (storage.freed == storage.written and storage.zeroing)
 
     def view(self, shape: Any) -> NdArray:
         """The same values under another shape."""
         shape = as_shape(shape)
         if math.prod(shape) != self.size:
             raise ValueError(f"view: shape {shape} has another size than {self._shape}")
-        self._storage.shared = True
+        self._share()
         return NdArray._on(self._storage, shape)
+
+    def narrow(self, dim: int, start: int, length: int) -> NdArray:
+        """`length` rows from `start` on, sharing their values. `dim` must be 0."""
+        if dim != 0 or not self._shape:
+            raise ValueError(f"narrow: dim must be 0, got {dim} for shape {self._shape}")
+        first = start + self._shape[0] if start < 0 else start
+        if not 0 <= first <= first + length <= self._shape[0]:
+            raise ValueError(f"narrow: {length} rows from {start} leave shape {self._shape}")
+        self._share()
+        row = self.size_from_axis(1)
+        return NdArray._on(
+            Span(self._storage, first * row, length * row), (length, *self._shape[1:])
+        )
+
+    def _share(self) -> None:
+        """From now on, plans keep these values."""
+        if not self._storage.shared:
+            self._storage.shared = True
+            edits.note()
 
     def copy_from(self, arr: NdArray, use_current_context: bool = True) -> NdArray:
         """Overwrite the values with those of `arr`, where they now are."""
         if arr.shape != self._shape:
             raise ValueError(f"copy_from: arr has shape {arr.shape}, expected {self._shape}")
-        if use_current_context and HOST not in arr._storage.current:
+        on_device = arr._storage.current and HOST not in arr._storage.current
+        if use_current_context and on_device and not isinstance(self._storage, Span):
             upcalls.OPERATIONS["Assign"](self, arr)
         else:
             self.data = arr

@@ -28,6 +28,7 @@ class Storage:
         "current",
         "dtype",
         "exposed",
+        "freed",
         "pending",
         "shared",
         "size",
@@ -46,6 +47,8 @@ class Storage:
         #: When it was last written, and when a writable view was last handed out.
         self.written = 0
         self.exposed = 0
+        #: When the user last freed it.
+        self.freed = -1
 
     @property
     def zeroing(self) -> bool:
@@ -80,6 +83,10 @@ class Storage:
         self.written = time
         return array
 
+    def overwrite(self, dtype: DType) -> Array:
+        """The host's copy, which the user is about to fill."""
+        return self.write(HOST, dtype, tick())
+
     def expose(self, memory: Memory) -> Array:
         """The current copy in `memory`, which the caller may change."""
         array = self.read(memory)
@@ -111,3 +118,39 @@ class Storage:
         else:
             memory.upload(target, self.read(HOST))
         self.current += (memory,)
+
+
+class Span(Storage):
+    """Consecutive elements of another storage, which the host reads and writes in place.
+
+    Kernels get a fresh, aligned copy, and so cannot write here.
+    """
+
+    __slots__ = ("_elements", "_whole")
+
+    def __init__(self, whole: Storage, start: int, size: int) -> None:
+        super().__init__(size, whole.dtype)
+        self._whole, self._elements = whole, slice(start, start + size)
+        self.pending, self.written, self.shared = None, tick(), True
+
+    def read(self, memory: Memory) -> Array:
+        super().write(HOST, self.dtype, self.written)[...] = self._whole.read(HOST)[self._elements]
+        return super().read(memory)
+
+    def _fetch(self, memory: Memory) -> None:
+        if memory not in self.copies:
+            self.copies[memory] = memory.allocate(self.size, self.dtype)
+        memory.upload(self.copies[memory], self.copies[HOST])
+
+    def write(self, memory: Memory, dtype: DType, time: int, spare: Array = None) -> Array:
+        raise ValueError("a function cannot write to the result of narrow: use its copy_from")
+
+    def overwrite(self, dtype: DType) -> Array:
+        return self.expose(HOST)
+
+    def expose(self, memory: Memory) -> Array:
+        self.exposed = tick()
+        return self._whole.expose(memory)[self._elements]
+
+    def fill(self, value: float) -> None:
+        self.expose(HOST)[...] = value

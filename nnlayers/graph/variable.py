@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnlayers.graph import upcalls
+from nnlayers.graph.context import CONTEXT
+from nnlayers.graph.hooks import FUNCTION_POST, FUNCTION_PRE
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node, edits, ordered_nodes
 from nnlayers.graph.operand import Operand
@@ -39,11 +41,12 @@ class Variable(Operand):
     _recompute = False
     _planned = False
     _readers: weakref.WeakSet[Node] | None = None
+    _twins: weakref.WeakSet[Variable] | None = None
     _history: Any = None  # The executor's.
 
     def __init__(self, shape: Any = (), need_grad: bool | None = None, info: Any = None) -> None:
         self._data = NdArray(shape)
-        self._need_grad = need_grad
+        self._need_grad = None if need_grad is None else bool(need_grad)
         self.info = info
 
     @staticmethod
@@ -62,7 +65,7 @@ class Variable(Operand):
     ) -> Variable:
         """A leaf that holds a copy of `data`, with its dtype."""
         variable = Variable._on(NdArray.from_numpy_array(data))
-        variable._need_grad = need_grad
+        variable._need_grad = None if need_grad is None else bool(need_grad)
         if grad is not None:
             variable.g = grad
         return variable
@@ -136,9 +139,7 @@ class Variable(Operand):
             )
         if array.shape != self.shape:
             raise ValueError(f"{name} has shape {array.shape}, expected {self.shape}")
-        if not array._storage.shared:
-            array._storage.shared = True
-            edits.note()
+        array._share()
         return array
 
     @property
@@ -233,7 +234,8 @@ class Variable(Operand):
             clear_buffer: keep no intermediate values or gradients, except persistent ones.
             communicator_callbacks: one or more of `Communicator.all_reduce_callback`.
         """
-        upcalls.executor.backward(self, grad, clear_buffer, (function_pre_hook, function_post_hook))
+        hooks = (FUNCTION_PRE.before(function_pre_hook), FUNCTION_POST.after(function_post_hook))
+        upcalls.executor.backward(self, grad, clear_buffer, hooks)
         callbacks = communicator_callbacks or ()
         for callback in callbacks if isinstance(callbacks, Sequence) else (callbacks,):
             callback()
@@ -242,7 +244,9 @@ class Variable(Operand):
         """A leaf that shares this Variable's values and gradient."""
         leaf = Variable._on(self._data)
         leaf._grad = self.grad
-        leaf._need_grad = self.need_grad if need_grad is None else need_grad
+        leaf._need_grad = self.need_grad if need_grad is None else bool(need_grad)
+        leaf._twins = self._twins = self._twins or weakref.WeakSet([self])
+        self._twins.add(leaf)
         if not self._data._storage.shared:
             self._data._storage.shared = True
             self._edited()
@@ -251,12 +255,34 @@ class Variable(Operand):
     unlinked = get_unlinked_variable
 
     def no_grad(self) -> Variable:
-        """Set `need_grad` to False on every Variable behind this one, and return it."""
+        """This result in a copy of its graph, on the same values, that needs no gradient."""
+        copies: dict[Node, tuple[Variable, ...]] = {}
+
+        def copy_of(x: Variable) -> Variable:
+            if x._parent is not None:
+                return copies[x._parent][x._parent._position(x)]
+            return x.get_unlinked_variable(False) if x.need_grad else x
+
         for node in ordered_nodes([self]):
-            for variable in node.inputs:
-                variable.need_grad = False
-        self.need_grad = False
-        return self
+            with CONTEXT.scope(node.context):
+                results = node._call(*map(copy_of, node.inputs))
+            copies[node] = results if isinstance(results, tuple) else (results,)
+        return copy_of(self)
+
+    def clear_all_graph_links(self) -> None:
+        """Make a leaf of this Variable and of every one behind it. Their values stay."""
+        for node in ordered_nodes([self]):
+            for y in node._all_results():
+                y._parent = y._history = None
+            for x in node._sources:
+                if x._readers is not None:
+                    x._readers.discard(node)
+        edits.note()
+
+    @property
+    def get_number_of_references(self) -> int:
+        """How many living Variables are this one or unlinked from it."""
+        return len(self._twins or (self,))
 
     def reshape(self, shape: Any, unlink: bool = False) -> Variable:
         """The same values under another shape, in which one size may be -1."""
@@ -328,5 +354,5 @@ def forward_all(
     function_post_hook: Hook | None = None,
 ) -> None:
     """`forward` for several Variables, computing what they share once."""
-    hooks = (function_pre_hook, function_post_hook)
+    hooks = (FUNCTION_PRE.before(function_pre_hook), FUNCTION_POST.after(function_post_hook))
     upcalls.executor.forward(tuple(variables), clear_buffer, clear_no_need_grad, hooks)

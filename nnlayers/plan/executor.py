@@ -13,6 +13,7 @@ from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import next_serial, ordered_nodes
 from nnlayers.graph.upcalls import Hook
 from nnlayers.graph.variable import Variable
+from nnlayers.plan import stepwise
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.pipeline import Recent
 from nnlayers.plan.runner import Runner
@@ -60,7 +61,7 @@ class Executor:
         history = _history(roots[0])
         history.forward_time = history.halfway = None
         if any(hooks):
-            self._forward_with_hooks(roots, *hooks)
+            stepwise.forward(roots, *hooks)
             return
         keep = Keep.NONE if clear_buffer else Keep.FOR_BACKWARD if clear_no_need_grad else Keep.ALL
         trains = keep is Keep.FOR_BACKWARD and len(roots) == 1
@@ -73,16 +74,6 @@ class Executor:
         time = history.runners.get(key, Runner).run(Job(tuple(roots), Options(forward=keep)))
         history.forward_time = time if trains else None
 
-    def _forward_with_hooks(
-        self, roots: Sequence[Variable], before: Hook | None, after: Hook | None
-    ) -> None:
-        for node in ordered_nodes(roots):
-            if before is not None:
-                before(node)
-            self.evaluate(node._all_results(), node._serial)
-            if after is not None:
-                after(node)
-
     def backward(
         self, root: Variable, grad: Any, clear_buffer: bool, hooks: tuple[Hook | None, Hook | None]
     ) -> None:
@@ -90,21 +81,20 @@ class Executor:
         seed = _seed(root, grad, history)
         fresh = history.forward_time == root._data._storage.written
         halfway, history.halfway, history.forward_time = history.halfway, None, None
-        joinable = fresh and clear_buffer and not any(hooks)
+        if any(hooks):
+            history.habit = None
+            stepwise.backward(root, seed, *hooks)
+            return
+        joinable = fresh and clear_buffer
         if joinable and halfway is not None and _finish_joint(root, seed, history, halfway):
             return
 
         habit = _habit(root, seed, history) if joinable else None
-        # Hooks may read any intermediate, so all are kept for them.
-        options = Options(backward=Keep.NONE if clear_buffer and not any(hooks) else Keep.ALL)
+        options = Options(backward=Keep.NONE if clear_buffer else Keep.ALL)
         history.runners.get(options, Runner).run(Job((root,), options, seed))
         if habit is not None and halfway is None:
             history.runners = Recent(_RUNNERS_PER_ROOT)  # Frees the separate plans' buffers.
         history.habit = habit
-        if any(hooks):
-            for node in reversed(ordered_nodes([root])):
-                for hook in filter(None, hooks if node.need_grad else ()):
-                    hook(node)
 
 
 def _seed(root: Variable, grad: Any, history: _History) -> NdArray | None:
@@ -112,6 +102,8 @@ def _seed(root: Variable, grad: Any, history: _History) -> NdArray | None:
         return None
     if grad is None:
         return root.grad
+    if isinstance(grad, Variable):
+        grad = grad.data
     shape = grad.shape if isinstance(grad, NdArray) else np.shape(grad)
     if shape not in ((), root.shape):
         raise ValueError(f"backward: grad has shape {shape}, expected {root.shape} or a number")

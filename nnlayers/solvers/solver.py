@@ -15,6 +15,7 @@ import numpy as np
 import nnlayers.functions as F
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, Context
 from nnlayers.graph.elementwise import full
+from nnlayers.graph.hooks import SOLVER_POST, SOLVER_PRE
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import edits
 from nnlayers.graph.storage import Storage
@@ -366,6 +367,7 @@ class Solver:
         if not arrays:
             return ()
         job, runner = self._programs.get((name, *arrays.values()), program)
+        before, after = SOLVER_PRE.before(before), SOLVER_POST.after(after)
         for _ in arrays if before else ():
             before and before()
         runner.run(job)

@@ -1,0 +1,137 @@
+"""Forward and backward one node at a time, so that hooks see, and may change, each step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nnlayers.graph import upcalls
+from nnlayers.graph.composite import Composite
+from nnlayers.graph.context import AUTO_FORWARD, CONTEXT
+from nnlayers.graph.differentiate import call_backward
+from nnlayers.graph.elementwise import add, copier, full
+from nnlayers.graph.function import BUILDER, Role, Variables
+from nnlayers.graph.ndarray import NdArray
+from nnlayers.graph.node import Node, next_serial, ordered_nodes
+from nnlayers.graph.reduce import sum_to
+from nnlayers.graph.storage import ClearedError, Storage
+from nnlayers.graph.upcalls import Hook
+from nnlayers.graph.variable import Variable
+from nnlayers.graph.views import broadcast
+from nnlayers.plan.survey import reached_by_backward, refresh_need_grad
+
+
+def forward(roots: Sequence[Variable], before: Hook | None, after: Hook | None) -> None:
+    for node in ordered_nodes(roots):
+        if before is not None:
+            before(node)
+        upcalls.executor.evaluate(node._all_results(), node._serial)
+        if after is not None:
+            after(node)
+
+
+def backward(root: Variable, seed: NdArray | None, before: Hook | None, after: Hook | None) -> None:
+    nodes = ordered_nodes([root])
+    refresh_need_grad(nodes)
+    reached = reached_by_backward(root, nodes)
+    if root._parent is None or not reached:
+        return
+    own_gradient = root._grad
+    with AUTO_FORWARD.scope(False):
+        _restore_cleared(nodes)
+        with CONTEXT.scope(root._parent.context.widened()):
+            since = next_serial()
+            start = full((), 1) if seed is None else Variable._on(seed)
+            root._grad = NdArray(root.shape)
+            _store([(root, broadcast(start, root.shape))], since, set())
+    # The gradients that this pass has written so far: an intermediate's first write overwrites.
+    written = {root._grad._storage}
+    try:
+        for node in reversed(nodes):
+            if any(y._grad and y._grad._storage in written for y in node._all_results()):
+                if before is not None:
+                    before(node)
+                with CONTEXT.scope(node.context), AUTO_FORWARD.scope(False):
+                    _step(node, written)
+                if after is not None:
+                    after(node)
+    finally:
+        root._grad = own_gradient
+
+
+def _step(node: Node, written: set[Storage]) -> None:
+    since = next_serial()
+    outputs = node._all_results()
+    grads = [
+        Variable._on(y._grad) if y._grad and y._grad._storage in written else None for y in outputs
+    ]
+    parts = [
+        (x, full(x.shape, 0) if gradient is None else sum_to(gradient, x.shape))
+        for position, (x, gradient) in enumerate(
+            zip(node._sources, call_backward(node, grads, outputs), strict=True)
+        )
+        if x.need_grad and node.function._role(position) is not Role.INDEX
+    ]
+    _store(parts, since, written)
+
+
+def _store(parts: Sequence[tuple[Variable, Variable]], since: int, written: set[Storage]) -> None:
+    """Add each part to its Variable's gradient."""
+    totals: dict[Storage, tuple[Variable, Variable]] = {}
+    for x, part in parts:
+        storage = x.grad._storage
+        with CONTEXT.scope(CONTEXT.get() if x._parent else CONTEXT.get().widened()):
+            if storage in totals:
+                part = add(totals[storage][1], part)
+            elif storage in written or (x._parent is None and not storage.blank):
+                part = add(Variable._on(x.grad), part)
+            totals[storage] = (x, part)
+    results = []
+    for x, total in totals.values():
+        context = CONTEXT.get()
+        result = copier(total.dtype, context.dtype if x._parent else context.wide_dtype)(total)
+        results.append(_redirected(result, x.grad))
+    upcalls.executor.evaluate(results, since)
+    written.update(totals)
+
+
+def _redirected(result: Variable, array: NdArray) -> Variable:
+    """`result`, which its node will now write to `array`."""
+    assert result._parent is not None
+    result._parent._store(result, array)
+    result._data = array
+    return result
+
+
+class _Again(Composite):
+    """A node's outputs from the state that it saved, with nothing overwritten a second time."""
+
+    def __init__(self, function: Composite) -> None:
+        self.function = function
+
+    def expand(self, inputs: Variables) -> Variables:
+        return self.function._expand_on(inputs)[0]
+
+
+def _restore_cleared(nodes: Sequence[Node]) -> None:
+    """Compute again the results that forward did not keep."""
+    cleared = [n for n in nodes if not all(y._data._storage.has_value for y in n.outputs)]
+    for node in cleared:
+        computed = node._arrays[0]._storage.written
+        sources = (x._data._storage for i, x in enumerate(node._sources) if i not in node._writes)
+        if computed and any(max(s.written, s.exposed) > computed for s in sources):
+            raise ClearedError(
+                f"backward needs the cleared result of {node.name}, whose input may have changed "
+                "since: call forward again, and without clear_buffer=True"
+            )
+    for node in cleared:
+        sources_then = [Variable._on(x._data) for x in node._sources]
+        call = node._call
+        if isinstance(node.function, Composite) and node._writes:
+            call = _Again(node.function)
+            saved = node._arrays[-len(node._writes) :]
+            for position, array in zip(node._writes, saved, strict=True):
+                sources_then[position] = Variable._on(array)
+        since = next_serial()
+        with CONTEXT.scope(node.context):
+            results = BUILDER.get().call(call, sources_then)
+        upcalls.executor.evaluate(list(map(_redirected, results, node._arrays)), since)
