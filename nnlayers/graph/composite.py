@@ -132,7 +132,10 @@ class _Replay:
     function: Composite
 
     def __call__(self, *sources: Variable) -> Variables:
-        return self.function._expand_on(sources)[0]
+        if self.function._inlines:
+            return self.function._expand_on(sources)[0]
+        # Calling it would give one node again, whose gradient is this very replay.
+        return self.function.expand(sources)
 
     def _identity(self) -> tuple[Any, ...]:
         return (_Replay, self.function._bare())
