@@ -83,6 +83,9 @@ class Function:
             cls._definition, cls._implementations = cls, {}
         else:
             cls.extension = extension
+            # A mixin may come first among the bases; the most derived definition is meant.
+            bases = (base._definition for base in cls.__bases__ if issubclass(base, Function))
+            cls._definition = [*bases][-1]
             # The latest comes first, so that a user's subclass wins over a built-in one.
             cls._definition._implementations.setdefault(extension, []).insert(0, cls)
 

@@ -1,0 +1,132 @@
+"""Convolution on the GPU without cuDNN: tiled products, channels-last."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+from nnlayers.cuda import device, epilogue, tiles
+from nnlayers.cuda.kernel import Kernel, index_constants, read_source
+from nnlayers.cuda.pooling import window_constants
+from nnlayers.functions import convolutions
+from nnlayers.graph import views
+from nnlayers.graph.function import Arrays, Layouts, Specs, Variables
+from nnlayers.graph.reduce import reduce
+from nnlayers.graph.spec import Spec, channels_last, dense_strides
+from nnlayers.kernels.loop import Epilogue
+
+_PIXEL = "Index image, Index channel, Point p"
+
+
+class _Tiled(convolutions.ConvolutionPart):
+    part: ClassVar[int]
+
+    def accepts(self, inputs: Specs) -> bool:
+        return len(self.windows.kernel) <= 3
+
+    def layouts(self, inputs: Specs) -> Layouts:
+        order = channels_last(inputs[0].ndim)
+        return Layouts([order, order], [order])
+
+    def _kernel(self, specs: Specs, tiling: tiles.Tiling, finish: str = "") -> Kernel:
+        """`specs` are those of x, w and y."""
+        strides: dict[str, Any] = {}
+        for name, spec in zip("XWY", specs, strict=True):
+            steps = dense_strides(spec.shape, channels_last(spec.ndim))
+            strides[name] = (*steps[:2], *(0,) * (5 - spec.ndim), *steps[2:])
+        headers = read_source("windows.cuh") + read_source("tiled_product.cuh")
+        return Kernel(
+            self.context,
+            f"#define PART {self.part}\n{headers}{finish}{read_source('convolution.cu')}",
+            "convolve",
+            tiling.blocks,
+            tiles.THREADS,
+            T=self.context.dtype,
+            IN=specs[0].shape[1] // self.groups,
+            OUT=specs[2].shape[1] // self.groups,
+            **index_constants(*specs),
+            **tiling.constants(),
+            **window_constants(self.windows),
+            **strides,
+        )
+
+
+class _TiledImages(_Tiled):
+    """The two parts whose result is a batch of images."""
+
+    _epilogue: Epilogue | None = None
+
+    def absorb(self, offered: Epilogue) -> bool:
+        self._epilogue = offered if epilogue.can_render(offered) else None
+        return self._epilogue is not None
+
+    def setup(self, inputs: Specs) -> Specs:
+        (result,) = super().setup(inputs)
+        self._finish = self._epilogue or epilogue.plain_store(result.dtype)
+        channels = result.shape[1]
+        tiling = tiles.tiling(
+            result.size // channels,
+            channels // self.groups,
+            inputs[0].shape[1] // self.groups * self.windows.taps,
+            self.groups,
+            self.context.wide_dtype,
+            device.gpu_of(self.context).processors,
+        )
+        coordinates = ("image", "channel", *("p.z", "p.y", "p.x")[5 - result.ndim :])
+        finish = epilogue.epilogue_source(self._finish, coordinates, _PIXEL)
+        self.kernel = self._kernel(self.roles_of(inputs, (result,)), tiling, finish)
+        return (result,)
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        operands = epilogue.epilogue_operands(self._finish, inputs[2:], self.context)
+        self.kernel(*inputs[:2], *outputs, operands)
+
+
+class ConvolutionForwardCuda(_TiledImages, convolutions.ConvolutionForward, extension="cuda"):
+    part = 0
+
+
+class ConvolutionInputGradCuda(_TiledImages, convolutions.ConvolutionInputGrad, extension="cuda"):
+    part = 1
+
+
+class ConvolutionWeightGradCuda(convolutions.ConvolutionWeightGrad, extension="cuda"):
+    accepts = _Tiled.accepts
+
+    def expand(self, inputs: Variables) -> Variables:
+        shares = _WeightGradShares(self.windows, self.groups)(*inputs)
+        _, groups, _, channels, maps = shares.shape
+        total = views.transpose(reduce("sum", shares, (0,)), (0, 1, 4, 3, 2))
+        return (views.reshape(total, (groups * maps, channels, *self.windows.kernel)),)
+
+
+class _WeightGradShares(convolutions.ConvolutionPart):
+    """The weight's gradient over each of several parts of the batch, which fill the GPU."""
+
+    def setup(self, inputs: Specs) -> Specs:
+        x, dy = inputs
+        channels, maps = x.shape[1] // self.groups, dy.shape[1] // self.groups
+        pixels = dy.shape[0] * math.prod(self.windows.output)
+        processors, real = device.gpu_of(self.context).processors, self.context.wide_dtype
+        sizes = (channels * self.windows.taps, maps, pixels, self.groups)
+        self._tiling = tiles.tiling(*sizes, real, processors, can_split=True).split(processors)
+        return (Spec((self._tiling.splits, self.groups, self.windows.taps, channels, maps), real),)
+
+    def flops(self, inputs: Specs, outputs: Specs) -> int:
+        return 2 * math.prod(self._tiling[:4])
+
+
+class _WeightGradSharesCuda(_Tiled, _WeightGradShares, extension="cuda"):
+    part = 2
+
+    def layouts(self, inputs: Specs) -> Layouts:
+        return Layouts(super().layouts(inputs).inputs, [tuple(range(5))])
+
+    def setup(self, inputs: Specs) -> Specs:
+        (x, dy), (shares,) = inputs, super().setup(inputs)
+        w = Spec((dy.shape[1], x.shape[1] // self.groups, *self.windows.kernel), x.dtype)
+        self.kernel = self._kernel((x, w, dy), self._tiling)
+        return (shares,)
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        self.kernel(*inputs, *outputs)

@@ -1,0 +1,260 @@
+"""A GPU as CuPy gives it: memory, transfers, kernel launches and graph capture.
+
+All work is queued on CUDA's default stream, which orders it with other libraries' work.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from nnlayers.cuda import compiler
+from nnlayers.graph.context import Context
+from nnlayers.graph.extension import Task
+from nnlayers.graph.memory import Memory
+from nnlayers.graph.spec import Array, DType, Spec
+from nnlayers.kernels import faults
+
+Dim3 = tuple[int, int, int]
+Launcher = Callable[[Dim3, Dim3, tuple[Any, ...]], None]
+
+_INSTALL = (
+    'install the CUDA extra from the project\'s folder with `pip install ".[cuda13]"`, or '
+    '".[cuda12]" for a driver older than 580'
+)
+_LARGEST_STAGED_BYTES = 256 << 20
+_OVERLAPPED_BYTES = 1 << 20
+_STAGING_SLOTS = 8
+_STAGING_LIMIT_BYTES = 512 << 20
+
+
+class GpuUnavailableError(RuntimeError, ImportError):
+    """CuPy, the driver or the GPU is missing."""
+
+
+def gpu_of(context: Context) -> Gpu:
+    return open_gpu(context.device_id)
+
+
+@functools.cache
+def open_gpu(device_id: str) -> Gpu:
+    try:
+        import cupy
+    except ImportError as error:
+        raise GpuUnavailableError(f"the cuda extension needs CuPy: {_INSTALL}") from error
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise GpuUnavailableError(
+            f"CUDA found no GPU ({error}): install NVIDIA's driver, and check `nvidia-smi` and "
+            "CUDA_VISIBLE_DEVICES"
+        ) from error
+    if not device_id.isdecimal() or int(device_id) >= count:
+        raise GpuUnavailableError(f"device_id {device_id} does not exist: there are {count} GPUs")
+    return Gpu(cupy, int(device_id))
+
+
+class _Staging:
+    """Pinned memory for one upload, and where it lands while the previous step still runs."""
+
+    def __init__(self, cupy: Any, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.pinned = cupy.cuda.PinnedMemory(nbytes)
+        self.host = _host_bytes(self.pinned.ptr, nbytes)
+        self.landing = cupy.empty(nbytes, np.uint8) if nbytes >= _OVERLAPPED_BYTES else None
+        self.landed, self.consumed = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
+
+
+def _host_bytes(address: int, nbytes: int) -> np.ndarray:
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+
+
+class Gpu(Memory):
+    #: Whether cuBLASLt can run on it.
+    has_libraries = True
+
+    def __init__(self, cupy: Any, device_id: int) -> None:
+        self.name = f"cuda:{device_id}"
+        self._cupy, self._runtime, self._id = cupy, cupy.cuda.runtime, device_id
+        properties = self._runtime.getDeviceProperties(device_id)
+        self.model: str = properties["name"].decode()
+        self.architecture = f"sm_{properties['major']}{properties['minor']}"
+        self.processors: int = properties["multiProcessorCount"]
+        self._lock = threading.Lock()
+        self._staging: list[_Staging] = []
+        self._launchers = functools.lru_cache(maxsize=2048)(self._start_loading)
+        with self.current():
+            self._upload_stream = cupy.cuda.Stream(non_blocking=True)
+            # Kernels write it in host memory, so that looking at it costs no copy.
+            self._fault_memory = cupy.cuda.PinnedMemory(8 * faults.RECORD_LENGTH)
+        self.fault_address: int = self._fault_memory.ptr
+        self._fault = _host_bytes(self.fault_address, 8 * faults.RECORD_LENGTH).view(np.int64)
+        self._fault[:] = 0
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Inside the `with` block, this is the thread's GPU."""
+        device: AbstractContextManager[Any] = self._cupy.cuda.Device(self._id)
+        return device
+
+    @property
+    def stream(self) -> int:
+        """The stream on which a `forward` must queue its work."""
+        return int(self._cupy.cuda.get_current_stream().ptr)
+
+    def address(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def allocate(self, size: int, dtype: DType) -> Array:
+        with self.current():
+            return self._cupy.empty(size, dtype)
+
+    def release_unused(self) -> None:
+        """Give the driver back what CuPy's pool holds for reuse."""
+        with self.current():
+            self._cupy.get_default_memory_pool().free_all_blocks()
+
+    def view(self, flat: Array, start: int, spec: Spec) -> Array:
+        strides = tuple(step * spec.dtype.itemsize for step in spec.strides)
+        return self._cupy.ndarray(spec.shape, spec.dtype, flat.data + start, strides)
+
+    def fill(self, array: Array, value: float) -> None:
+        if value != 0:
+            self.upload(array, np.full(array.shape, value, array.dtype))
+        elif array.size:
+            with self.current():
+                self._runtime.memsetAsync(array.data.ptr, 0, array.nbytes, self.stream)
+
+    def copy(self, target: int, source: int, nbytes: int, stream: int | None = None) -> None:
+        """Queue a copy between two addresses."""
+        stream = self.stream if stream is None else stream
+        self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDefault, stream)
+
+    def upload(self, target: Array, source: np.ndarray) -> None:
+        if not source.size:
+            return
+        with self.current(), self._lock:
+            if source.nbytes > _LARGEST_STAGED_BYTES:
+                self.copy(target.data.ptr, source.ctypes.data, source.nbytes)
+                self._runtime.streamSynchronize(self.stream)
+                return
+            staging = self._free_staging(source.nbytes)
+            staging.host[: source.nbytes] = source.reshape(-1).view(np.uint8)
+            address, stream = staging.pinned.ptr, self._cupy.cuda.get_current_stream()
+            if staging.landing is not None and not stream.done:
+                landing = staging.landing.data.ptr
+                self.copy(landing, address, source.nbytes, self._upload_stream.ptr)
+                staging.landed.record(self._upload_stream)
+                stream.wait_event(staging.landed)
+                address = landing
+            self.copy(target.data.ptr, address, source.nbytes, stream.ptr)
+            staging.consumed.record(stream)
+
+    def _free_staging(self, nbytes: int) -> _Staging:
+        """One of about this size that is free, else a new one, else the oldest once it is free."""
+        size = max(1 << (nbytes - 1).bit_length(), 4096)
+        fitting = [staging for staging in self._staging if staging.nbytes == size]
+        enough = len(fitting) >= (2 if size >= _OVERLAPPED_BYTES else _STAGING_SLOTS)
+        if fitting and (enough or fitting[0].consumed.done):
+            staging = fitting[0]
+            self._staging.remove(staging)
+            staging.consumed.synchronize()
+        else:
+            while sum(held.nbytes for held in self._staging) + size > _STAGING_LIMIT_BYTES:
+                self._staging.pop(0).consumed.synchronize()
+            staging = _Staging(self._cupy, size)
+            if staging.landing is not None:  # The pool's block may still be in use on the stream.
+                self._runtime.streamSynchronize(self.stream)
+        self._staging.append(staging)
+        return staging
+
+    def download(self, target: np.ndarray, source: Array) -> None:
+        if target.size:
+            with self.current():
+                self.copy(target.__array_interface__["data"][0], source.data.ptr, target.nbytes)
+        self.synchronize()
+
+    def to_host(self, array: Array) -> np.ndarray:
+        with self.current():
+            return np.asarray(array.get())
+
+    def synchronize(self) -> None:
+        with self.current():
+            self._runtime.streamSynchronize(self.stream)
+        faults.raise_recorded(self._fault)
+
+    def timed(self, run: Callable[[], None]) -> float:
+        cuda = self._cupy.cuda
+        with self.current():
+            start, end = cuda.Event(), cuda.Event()
+            self._keep_busy((1, 1, 1), (1, 1, 1), ())
+            start.record()
+            run()
+            end.record()
+            end.synchronize()
+            return float(cuda.get_elapsed_time(start, end)) / 1000
+
+    @functools.cached_property
+    def _keep_busy(self) -> Launcher:
+        """Holds the stream while the host queues what is timed, so that no gap is counted."""
+        from nnlayers.cuda.kernel import read_source
+
+        return self.load(read_source("pause.cu"), "pause")
+
+    def load(self, source: str, name: str) -> Launcher:
+        """The kernel `name`. It compiles in the background, and its first launch waits for that."""
+        return self._launchers(source, name)
+
+    def _start_loading(self, source: str, name: str) -> Launcher:
+        compiling = compiler.start_compiling(source, self.architecture)
+
+        @functools.cache
+        def function() -> Any:
+            module = self._cupy.cuda.function.Module()
+            module.load(compiling.result())
+            return module.get_function(name)
+
+        return lambda grid, block, arguments: function()(grid, block, arguments)
+
+    def capture(self, tasks: Sequence[Task]) -> Callable[[], None]:
+        """The tasks as one CUDA graph, in which only their stated order holds."""
+        cuda = self._cupy.cuda
+        with self.current():
+            origin = cuda.Stream(non_blocking=True)
+            origin.begin_capture(self._runtime.streamCaptureModeRelaxed)
+            try:
+                self._queue(tasks, origin)
+            finally:
+                graph = origin.end_capture()
+
+        def launch() -> None:
+            with self.current():
+                graph.launch()
+
+        return launch
+
+    def _queue(self, tasks: Sequence[Task], origin: Any) -> None:
+        """A task continues the stream of one that it follows, or else starts a new stream."""
+        cuda = self._cupy.cuda
+        start = origin.record(cuda.Event(disable_timing=True))
+        finished: list[Any] = []
+        tails: dict[int, Any] = {}
+        try:
+            for position, task in enumerate(tasks):
+                previous = max((i for i in task.after if i in tails), default=-1)
+                stream = tails.pop(previous, None) or cuda.Stream(non_blocking=True)
+                tails[position] = stream
+                others = [finished[i] for i in task.after if i != previous]
+                for event in others if task.after else [start]:
+                    stream.wait_event(event)
+                with stream:
+                    task.run()
+                finished.append(stream.record(cuda.Event(disable_timing=True)))
+        finally:
+            for stream in tails.values():
+                origin.wait_event(stream.record(cuda.Event(disable_timing=True)))

@@ -1,0 +1,38 @@
+"""The `cuda` extension. Importing this registers its subclasses."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Sequence
+
+import nnlayers.cuda
+from nnlayers.cuda import device
+from nnlayers.cuda.flow import Flow
+from nnlayers.graph.context import Context
+from nnlayers.graph.extension import Extension, Task
+
+for _module in pkgutil.iter_modules(nnlayers.cuda.__path__):
+    if not _module.ispkg:
+        importlib.import_module(f"nnlayers.cuda.{_module.name}")
+
+
+class CudaExtension(Extension):
+    name = "cuda"
+    chain: tuple[str, ...] = ("cuda", "numpy")
+    generates_loops = True
+    overlaps = True
+
+    def check(self, context: Context) -> None:
+        device.gpu_of(context)
+
+    def memory(self, context: Context) -> device.Gpu:
+        return device.gpu_of(context)
+
+    def run(self, tasks: Sequence[Task], context: Context) -> None:
+        with device.gpu_of(context).current():
+            for task in tasks:
+                task.run()
+
+    def record(self, tasks: Sequence[Task], context: Context) -> Callable[[], None]:
+        return Flow._of(tasks, context)._instantiate()

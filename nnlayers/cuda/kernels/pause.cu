@@ -1,0 +1,6 @@
+// Occupies the stream for about 150 microseconds.
+extern "C" __global__ void pause() {
+  const long long start = clock64();
+  while (clock64() - start < 250000) {
+  }
+}

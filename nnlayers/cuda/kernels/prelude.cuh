@@ -1,0 +1,175 @@
+// Types and functions that every kernel can use. `real` is float or double.
+
+struct float16 {
+  unsigned short bits;
+  float16() = default;
+  __device__ explicit float16(float value) : bits(float_to_float16(value)) {}
+  __device__ operator float() const { return float16_to_float(bits); }
+};
+
+struct bfloat16 {
+  unsigned short bits;
+  bfloat16() = default;
+  __device__ explicit bfloat16(float value) : bits(floats_to_bfloat16(value, 0)) {}
+  __device__ operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+};
+
+// N neighbours that move in as few accesses as possible. Their address must be aligned to suit.
+template <typename T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T at[N];
+};
+
+template <int BYTES> struct Bits { using type = uint4; };
+template <> struct Bits<8> { using type = uint2; };
+template <> struct Bits<4> { using type = unsigned; };
+template <> struct Bits<2> { using type = unsigned short; };
+template <> struct Bits<1> { using type = unsigned char; };
+
+template <typename T, int N>
+__device__ inline void copy_pack(void* target, const void* source) {
+  using Word = typename Bits<sizeof(T) * N>::type;
+#pragma unroll
+  for (int i = 0; i < sizeof(T) * N / sizeof(Word); ++i)
+    static_cast<Word*>(target)[i] = static_cast<const Word*>(source)[i];
+}
+
+template <int N, typename T>
+__device__ inline Pack<T, N> load_pack(const T* source) {
+  Pack<T, N> pack;
+  copy_pack<T, N>(&pack, source);
+  return pack;
+}
+
+template <int N, typename T, typename Index>
+__device__ inline Pack<T, N> gather_pack(const T* source, Index step) {
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack.at[i] = source[i * step];
+  return pack;
+}
+
+template <typename T, int N, typename Value>
+__device__ inline void store_pack(T* target, const Value (&values)[N]) {
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack.at[i] = T(values[i]);
+  copy_pack<T, N>(target, &pack);
+}
+
+template <int N, typename Value>
+__device__ inline void store_pack(bfloat16* target, const Value (&values)[N]) {
+  if constexpr (N == 1) {
+    *target = bfloat16(values[0]);
+  } else {
+    Pack<unsigned, N / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < N; i += 2) pairs.at[i / 2] = floats_to_bfloat16(values[i], values[i + 1]);
+    copy_pack<unsigned, N / 2>(target, &pairs);
+  }
+}
+
+template <typename T, int N, typename Value, typename Index>
+__device__ inline void scatter_pack(T* target, const Value (&values)[N], Index step) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) target[i * step] = T(values[i]);
+}
+
+// Addresses and numbers, passed to a kernel by value.
+template <int N>
+struct Words {
+  unsigned long long at[N ? N : 1];
+};
+
+template <typename T>
+__device__ inline T word_as(unsigned long long word) {
+  T value;
+  memcpy(&value, &word, sizeof(T));
+  return value;
+}
+
+// Combines each of `values` over the threads whose indices differ only in the bits from FIRST up
+// to LAST, both powers of two. Every thread of the one-dimensional block must call it; those that
+// are `needed` get the result. `shared` holds N values a thread, and is unused within a warp.
+template <int FIRST, int LAST, typename T, int N, typename Combine>
+__device__ inline void reduce_threads(T (&values)[N], Combine combine, void* shared, bool needed) {
+#pragma unroll
+  for (int gap = FIRST; gap < LAST && gap < 32; gap *= 2)
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const T other = __shfl_xor_sync(0xffffffffu, values[i], gap);
+      values[i] = combine(values[i], other);
+    }
+  constexpr int STEP = FIRST > 32 ? FIRST : 32;
+  if constexpr (LAST > STEP) {
+    T* exchange = static_cast<T*>(shared);
+#pragma unroll
+    for (int i = 0; i < N; ++i) exchange[i * blockDim.x + threadIdx.x] = values[i];
+    __syncthreads();
+    const int first = threadIdx.x / LAST * LAST + threadIdx.x % STEP;
+    if (needed)
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        values[i] = exchange[i * blockDim.x + first];
+#pragma unroll
+        for (int peer = STEP; peer < LAST; peer += STEP)
+          values[i] = combine(values[i], exchange[i * blockDim.x + first + peer]);
+      }
+    __syncthreads();
+  }
+}
+
+// True in the last of `blocks` blocks to arrive, which then sees what the others wrote before.
+// `arrivals` starts at 0 and ends at 0.
+__device__ inline bool last_to_arrive(unsigned* arrivals, unsigned blocks) {
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicInc(arrivals, blocks - 1) == blocks - 1;
+    __threadfence();
+  }
+  return __syncthreads_or(last);
+}
+
+// The operators of formulas.
+#define NL_UNARY(name) \
+  __device__ inline real nl_##name(real x) { return name(x); }
+NL_UNARY(exp) NL_UNARY(expm1) NL_UNARY(log) NL_UNARY(log1p) NL_UNARY(sqrt) NL_UNARY(erf)
+NL_UNARY(sin) NL_UNARY(cos) NL_UNARY(tan) NL_UNARY(asin) NL_UNARY(acos) NL_UNARY(atan)
+NL_UNARY(sinh) NL_UNARY(cosh) NL_UNARY(tanh) NL_UNARY(asinh) NL_UNARY(acosh) NL_UNARY(atanh)
+NL_UNARY(floor) NL_UNARY(ceil) NL_UNARY(trunc) NL_UNARY(rint)
+__device__ inline real nl_pow(real x, real y) { return pow(x, y); }
+__device__ inline real nl_atan2(real y, real x) { return atan2(y, x); }
+__device__ inline real nl_fmod(real x, real y) { return fmod(x, y); }
+
+__device__ inline long long nl_floordiv(long long a, long long b) {
+  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+__device__ inline long long nl_shift_left(long long a, long long bits) {
+  return bits < 0 || bits > 63 ? 0 : (long long)((unsigned long long)a << bits);
+}
+
+__device__ inline long long nl_shift_right(long long a, long long bits) {
+  return a >> (bits < 0 || bits > 63 ? 63 : bits);
+}
+
+__device__ inline long long nl_philox(long long key, long long draw, long long index) {
+  unsigned k0 = key, k1 = key >> 32, c0 = index, c1 = index >> 32, c2 = draw, c3 = draw >> 32;
+#pragma unroll
+  for (int round = 0; round < 10; ++round) {
+    const unsigned long long first = 0xD2511F53ull * c0, second = 0xCD9E8D57ull * c2;
+    c0 = unsigned(second >> 32) ^ c1 ^ k0, c1 = unsigned(second);
+    c2 = unsigned(first >> 32) ^ c3 ^ k1, c3 = unsigned(first);
+    k0 += 0x9E3779B9u, k1 += 0xBB67AE85u;
+  }
+  return c0;
+}
+
+__device__ inline long long nl_checked(long long index, long long low, long long high,
+                                       long long code, long long* fault) {
+  if (index >= low && index < high) return index;
+  fault[1] = index, fault[2] = low, fault[3] = high, fault[0] = code;
+  return low;
+}

@@ -1,0 +1,98 @@
+// BATCHES products of (M, K) by (K, N), whose elements the caller fetches and stores.
+// A block owns a TILE_M by TILE_N tile of one batch, and one of SPLITS ranges of K. A thread owns
+// 4 by 4 results, for one of SLICES slices of each TILE_K step. Every sum has a fixed order.
+
+constexpr int TILE_THREADS = TILE_M * TILE_N / 16, SLICES = THREADS / TILE_THREADS;
+constexpr int PADDING = 4;  // Keeps rows aligned, and spreads a column over the banks.
+
+// One operand's tile on its way to shared memory. Neighbouring threads fetch neighbours along k if
+// ALONG_K, and else along the tile's side.
+template <int SIDE, bool ALONG_K>
+struct Fetcher {
+  static constexpr int COUNT = (SIDE * TILE_K + THREADS - 1) / THREADS;
+  real held[COUNT];
+
+  __device__ static int side(int i) {
+    return ALONG_K ? threadIdx.x / TILE_K + i * (THREADS / TILE_K) : threadIdx.x % SIDE;
+  }
+  __device__ static int depth(int i) {
+    return ALONG_K ? threadIdx.x % TILE_K : threadIdx.x / SIDE + i * (THREADS / SIDE);
+  }
+  __device__ static bool in_tile(int i) { return i * THREADS + threadIdx.x < SIDE * TILE_K; }
+
+  template <typename Fetch>
+  __device__ void fetch(Count first, Count limit, Count k, Fetch element) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const bool inside = in_tile(i) & (first + side(i) < limit) & (k + depth(i) < K);
+      held[i] = element(first + side(i), k + depth(i), inside);
+    }
+  }
+
+  __device__ void share(real* tile) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i)
+      if (in_tile(i)) tile[depth(i) * (SIDE + PADDING) + side(i)] = held[i];
+  }
+};
+
+// a(batch, m, k, inside) and b(batch, n, k, inside) give an element, or 0 unless `inside`.
+// store(batch, split, m, n, value) takes a result.
+template <bool A_ALONG_K, bool B_ALONG_K, typename A, typename B, typename Store>
+__device__ inline void tiled_product(A a, B b, Store store) {
+  constexpr int A_SIZE = TILE_K * (TILE_M + PADDING), B_SIZE = TILE_K * (TILE_N + PADDING);
+  constexpr int RESULTS = THREADS * 16;
+  __shared__ __align__(16) real shared[A_SIZE + B_SIZE > RESULTS ? A_SIZE + B_SIZE : RESULTS];
+  constexpr Count TILES_M = (M + TILE_M - 1) / TILE_M, TILES_N = (N + TILE_N - 1) / TILE_N;
+  constexpr Count RANGE = ((K + TILE_K - 1) / TILE_K + SPLITS - 1) / SPLITS * TILE_K;
+
+  const Count first_n = blockIdx.x % TILES_N * TILE_N;
+  const Count first_m = blockIdx.x / TILES_N % TILES_M * TILE_M;
+  const Count batch = blockIdx.x / TILES_N / TILES_M % BATCHES;
+  const Count split = SPLITS > 1 ? blockIdx.x / TILES_N / TILES_M / BATCHES : 0;
+  const Count end = (split + 1) * RANGE < K ? (split + 1) * RANGE : K;
+  const int slice = threadIdx.x / TILE_THREADS;
+  const int row = threadIdx.x % TILE_THREADS / (TILE_N / 4) * 4;
+  const int column = threadIdx.x % (TILE_N / 4) * 4;
+
+  Fetcher<TILE_M, A_ALONG_K> next_a;
+  Fetcher<TILE_N, B_ALONG_K> next_b;
+  const auto fetch = [&](Count k) {
+    next_a.fetch(first_m, M, k, [&](Count m, Count k, bool in) { return a(batch, m, k, in); });
+    next_b.fetch(first_n, N, k, [&](Count n, Count k, bool in) { return b(batch, n, k, in); });
+  };
+
+  real total[4][4] = {};
+  fetch(split * RANGE);
+#pragma unroll 1
+  for (Count k = split * RANGE; k < end; k += TILE_K) {
+    next_a.share(shared);
+    next_b.share(shared + A_SIZE);
+    __syncthreads();
+    if (k + TILE_K < end) fetch(k + TILE_K);
+#pragma unroll
+    for (int step = 0; step < TILE_K / SLICES; ++step) {
+      const int depth = step * SLICES + slice;
+      const auto left = load_pack<4>(shared + depth * (TILE_M + PADDING) + row);
+      const auto right = load_pack<4>(shared + A_SIZE + depth * (TILE_N + PADDING) + column);
+#pragma unroll
+      for (int i = 0; i < 16; ++i) total[i / 4][i % 4] += left.at[i / 4] * right.at[i % 4];
+    }
+    __syncthreads();
+  }
+
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    store_pack(shared + (slice * TILE_M + row + i) * TILE_N + column, total[i]);
+  __syncthreads();
+#pragma unroll
+  for (int first = 0; first < TILE_M * TILE_N; first += THREADS) {
+    const int at = first + threadIdx.x;
+    const Count m = first_m + at / TILE_N, n = first_n + at % TILE_N;
+    if (at >= TILE_M * TILE_N || m >= M || n >= N) continue;
+    real value = 0;
+#pragma unroll
+    for (int part = 0; part < SLICES; ++part) value += shared[part * TILE_M * TILE_N + at];
+    store(batch, split, m, n, value);
+  }
+}

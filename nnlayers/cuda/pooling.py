@@ -1,0 +1,78 @@
+"""Pooling on the GPU, in C order or channels-last."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from nnlayers.cuda.kernel import Kernel, index_type, launch_size, read_source, vector_width
+from nnlayers.functions import pooling
+from nnlayers.functions.windows import Windows
+from nnlayers.graph.function import Arrays, Layouts, Specs
+from nnlayers.graph.spec import Shape, channels_last
+
+_ENOUGH_THREADS = 1 << 15
+
+
+def window_constants(windows: Windows) -> dict[str, Shape]:
+    """What `windows.cuh` needs."""
+    return {name.upper(): sizes for name, sizes in windows.in_3d()._asdict().items()}
+
+
+class _PoolKernel(pooling.Pool):
+    kernel_name: ClassVar[str]
+
+    def layouts(self, inputs: Specs) -> Layouts:
+        leading = inputs[-1]
+        # To the kernel, C order is channels-last with one channel and a larger batch.
+        self._planar = leading.has_order() and math.prod(leading.shape[2:]) > 1
+        order = tuple(range(leading.ndim)) if self._planar else channels_last(leading.ndim)
+        return Layouts([order] * len(inputs), [order] * len(super().setup(inputs)))
+
+    def setup(self, inputs: Specs) -> Specs:
+        outputs = super().setup(inputs)
+        y = outputs[0]
+        channels = 1 if self._planar else y.shape[1]
+        lanes = vector_width(channels, y.dtype)
+        while lanes > 1 and y.size // lanes < _ENOUGH_THREADS:
+            lanes //= 2
+        taps = [spec.dtype for spec in inputs[1:] + outputs[1:]]
+        self.kernel = Kernel(
+            self.context,
+            read_source("windows.cuh") + read_source("pooling.cu"),
+            self.kernel_name,
+            *launch_size(y.size // lanes),
+            T=y.dtype,
+            Tap=taps[0] if taps else np.dtype(np.uint8),
+            Index=index_type(inputs[0], y),
+            SIZE=y.size,
+            CHANNELS=channels,
+            LANES=lanes,
+            **window_constants(self.windows),
+        )
+        return outputs
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        self.kernel(*inputs, *outputs)
+
+
+class MaxPoolCuda(_PoolKernel, pooling.MaxPool, extension="cuda"):
+    kernel_name = "max_pool"
+
+
+class SpreadToTapsCuda(_PoolKernel, pooling.SpreadToTaps, extension="cuda"):
+    kernel_name = "spread_to_taps"
+
+
+class PickTapsCuda(_PoolKernel, pooling.PickTaps, extension="cuda"):
+    kernel_name = "pick_taps"
+
+
+class SumPoolCuda(_PoolKernel, pooling.SumPool, extension="cuda"):
+    kernel_name = "sum_pool"
+
+
+class SpreadToWindowsCuda(_PoolKernel, pooling.SpreadToWindows, extension="cuda"):
+    kernel_name = "spread_to_windows"

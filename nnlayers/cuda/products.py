@@ -1,0 +1,86 @@
+"""Matrix products on the GPU: cuBLASLt, or an own kernel where the product is small."""
+
+from __future__ import annotations
+
+from nnlayers.cuda import device, epilogue, tiles
+from nnlayers.cuda.kernel import Kernel, index_constants, read_source
+from nnlayers.functions.products import MatMul
+from nnlayers.graph.function import Arrays, Specs
+from nnlayers.graph.spec import Spec, is_float
+from nnlayers.kernels.expression import argument
+from nnlayers.kernels.loop import Epilogue
+
+#: Up to here a launch's overhead outweighs what tensor cores gain.
+SMALL_FLOPS = 1 << 24
+_SHORT_SUM = 1024
+
+
+class MatMulCuda(MatMul, extension="cuda"):
+    _epilogue: Epilogue | None = None
+
+    def absorb(self, offered: Epilogue) -> bool:
+        """cuBLASLt can add a row of biases, or store a 16-bit product as float32."""
+        if offered.result is argument(0):
+            fits = is_float(offered.dtype) and offered.dtype == self.context.wide_dtype
+        else:
+            fits = offered.result is argument(0) + argument(1) and self._is_bias(offered)
+        self._epilogue = offered if fits else None
+        return fits
+
+    def _is_bias(self, offered: Epilogue) -> bool:
+        (bias,) = offered.operands
+        same_type = bias.dtype == offered.dtype == self.context.dtype
+        return same_type and bias.strides == (0, 1) and bias.alignment >= 16
+
+    def setup(self, inputs: Specs) -> Specs:
+        from nnlayers.cuda.libraries.cublas import Product
+
+        (y,) = super().setup(inputs)
+        stored = Spec(y.shape, self._epilogue.dtype) if self._epilogue else y
+        has_bias = bool(self._epilogue and self._epilogue.operands)
+        self._product = Product(self.context, *inputs, stored, has_bias)
+        return y, Spec((self._product.workspace_bytes,), "uint8")
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        self._product(inputs, *outputs)
+
+
+class SmallMatMulCuda(MatMul, extension="cuda"):
+    _epilogue: Epilogue | None = None
+
+    def accepts(self, inputs: Specs) -> bool:
+        a, b = inputs
+        small = 2 * a.size * b.shape[-1] <= SMALL_FLOPS and a.shape[-1] <= _SHORT_SUM
+        return small or not device.gpu_of(self.context).has_libraries
+
+    def absorb(self, offered: Epilogue) -> bool:
+        self._epilogue = offered if epilogue.can_render(offered) else None
+        return self._epilogue is not None
+
+    def setup(self, inputs: Specs) -> Specs:
+        (a, b), (y,) = inputs, super().setup(inputs)
+        self._finish = self._epilogue or epilogue.plain_store(y.dtype)
+        batches, m, n = (1, *y.shape)[-3:]
+        processors = device.gpu_of(self.context).processors
+        tiling = tiles.tiling(m, n, a.shape[-1], batches, self.context.wide_dtype, processors)
+        coordinates = ("batch", "m", "n")[-y.ndim :]
+        finish = epilogue.epilogue_source(
+            self._finish, coordinates, "Index batch, Index m, Index n"
+        )
+        self.kernel = Kernel(
+            self.context,
+            read_source("tiled_product.cuh") + finish + read_source("matmul.cu"),
+            "matmul",
+            tiling.blocks,
+            tiles.THREADS,
+            T=a.dtype,
+            A=(0, *a.strides)[-3:],
+            B=(0, *b.strides)[-3:],
+            **index_constants(a, b, y),
+            **tiling.constants(),
+        )
+        return (y,)
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        operands = epilogue.epilogue_operands(self._finish, inputs[2:], self.context)
+        self.kernel(*inputs[:2], *outputs, operands)

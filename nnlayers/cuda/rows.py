@@ -1,0 +1,77 @@
+"""Taking and adding rows on the GPU."""
+
+from __future__ import annotations
+
+from nnlayers.cuda import device
+from nnlayers.cuda.kernel import Kernel, launch_size, vector_width
+from nnlayers.functions.products import matmul, swap_last
+from nnlayers.functions.rows import AddRows, TakeRows
+from nnlayers.graph.elementwise import cast, positions
+from nnlayers.graph.formula import elementwise
+from nnlayers.graph.function import Arrays, Specs, Variables
+from nnlayers.graph.views import reshape
+from nnlayers.kernels.expression import Expr, Int
+
+_ROW_OWNERS = 256
+_FEW_ROWS = 1024
+
+
+class TakeRowsCuda(TakeRows, extension="cuda"):
+    def setup(self, inputs: Specs) -> Specs:
+        (y,) = super().setup(inputs)
+        lanes = vector_width(y.shape[1], y.dtype)
+        size = launch_size(y.size // lanes)
+        constants = {
+            "T": y.dtype,
+            "LANES": lanes,
+            "COUNT": y.shape[0],
+            "WIDTH": y.shape[1],
+            "OWNERS": _ROW_OWNERS,
+        }
+        self.kernel = Kernel.from_file(self.context, "rows.cu", "take_rows", *size, **constants)
+        return (y,)
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        self.kernel(*inputs, *outputs)
+
+
+class AddRowsCuda(AddRows, extension="cuda"):
+    def setup(self, inputs: Specs) -> Specs:
+        values, _ = inputs
+        count, width = values.shape
+        in_order = self.context.deterministic
+        self.kernel = Kernel.from_file(
+            self.context,
+            "rows.cu",
+            "add_rows_in_order" if in_order else "add_rows",
+            *launch_size(_ROW_OWNERS * width if in_order else values.size),
+            T=values.dtype,
+            LANES=1,
+            COUNT=count,
+            WIDTH=width,
+            OWNERS=_ROW_OWNERS,
+        )
+        return super().setup(inputs)
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        device.gpu_of(self.context).fill(outputs[0], 0)
+        self.kernel(*inputs, *outputs)
+
+
+@elementwise
+def _one_hot(index: Int, row: Int) -> Expr:
+    return index == row
+
+
+class AddRowsByProduct(AddRows, extension="cuda"):
+    """Where many wide values meet in few rows, a 16-bit product beats atomics that collide."""
+
+    def accepts(self, inputs: Specs) -> bool:
+        count, width = inputs[0].shape
+        crowded = self.rows <= min(_FEW_ROWS, width, count // 16)
+        return crowded and self.context.type_config == "bfloat16"
+
+    def expand(self, inputs: Variables) -> Variables:
+        values, index = inputs
+        hits = _one_hot(reshape(index, (index.size, 1)), positions((1, self.rows), 1))
+        return (cast(matmul(swap_last(hits), values), self.context.wide_dtype),)

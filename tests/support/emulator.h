@@ -1,0 +1,141 @@
+// Just enough of CUDA to run a kernel's source on one CPU thread. It replaces intrinsics.cuh.
+// A block's threads are coroutines that give way at each barrier and shuffle.
+#include <math.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include <utility>
+
+#define __device__
+#define __global__
+#define __host__
+#define __constant__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __align__(n) __attribute__((aligned(n)))
+#define __shared__ static
+
+struct dim3 { unsigned x, y, z; };
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+static dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+template <typename To, typename From> To bit_cast(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
+inline float __uint_as_float(unsigned x) { return bit_cast<float>(x); }
+inline float __int_as_float(int x) { return bit_cast<float>(x); }
+inline unsigned __float_as_uint(float x) { return bit_cast<unsigned>(x); }
+inline int __float_as_int(float x) { return bit_cast<int>(x); }
+inline long long __double_as_longlong(double x) { return bit_cast<long long>(x); }
+inline float float16_to_float(unsigned short bits) { return bit_cast<_Float16>(bits); }
+inline unsigned short float_to_float16(float x) { return bit_cast<unsigned short>(_Float16(x)); }
+inline unsigned to_bfloat16(float x) {
+  const unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+}
+inline unsigned floats_to_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
+inline float coarse_tanh(float x) { return tanhf(x); }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+template <typename T> T min(T a, T b) { return a < b ? a : b; }
+template <typename T> T max(T a, T b) { return a > b ? a : b; }
+template <typename T> T __ldg(const T* at) { return *at; }
+template <typename T> T atomicAdd(T* at, T x) { const T old = *at; *at += x; return old; }
+inline unsigned atomicInc(unsigned* at, unsigned top) { const unsigned old = *at; *at = old >= top ? 0 : old + 1; return old; }
+inline void __threadfence() {}
+
+namespace emulator {
+
+constexpr int MOST_THREADS = 1024, STACK_BYTES = 1 << 16;
+struct Barrier { int members, arrived, round; };
+static Barrier block_barrier, warp_barriers[MOST_THREADS / 32];
+static ucontext_t scheduler, threads[MOST_THREADS];
+static char stacks[MOST_THREADS][STACK_BYTES];
+static bool finished[MOST_THREADS];
+static unsigned long long mailboxes[MOST_THREADS];
+static int current, vote;
+static void (*body)();
+static void** arguments;
+
+inline void release_if_full(Barrier& barrier) {
+  if (barrier.arrived == barrier.members) barrier.arrived = 0, ++barrier.round;
+}
+
+inline void wait(Barrier& barrier) {
+  const int round = barrier.round;
+  ++barrier.arrived;
+  release_if_full(barrier);
+  while (barrier.round == round) swapcontext(&threads[current], &scheduler);
+}
+
+inline void enter(int thread) {
+  current = thread;
+  threadIdx = {thread % blockDim.x, thread / blockDim.x % blockDim.y, thread / blockDim.x / blockDim.y};
+}
+
+inline void thread_main() {
+  body();
+  finished[current] = true;
+  --block_barrier.members, --warp_barriers[current / 32].members;
+  release_if_full(block_barrier), release_if_full(warp_barriers[current / 32]);
+}
+
+inline void run_block(int count, bool cooperates) {
+  if (!cooperates) {
+    for (int thread = 0; thread < count; ++thread) enter(thread), body();
+    return;
+  }
+  block_barrier = {count, 0, 0};
+  for (int thread = 0; thread < count; ++thread) {
+    warp_barriers[thread / 32] = {thread % 32 + 1, 0, 0};
+    finished[thread] = false;
+    getcontext(&threads[thread]);
+    threads[thread].uc_stack.ss_sp = stacks[thread];
+    threads[thread].uc_stack.ss_size = STACK_BYTES;
+    threads[thread].uc_link = &scheduler;
+    makecontext(&threads[thread], thread_main, 0);
+  }
+  while (block_barrier.members)
+    for (int thread = 0; thread < count; ++thread)
+      if (!finished[thread]) enter(thread), swapcontext(&scheduler, &threads[thread]);
+}
+
+template <typename... Parameters, size_t... I>
+void call(void (*kernel)(Parameters...), std::index_sequence<I...>) {
+  kernel(*static_cast<Parameters*>(arguments[I])...);
+}
+template <typename... Parameters>
+void call(void (*kernel)(Parameters...)) { call(kernel, std::index_sequence_for<Parameters...>()); }
+
+template <typename T>
+T exchange(T value, int lane) {
+  memcpy(&mailboxes[current], &value, sizeof value);
+  wait(warp_barriers[current / 32]);
+  if (lane >= 0 && lane < 32) memcpy(&value, &mailboxes[current / 32 * 32 + lane], sizeof value);
+  wait(warp_barriers[current / 32]);
+  return value;
+}
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::wait(emulator::block_barrier); }
+inline void __syncwarp() { emulator::wait(emulator::warp_barriers[emulator::current / 32]); }
+inline int __syncthreads_or(int flag) {
+  emulator::vote = 0, __syncthreads();
+  emulator::vote |= flag, __syncthreads();
+  const int result = emulator::vote;
+  return __syncthreads(), result;
+}
+template <typename T> T __shfl_sync(unsigned, T x, int lane) { return emulator::exchange(x, lane); }
+template <typename T> T __shfl_xor_sync(unsigned, T x, int gap) { return emulator::exchange(x, emulator::current % 32 ^ gap); }
+template <typename T> T __shfl_up_sync(unsigned, T x, int gap) { return emulator::exchange(x, emulator::current % 32 - gap); }
+template <typename T> T __shfl_down_sync(unsigned, T x, int gap) { return emulator::exchange(x, emulator::current % 32 + gap); }
+
+#define EMULATE(kernel)                                                                   \
+  extern "C" void launch(dim3* grid, dim3* block, void** arguments, int cooperates) {     \
+    gridDim = *grid, blockDim = *block, emulator::arguments = arguments;                  \
+    emulator::body = [] { emulator::call(kernel); };                                      \
+    for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)                            \
+      for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)                          \
+        for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)                        \
+          emulator::run_block(blockDim.x * blockDim.y * blockDim.z, cooperates);          \
+  }

@@ -1,0 +1,139 @@
+"""Stand-ins for a GPU: one that runs kernels' source on the CPU, and one that only collects it."""
+
+import contextlib
+import ctypes
+import functools
+import heapq
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from nnlayers.cuda import device
+from nnlayers.cuda.kernel import read_source
+from nnlayers.graph.memory import Memory
+from nnlayers.kernels import cache, faults
+from nnlayers.plan import pipeline
+
+HEADER = Path(__file__).with_name("emulator.h").read_text()
+# A misaligned vector access traps, as it does on a GPU.
+FLAGS = "-std=c++17 -shared -fPIC -w -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+
+
+@functools.cache
+def build(source, name):
+    text = HEADER + source.replace(read_source("intrinsics.cuh"), "") + f"\nEMULATE({name})\n"
+
+    def compile_library():
+        with tempfile.TemporaryDirectory() as folder:
+            library = Path(folder, "kernel.so")
+            command = ["g++", *FLAGS.split(), "-xc++", "-", "-o", library]
+            result = subprocess.run(command, input=text, text=True, capture_output=True)
+            assert result.returncode == 0, result.stderr[:3000]
+            return library.read_bytes()
+
+    cache.cached(compile_library, text, FLAGS)
+    return ctypes.CDLL(str(cache.entry_path(text, FLAGS)))
+
+
+class EmulatedGpu(Memory):
+    name = "emulated GPU"
+    has_libraries = False
+    stream = 0
+    current = contextlib.nullcontext
+
+    def __init__(self, processors):
+        self.processors = processors
+        self._fault = np.zeros(faults.RECORD_LENGTH, np.int64)
+        self.fault_address = self.address(self._fault)
+
+    def address(self, array):
+        return array.__array_interface__["data"][0]
+
+    def allocate(self, size, dtype):
+        array = super().allocate(size, dtype)
+        array.view(np.uint8)[...] = 0xFF  # NaN in every floating type, so that misses show.
+        return array
+
+    def copy(self, target, source, nbytes):
+        ctypes.memmove(target, source, nbytes)
+
+    def download(self, target, source):
+        super().download(target, source)
+        self.synchronize()
+
+    def synchronize(self):
+        faults.raise_recorded(self._fault)
+
+    def release_unused(self):
+        pass
+
+    def load(self, source, name):
+        own = source.replace(read_source("prelude.cuh"), "")
+        cooperates = bool(re.search("sync|reduce_threads|last_to_arrive", own))
+
+        def launch(grid, block, arguments):
+            values = [np.array(self._by_value(argument)) for argument in arguments]
+            pointers = (ctypes.c_void_p * len(values))(*map(self.address, values))
+            sizes = [(ctypes.c_uint * 3)(*size) for size in (grid, block)]
+            build(source, name).launch(*sizes, pointers, cooperates)
+
+        return launch
+
+    def _by_value(self, argument):
+        is_array = isinstance(argument, np.ndarray) and argument.dtype.names is None
+        return np.uint64(self.address(argument)) if is_array else argument
+
+    def capture(self, tasks):
+        """Runs the latest task that is ready, so that a missing dependency shows."""
+        waiting = [len(task.after) for task in tasks]
+        followers = [[] for _ in tasks]
+        for position, task in enumerate(tasks):
+            for earlier in task.after:
+                followers[earlier].append(position)
+        ready, order = [-i for i in reversed(range(len(tasks))) if not waiting[i]], []
+        while ready:
+            order.append(-heapq.heappop(ready))
+            for position in followers[order[-1]]:
+                waiting[position] -= 1
+                if not waiting[position]:
+                    heapq.heappush(ready, -position)
+
+        def replay():
+            for position in order:
+                tasks[position].run()
+
+        return replay
+
+
+class CollectingGpu(EmulatedGpu):
+    """Launches nothing."""
+
+    def __init__(self):
+        super().__init__(processors=132)
+        self.sources = set()
+
+    def load(self, source, name):
+        self.sources.add(source)
+        return lambda grid, block, arguments: None
+
+
+@contextlib.contextmanager
+def standing_in(gpu):
+    with (
+        mock.patch.object(device, "open_gpu", lambda device_id: gpu),
+        mock.patch.object(pipeline, "_plans", pipeline.Recent(64)),
+    ):
+        yield gpu
+
+
+def emulated_gpu(processors=1):
+    """Few processors make small arrays take the paths that large ones take on a real GPU."""
+    if shutil.which("g++") is None:
+        pytest.skip("the emulator needs g++")
+    return standing_in(EmulatedGpu(processors))
