@@ -5,9 +5,11 @@ import nnlayers.io.solver_states
 import nnlayers.plan.executor  # noqa: F401
 from nnlayers import (
     communicators,
+    data,
     ext_utils,
     functions,
     initializer,
+    monitor,
     parameter,
     parametric_functions,
     random,
@@ -43,6 +45,7 @@ from nnlayers.graph.hooks import (
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable, forward_all
+from nnlayers.io.checkpoint import load_checkpoint, save_checkpoint
 from nnlayers.io.files import FileFormatError
 from nnlayers.io.parameters import load_parameters, save_parameters
 from nnlayers.parameter import (
@@ -73,6 +76,7 @@ __all__ = [
     "communicators",
     "compile",
     "context_scope",
+    "data",
     "debug_nans",
     "elementwise",
     "ext_utils",
@@ -84,13 +88,16 @@ __all__ = [
     "get_parameters",
     "grad",
     "initializer",
+    "load_checkpoint",
     "load_parameters",
+    "monitor",
     "no_grad",
     "parameter",
     "parameter_scope",
     "parametric_functions",
     "random",
     "recompute",
+    "save_checkpoint",
     "save_parameters",
     "seed",
     "set_auto_forward",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
+import weakref
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from nnlayers.graph.composite import overwrite
 from nnlayers.graph.context import widened
 from nnlayers.graph.elementwise import Arange
 from nnlayers.graph.formula import elementwise
+from nnlayers.graph.node import next_serial
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import reshape, window
@@ -26,6 +28,8 @@ def fresh_state(seed: int) -> np.ndarray:
 
 #: The generator of every random function that is given no seed.
 GLOBAL_STATE = Variable.from_numpy_array(fresh_state(secrets.randbits(63)))
+#: The living generators of the nodes that have a seed of their own, oldest first.
+SEEDED_STATES: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
 
 
 class Seed(int):
@@ -35,6 +39,7 @@ class Seed(int):
 
     def __init__(self, value: int) -> None:
         self.state = Variable.from_numpy_array(fresh_state(value))
+        SEEDED_STATES[next_serial()] = self.state
 
     def _identity(self) -> tuple[Any, ...]:
         return (self.state,)

@@ -1,0 +1,150 @@
+"""nnabla's CSV data sets: a header of variables, and a row of numbers or file names per sample."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from nnlayers.data.caches import normalized, read_npy
+from nnlayers.data.sources import IndexedDataSource, Rng, Sample
+from nnlayers.data.table import Row, Table, is_number
+from nnlayers.io.files import FileFormatError, FilePath, reading
+
+__all__ = ["CsvDataSource"]
+
+_IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+_FILES = (".csv", ".npy", *_IMAGES)
+_HEADING = re.compile(r"(?P<name>[^:]+?)(__(?P<index>\d+))?\s*(:.*)?", re.S)
+
+
+class CsvDataSource(IndexedDataSource):
+    """A CSV file whose header names the variables.
+
+    A heading is `name`, `name:label`, `name__3` for one element of a vector, or `#comment`. A
+    cell is a number, or the path from this file to an image, a .npy file or a CSV of numbers.
+
+    Args:
+        normalize: scale images to [0, 1].
+        decimal: "." or ",", for a file whose numbers leave it open.
+    """
+
+    def __init__(
+        self,
+        filename: FilePath,
+        shuffle: bool = False,
+        rng: Rng = None,
+        normalize: bool = False,
+        *,
+        decimal: str | None = None,
+    ) -> None:
+        self._normalize, self._decimal = normalize, decimal
+        table = Table(Path(filename), decimal)
+        header, *rows = _from_header(table)
+        columns = _columns(table, header)
+        self._samples = [_sample(table, row, header, columns) for row in rows]
+        super().__init__(len(rows), tuple(columns), shuffle, rng)
+
+    def _load(self, number: int) -> Sample:
+        sample = self._samples[number]
+        return tuple(self._read(value) if isinstance(value, Path) else value for value in sample)
+
+    def _read(self, path: Path) -> np.ndarray:
+        if path.suffix.lower() == ".csv":
+            return _read_matrix(Table(path, self._decimal))
+        if path.suffix.lower() == ".npy":
+            with reading(path, "NumPy", ValueError, EOFError) as file:
+                return read_npy(file)
+        image = _read_image(path)
+        return normalized(image) if self._normalize else image
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or cell.lower().endswith(_FILES)
+
+
+def _from_header(table: Table) -> list[Row]:
+    """The header, and the samples below it. Titles above it are left out."""
+    rows = table.rows
+    widest = max(len(row.cells) for row in rows)
+
+    def is_sample(row: Row) -> bool:
+        # A title may hold a number too, but it is narrower than the table.
+        return (any if len(row.cells) == widest else all)(map(_is_value, row.cells))
+
+    position = next((i for i, row in enumerate(rows) if is_sample(row)), None)
+    if position is None:
+        raise FileFormatError(f"{table.path} has no row of numbers or file names")
+    if position == 0:
+        raise table.error(rows[0], "a header that names the variables must come before the values")
+    above = rows[:position]
+    width = max(len(row.cells) for row in above)
+    if width == 1:  # A title then looks like a heading, and so does a sample that is no number.
+        if len(above) > 1 and re.fullmatch(r"\S+", above[-2].cells[0]):
+            raise table.error(above[-1], "this may be the header or a sample: remove the title")
+        return rows[position - 1 :]
+    return rows[next(i for i, row in enumerate(above) if len(row.cells) == width) :]
+
+
+def _columns(table: Table, header: Row) -> dict[str, list[int]]:
+    """The columns of each variable, in the order of its elements."""
+    found: dict[str, dict[int | None, int]] = {}
+    for column, heading in enumerate(header.cells):
+        if heading.startswith("#"):
+            continue
+        match = _HEADING.fullmatch(heading)
+        if match is None:
+            raise table.error(header, f"column {column + 1} has no name: give it one, or a #")
+        name, index = match["name"], None if match["index"] is None else int(match["index"])
+        elements = found.setdefault(name, {})
+        if index in elements or (elements and None in (index, *elements)):
+            raise table.error(header, f"the variable {name!r} appears twice")
+        elements[index] = column
+    if not found:
+        raise table.error(header, "every column is a comment")
+    for name, elements in found.items():
+        if None not in elements and set(elements) != set(range(len(elements))):
+            raise table.error(header, f"the elements of {name!r} must count from {name}__0 up")
+    return {name: [e[i] for i in sorted(e, key=lambda i: i or 0)] for name, e in found.items()}
+
+
+def _sample(
+    table: Table, row: Row, header: Row, columns: dict[str, list[int]]
+) -> list[np.ndarray | Path]:
+    if len(row.cells) > len(header.cells):
+        raise table.error(row, f"{len(row.cells)} cells, but {len(header.cells)} headings")
+    values: list[np.ndarray | Path] = []
+    for positions in columns.values():
+        cells = [row.cells[i] if i < len(row.cells) else "" for i in positions]
+        if "" in cells:
+            raise table.error(row, f"{header.cells[positions[cells.index('')]]!r} has no value")
+        if len(cells) == 1 and cells[0].lower().endswith(_FILES):
+            values.append(table.path.parent / cells[0].replace("\\", "/"))
+        else:
+            values.append(_compact([table.number(row, cell) for cell in cells]))
+    return values
+
+
+def _compact(numbers: list[float] | list[list[float]]) -> np.ndarray:
+    """As float32, unless that would change a large integer, which may be an index."""
+    array = np.array(numbers)
+    return array if (np.abs(array) > 2**24).any() else array.astype(np.float32)
+
+
+def _read_matrix(table: Table) -> np.ndarray:
+    width = len(table.rows[0].cells)
+    for row in table.rows:
+        if len(row.cells) != width:
+            raise table.error(row, f"{len(row.cells)} cells, but {width} in the first row")
+    return _compact([[table.number(row, cell) for cell in row.cells] for row in table.rows])
+
+
+def _read_image(path: Path) -> np.ndarray:
+    """As (C, H, W)."""
+    try:
+        from imageio.v3 import imread
+    except ImportError as error:
+        raise ImportError("images need imageio: pip install 'nnlayers[image]'") from error
+    with reading(path, "picture", OSError, ValueError, SyntaxError) as file:
+        return np.atleast_3d(imread(file.read(), plugin="pillow", index=0)).transpose(2, 0, 1)
