@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from nnlayers.functions.rows import take
 from nnlayers.graph.context import CONTEXT, widened
-from nnlayers.graph.spec import INDEX_DTYPE, is_float
+from nnlayers.graph.spec import is_float
 from nnlayers.graph.variable import Variable
 
 __all__ = ["ArrayIterator"]
@@ -117,7 +117,7 @@ class ArrayIterator:
 
     def _order(self, epoch: int) -> np.ndarray:
         if self._ordered is None or self._ordered[0] != epoch:
-            order = np.arange(self.size, dtype=INDEX_DTYPE)
+            order = np.arange(self.size, dtype=np.int64)
             if self._shuffle:
                 # RandomState's stream is frozen, so a checkpoint outlives NumPy's releases.
                 np.random.RandomState([self._seed, epoch]).shuffle(order)

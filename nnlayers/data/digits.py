@@ -14,9 +14,9 @@ from nnlayers.data.download import fetch
 from nnlayers.data.idx import read_idx
 from nnlayers.io.files import FileFormatError, FilePath
 
-__all__ = ["mnist"]
+__all__ = ["MNIST_MIRROR", "mnist"]
 
-MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist/"
+MNIST_MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 _SAMPLE = Path(__file__).with_name("mnist_sample")
 _MAX_DOWNLOAD = 64 << 20
 #: SHA-256 of each file's values, since mirrors pack the same files differently.
@@ -39,7 +39,7 @@ class Splits(NamedTuple):
 
 
 def mnist(
-    directory: FilePath | None = None, *, download: bool = False, mirror: str = MIRROR
+    directory: FilePath | None = None, *, download: bool = False, mirror: str = MNIST_MIRROR
 ) -> Splits:
     """`(train, test)`, each `(images, labels)`: uint8 arrays of shape (N, 1, 28, 28) and (N, 1).
 
