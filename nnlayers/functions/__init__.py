@@ -11,9 +11,11 @@ from nnlayers.functions.deconvolutions import *
 from nnlayers.functions.gathering import *
 from nnlayers.functions.indexing import *
 from nnlayers.functions.logic import *
+from nnlayers.functions.losses import *
 from nnlayers.functions.masks import *
 from nnlayers.functions.matrices import *
 from nnlayers.functions.normalization import *
+from nnlayers.functions.norms import *
 from nnlayers.functions.pooling import *
 from nnlayers.functions.probabilities import *
 from nnlayers.functions.products import *
@@ -21,8 +23,11 @@ from nnlayers.functions.random import *
 from nnlayers.functions.reduction import *
 from nnlayers.functions.rounding import *
 from nnlayers.functions.rows import *
+from nnlayers.functions.scans import *
 from nnlayers.functions.shaping import *
 from nnlayers.functions.slicing import *
 from nnlayers.functions.sorting import *
 from nnlayers.functions.synchronized import *
 from nnlayers.functions.trigonometry import *
+from nnlayers.functions.validation import *
+from nnlayers.functions.weights import *

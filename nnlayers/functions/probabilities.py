@@ -95,7 +95,7 @@ def _weighted_logit(x: Expr, target: Expr, peak: Expr) -> Expr:
 
 @elementwise
 def _cross_entropy(picked: Expr, total: Expr, label: Int, *, classes: int) -> Expr:
-    label = s.checked(s.maximum(label, -1), -1, classes, "softmax_cross_entropy: label")
+    label = checked_label(label, classes=classes, what="softmax_cross_entropy: label")
     return s.where(label < 0, 0, s.log(total) - picked)
 
 
@@ -144,6 +144,22 @@ def as_labels(x: Variable, target: Variable, axis: int) -> Variable:
     if target.shape not in (shape, shape[:axis] + shape[axis + 1 :]):
         raise ValueError(f"target has shape {target.shape}, expected {shape} for x {x.shape}")
     return views.reshape(target, shape)
+
+
+@elementwise
+def checked_label(label: Int, *, classes: int, what: str) -> Int:
+    """`label`, which must be below `classes`. Any negative one becomes -1."""
+    return s.checked(s.maximum(label, -1), -1, classes, what)
+
+
+@elementwise
+def _if_labelled(x: Expr, label: Int, position: Int) -> Expr:
+    return s.where(position == label, x, 0)
+
+
+def at_labels(x: Variable, label: Variable, axis: int) -> Variable:
+    """`x` at `label` on `axis`, which stays with size 1, or 0 where the label is negative."""
+    return reduce("sum", _if_labelled(x, label, positions(x.shape, axis)), (axis,))
 
 
 @operation("Softmax")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nnlayers.functions.scans import scan
 from nnlayers.graph import views
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import widened
@@ -15,13 +16,13 @@ from nnlayers.graph.elementwise import positions
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import INDEX_DTYPE, Arrays, Function, Gradients, Specs, Variables
 from nnlayers.graph.operation import operation
-from nnlayers.graph.reduce import reduce
+from nnlayers.graph.reduce import reduce as reduce_axes
 from nnlayers.graph.spec import Spec, as_axes
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
 from nnlayers.kernels.expression import Expr, Int
 
-__all__ = ["max", "mean", "min", "sum"]
+__all__ = ["max", "mean", "min", "prod", "reduce", "reduce_mean", "reduce_sum", "sum"]
 
 Axes = int | Sequence[int] | None
 
@@ -42,7 +43,7 @@ def as_rows(x: Variable, axes: tuple[int, ...]) -> Variable:
 def sum(x: Variable, axis: Axes = None, keepdims: bool = False) -> Variable:
     """The sum over `axis`, by default all. `keepdims` leaves those axes, with size 1."""
     axes = as_axes(axis, x.ndim)
-    return without_axes(reduce("sum", x, axes), axes, keepdims)
+    return without_axes(reduce_axes("sum", x, axes), axes, keepdims)
 
 
 @operation("Mean")
@@ -51,6 +52,51 @@ def mean(x: Variable, axis: Axes = None, keepdims: bool = False) -> Variable:
     count = math.prod(x.shape[i] for i in as_axes(axis, x.ndim))
     with widened():
         return sum(x, axis, keepdims) * (1 / count if count else math.nan)
+
+
+@operation("ReduceSum")
+def reduce_sum(x: Variable) -> Variable:
+    """The sum of all elements, of shape ()."""
+    return sum(x)
+
+
+@operation("ReduceMean")
+def reduce_mean(x: Variable) -> Variable:
+    """The mean of all elements, of shape ()."""
+    return mean(x)
+
+
+def reduce(x: Variable, op: str = "sum") -> Variable:
+    """The "sum" or the "mean" of all elements, of shape ()."""
+    if op not in ("sum", "mean"):
+        raise ValueError(f"reduce: op must be 'sum' or 'mean', got {op!r}")
+    return reduce_sum(x) if op == "sum" else reduce_mean(x)
+
+
+class RowProduct(Composite):
+    """The product of the last axis, which is kept. Its gradient never divides, so zeros work."""
+
+    def expand(self, inputs: Variables) -> Variables:
+        return (reduce_axes("prod", inputs[0], (inputs[0].ndim - 1,)),)
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        (dy,), (x,) = grads, inputs
+        before = scan("prod", x, -1, exclusive=True)
+        after = scan("prod", x, -1, exclusive=True, reverse=True)
+        with widened():
+            others = before * after
+        return (dy * others,)
+
+
+@operation("Prod")
+def prod(x: Variable, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """The product over `axis`, by default all. `keepdims` leaves those axes, with size 1."""
+    axes = as_axes(axis, x.ndim)
+    return views.reshape(RowProduct()(as_rows(x, axes)), _reduced_shape(x, axes, keepdims))
+
+
+def _reduced_shape(x: Variable, axes: tuple[int, ...], keepdims: bool) -> list[int]:
+    return [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
 
 
 class ArgExtreme(Function):
@@ -82,11 +128,18 @@ class Extreme(Composite):
         self.op = op
 
     def expand(self, inputs: Variables) -> Variables:
-        return (reduce(self.op, inputs[0], (inputs[0].ndim - 1,)),)
+        return (reduce_axes(self.op, inputs[0], (inputs[0].ndim - 1,)),)
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         (x,) = inputs
         return (_at_index(grads[0], ArgExtreme(self.op)(x), positions(x.shape, -1)),)
+
+
+class ExtremeIndex(Extreme):
+    """The index in place of the value, with the value's gradient."""
+
+    def expand(self, inputs: Variables) -> Variables:
+        return (ArgExtreme(self.op)(inputs[0]),)
 
 
 def _extreme(
@@ -96,9 +149,11 @@ def _extreme(
     rows = as_rows(x, axes)
     if rows.shape[-1] == 0:
         raise ValueError(f"axis {axis} of shape {x.shape} is empty")
-    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
+    shape = _reduced_shape(x, axes, keepdims)
+    if only_index:
+        return views.reshape(ExtremeIndex(op)(rows), shape)
     value, index = (views.reshape(f(rows), shape) for f in (Extreme(op), ArgExtreme(op)))
-    return index if only_index else (value, index) if with_index else value
+    return (value, index) if with_index else value
 
 
 @operation("Max")
@@ -109,7 +164,11 @@ def max(
     with_index: bool = False,
     only_index: bool = False,
 ) -> Any:
-    """The maximum over `axis`, by default all, and optionally its flat index within those axes."""
+    """The maximum over `axis`, by default all. NaN wins, and the first of a tie has the gradient.
+
+    `keepdims` leaves those axes, with size 1. `with_index` also returns the int64 flat index within
+    them. `only_index` returns that alone, and passes its gradient straight to that element.
+    """
     return _extreme("max", x, axis, keepdims, with_index, only_index)
 
 
@@ -121,5 +180,9 @@ def min(
     with_index: bool = False,
     only_index: bool = False,
 ) -> Any:
-    """The minimum over `axis`, by default all, and optionally its flat index within those axes."""
+    """The minimum over `axis`, by default all. NaN wins, and the first of a tie has the gradient.
+
+    `keepdims` leaves those axes, with size 1. `with_index` also returns the int64 flat index within
+    them. `only_index` returns that alone, and passes its gradient straight to that element.
+    """
     return _extreme("min", x, axis, keepdims, with_index, only_index)

@@ -106,7 +106,7 @@ class Composite(Function):
             sources[position] = old
         function = self._copy(self._definition)
         visible = grads[: len(grads) - len(self._writes)]
-        return pull_back_through(_Replay(function), sources, visible, skip=self._writes)
+        return pull_back_through(_Replay(function), sources, visible)
 
 
 class _Traceable:
@@ -175,12 +175,11 @@ def pull_back_through(
     build: Callable[..., Sequence[Variable | None]],
     operands: Sequence[Variable],
     grads: Sequence[Variable | None],
-    skip: Sequence[int] = (),
 ) -> Gradients:
-    """The operands' gradients through `build(*operands)`, as one node. `skip` get none."""
+    """The operands' gradients through `build(*operands)`, as one node."""
     seeded = tuple(grad is not None for grad in grads)
     inputs = (*operands, *(grad for grad in grads if grad is not None))
-    candidates = tuple(i for i in range(len(operands)) if i not in skip)
+    candidates = tuple(range(len(operands)))
     if not candidates:
         return (None,) * len(operands)
     # A dry run finds the operands that have a gradient at all.
