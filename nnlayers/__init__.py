@@ -47,6 +47,7 @@ from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable, forward_all
 from nnlayers.io.checkpoint import load_checkpoint, save_checkpoint
 from nnlayers.io.files import FileFormatError
+from nnlayers.io.onnx import export_onnx
 from nnlayers.io.parameters import load_parameters, save_parameters
 from nnlayers.parameter import (
     clear_parameters,
@@ -79,6 +80,7 @@ __all__ = [
     "data",
     "debug_nans",
     "elementwise",
+    "export_onnx",
     "ext_utils",
     "forward_all",
     "functions",
