@@ -24,7 +24,7 @@ from nnlayers.kernels import faults
 Dim3 = tuple[int, int, int]
 Launcher = Callable[[Dim3, Dim3, tuple[Any, ...]], None]
 
-_INSTALL = (
+INSTALL_HINT = (
     'install the CUDA extra from the project\'s folder with `pip install ".[cuda13]"`, or '
     '".[cuda12]" for a driver older than 580'
 )
@@ -47,7 +47,7 @@ def open_gpu(device_id: str) -> Gpu:
     try:
         import cupy
     except ImportError as error:
-        raise GpuUnavailableError(f"the cuda extension needs CuPy: {_INSTALL}") from error
+        raise GpuUnavailableError(f"the cuda extension needs CuPy: {INSTALL_HINT}") from error
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except cupy.cuda.runtime.CUDARuntimeError as error:

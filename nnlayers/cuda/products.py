@@ -33,16 +33,16 @@ class MatMulCuda(MatMul, extension="cuda"):
         return same_type and bias.strides == (0, 1) and bias.alignment >= 16
 
     def setup(self, inputs: Specs) -> Specs:
-        from nnlayers.cuda.libraries.cublas import Product
+        from nnlayers.cuda.libraries.cublas import product
 
         (y,) = super().setup(inputs)
         stored = Spec(y.shape, self._epilogue.dtype) if self._epilogue else y
         has_bias = bool(self._epilogue and self._epilogue.operands)
-        self._product = Product(self.context, *inputs, stored, has_bias)
-        return y, Spec((self._product.workspace_bytes,), "uint8")
+        self._product = product(self.context, *inputs, stored, has_bias)
+        return y, Spec((max(self._product.workspace_bytes, 1),), "uint8")
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
-        self._product(inputs, *outputs)
+        self._product.run(list(map(device.gpu_of(self.context).address, inputs + outputs)))
 
 
 class SmallMatMulCuda(MatMul, extension="cuda"):

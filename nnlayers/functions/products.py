@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from nnlayers.graph import views
+from nnlayers.graph.elementwise import cast
 from nnlayers.graph.function import Arrays, Function, Gradients, Layouts, Specs, Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Order, Spec, as_axis
@@ -102,5 +103,5 @@ def affine(
     if bias is not None:
         if bias.size != width:
             raise ValueError(f"bias has shape {bias.shape}, expected {weight.shape[1:]}")
-        y = y + views.reshape(bias, (width,))
+        y = y + cast(views.reshape(bias, (width,)), y.dtype)
     return views.reshape(y, batch + weight.shape[1:])

@@ -1,0 +1,130 @@
+"""nnlayers: compiled, as the unchanged nnabla loop, or rebuilt at every step."""
+
+import numpy as np
+
+import nnlayers as nn
+import nnlayers.functions as F
+import nnlayers.solvers as S
+from benchmarks import models
+from benchmarks.sides.weights import initial
+from benchmarks.workloads import LEARNING_RATE
+from nnlayers.ext_utils import get_extension_context
+
+
+class Layers:
+    def __init__(self):
+        self.parameters, self.statistics, self.position = [], {}, 0
+
+    def parameter(self, shape, fan_in):
+        if self.position == len(self.parameters):
+            values = initial(self.position, shape, fan_in)
+            self.parameters.append(nn.Variable.from_numpy_array(values, need_grad=True))
+        self.position += 1
+        return self.parameters[self.position - 1]
+
+    relu, gelu = staticmethod(F.relu), staticmethod(F.gelu)
+
+    def conv(self, x, maps, kernel, stride=1, pad=0, groups=1, bias=False):
+        fan_in = x.shape[1] // groups * kernel**2
+        w = self.parameter((maps, x.shape[1] // groups, kernel, kernel), fan_in)
+        b = self.parameter((maps,), fan_in) if bias else None
+        return F.convolution(x, w, b, pad=(pad, pad), stride=(stride, stride), group=groups)
+
+    def linear(self, x, width):
+        w = self.parameter((x.shape[-1], width), x.shape[-1])
+        return F.affine(x, w, self.parameter((width,), x.shape[-1]), base_axis=x.ndim - 1)
+
+    def batch_norm(self, x):
+        shape = (1, x.shape[1], 1, 1)
+        gamma, beta = self.parameter(shape, None), self.parameter(shape, 100)
+        running = self.statistics.setdefault(
+            self.position, (nn.Variable(shape), nn.Variable(shape))
+        )
+        return F.batch_normalization(x, beta, gamma, *running)
+
+    def layer_norm(self, x):
+        gamma, beta = self.parameter(x.shape[-1:], None), self.parameter(x.shape[-1:], 100)
+        return F.layer_normalization(x, beta, gamma, batch_axis=(0, 1))
+
+    def max_pool(self, x, kernel, stride, pad):
+        return F.max_pooling(x, (kernel, kernel), (stride, stride), pad=(pad, pad))
+
+    def flatten(self, x):
+        return F.reshape(x, (x.shape[0], -1))
+
+    def average(self, x):
+        return self.flatten(F.global_average_pooling(x))
+
+    def table(self, rows, width):
+        return self.parameter((rows, width), 1)
+
+    def embed(self, tokens, rows, width):
+        return F.embed(tokens, self.table(rows, width))
+
+    def causal_attention(self, packed, heads):
+        batch, length, _ = packed.shape
+        parts = F.split(F.reshape(packed, (batch, length, 3, heads, -1)), axis=2)
+        q, k, v = (F.transpose(part, (0, 2, 1, 3)) for part in parts)
+        y = F.scaled_dot_product_attention(q, k, v, causal=True)
+        return F.reshape(F.transpose(y, (0, 2, 1, 3)), (batch, length, -1))
+
+    def last_state(self, x, layers):
+        batch, _, width = x.shape
+        first = self.parameter((1, 4, width, 2 * width), width)
+        rest = self.parameter((layers - 1, 1, 4, width, 2 * width), width)
+        bias = self.parameter((layers, 1, 4, width), width)
+        zeros = F.constant(0, (layers, 1, batch, width))
+        steps = F.transpose(x, (1, 0, 2))
+        _, states, _ = F.lstm(steps, zeros, zeros, first, rest, bias, num_layers=layers)
+        return states[-1, 0]
+
+
+class Side:
+    """`mode` is "compiled", "fed" (compiled, with the loop's feeding), "loop" or "eager"."""
+
+    def __init__(self, workload, batch, context, type_config, mode):
+        self.context = get_extension_context(context, type_config=type_config)
+        nn.set_default_context(self.context)
+        self.workload, self.mode, self.layers = workload, mode, Layers()
+        self.batch = workload.data(batch)
+        self.x, self.labels = map(nn.Variable.from_numpy_array, self.batch)
+        self.loss = self._network()
+        solver = {"adam": S.Adam, "adamw": S.AdamW, "momentum": S.Momentum}[workload.solver]
+        self.solver = solver(LEARNING_RATE)
+        self.solver.set_parameters({str(i): w for i, w in enumerate(self.layers.parameters)})
+        self.compiled = nn.compile(self.loss, solver=self.solver)
+
+    def _network(self):
+        self.layers.position = 0
+        model = getattr(models, self.workload.model)
+        logits = model(self.layers, self.x, self.workload.classes, **dict(self.workload.options))
+        return F.mean(F.softmax_cross_entropy(logits, self.labels))
+
+    def gradients(self):
+        nn.compile(self.loss, backward=True)()
+        return float(self.loss.d), [np.array(w.g) for w in self.layers.parameters]
+
+    def step(self):
+        if self.mode == "compiled":
+            self.compiled()
+            return
+        self.x.d, self.labels.d = self.batch
+        if self.mode == "fed":
+            self.compiled()
+        else:
+            self.solver.zero_grad()
+            if self.mode == "eager":
+                with nn.auto_forward():
+                    self.loss = self._network()
+            else:
+                self.loss.forward(clear_no_need_grad=True)
+            self.loss.backward(clear_buffer=True)
+            self.solver.update()
+        float(self.loss.d)
+
+    def wait(self):
+        self.context.memory.synchronize()
+
+    def profile(self):
+        self.compiled.profile()
+        return str(self.compiled.profile())

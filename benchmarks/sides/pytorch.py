@@ -1,0 +1,222 @@
+"""PyTorch at its best: channels-last, tuned cuDNN, TF32 or autocast, and a fused optimizer."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from benchmarks import models
+from benchmarks.sides.weights import initial
+from benchmarks.workloads import LEARNING_RATE
+
+
+class Builder:
+    """Runs the model once, making each layer's module, which `Replayer` then hands out in order."""
+
+    def __init__(self, device):
+        self.device, self.modules, self.readers = device, torch.nn.ModuleList(), []
+
+    def _fill(self, parameter, fan_in, ours=None, to_torch=lambda a: a, back=lambda a: a):
+        values = to_torch(initial(len(self.readers), ours or tuple(parameter.shape), fan_in))
+        parameter.data.copy_(torch.from_numpy(np.ascontiguousarray(values)))
+        self.readers.append(lambda: back(parameter.grad.float().cpu().numpy()))
+
+    def _add(self, module, *inputs):
+        self.modules.append(module.to(self.device, memory_format=torch.channels_last))
+        return module(*inputs)
+
+    def conv(self, x, maps, kernel, stride=1, pad=0, groups=1, bias=False):
+        module = torch.nn.Conv2d(x.shape[1], maps, kernel, stride, pad, groups=groups, bias=bias)
+        for parameter in module.parameters():
+            self._fill(parameter, x.shape[1] // groups * kernel**2)
+        return self._add(module, x)
+
+    def linear(self, x, width):
+        module = torch.nn.Linear(x.shape[-1], width)
+        self._fill(module.weight, x.shape[-1], (x.shape[-1], width), np.transpose, np.transpose)
+        self._fill(module.bias, x.shape[-1])
+        return self._add(module, x)
+
+    def _norm(self, module, x):
+        self._fill(module.weight, None)
+        self._fill(module.bias, 100)
+        return self._add(module, x)
+
+    def batch_norm(self, x):
+        return self._norm(torch.nn.BatchNorm2d(x.shape[1]), x)
+
+    def layer_norm(self, x):
+        return self._norm(torch.nn.LayerNorm(x.shape[-1]), x)
+
+    def table(self, rows, width):
+        module = Table(rows, width)
+        self._fill(module.weight, 1)
+        return self._add(module)
+
+    def embed(self, tokens, rows, width):
+        module = torch.nn.Embedding(rows, width)
+        self._fill(module.weight, 1)
+        return self._add(module, tokens)
+
+    def last_state(self, x, layers):
+        width, number = x.shape[-1], len(self.readers)
+        module = LastState(width, layers)
+        shapes = (
+            (1, 4, width, 2 * width),
+            (layers - 1, 1, 4, width, 2 * width),
+            (layers, 1, 4, width),
+        )
+        first, rest, bias = (initial(number + i, shape, width) for i, shape in enumerate(shapes))
+        weights = np.concatenate([first[None], rest]).reshape(layers, 4 * width, 2 * width)
+        for (w_x, w_h, b_x, b_h), w, b in zip(module.lstm.all_weights, weights, bias, strict=True):
+            for target, values in ((w_x, w[:, :width]), (w_h, w[:, width:]), (b_x, b.ravel())):
+                target.data.copy_(torch.from_numpy(values))
+            b_h.data.zero_()
+
+        def weight_grads():
+            pairs = (torch.cat([w[0].grad, w[1].grad], 1) for w in module.lstm.all_weights)
+            return torch.stack(list(pairs)).cpu().numpy()
+
+        self.readers += [
+            lambda: weight_grads()[0],
+            lambda: weight_grads()[1:],
+            lambda: torch.stack([w[2].grad for w in module.lstm.all_weights]).cpu().numpy(),
+        ]
+        return self._add(module, x)
+
+    def __getattr__(self, name):
+        return getattr(Replayer(()), name)
+
+
+class Table(torch.nn.Module):
+    def __init__(self, rows, width):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(rows, width))
+
+    def forward(self):
+        return self.weight
+
+
+class LastState(torch.nn.Module):
+    def __init__(self, width, layers):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(width, width, layers)
+
+    def forward(self, x):
+        return self.lstm(x.transpose(0, 1))[1][0][-1]
+
+
+class Replayer:
+    def __init__(self, modules):
+        self.modules, self.position = modules, 0
+
+    def _next(self):
+        self.position += 1
+        return self.modules[self.position - 1]
+
+    def conv(self, x, *sizes, **options):
+        return self._next()(x)
+
+    linear = batch_norm = layer_norm = embed = last_state = conv
+
+    def table(self, rows, width):
+        return self._next()()
+
+    def relu(self, x):
+        return F.relu(x)
+
+    def gelu(self, x):
+        return F.gelu(x, approximate="tanh")
+
+    def max_pool(self, x, kernel, stride, pad):
+        return F.max_pool2d(x, kernel, stride, pad)
+
+    def flatten(self, x):
+        return x.flatten(1)
+
+    def average(self, x):
+        return x.mean((2, 3))
+
+    def causal_attention(self, packed, heads):
+        batch, length, _ = packed.shape
+        q, k, v = (t.transpose(1, 2) for t in packed.view(batch, length, 3, heads, -1).unbind(2))
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return y.transpose(1, 2).reshape(batch, length, -1)
+
+
+class Side:
+    """`mode` is "eager", "loop" (eager, fed and read at each step) or "compiled".
+
+    On a GPU the compiled step is also captured whole in one CUDA graph.
+    """
+
+    def __init__(self, workload, batch, context, type_config, mode):
+        self.gpu, self.mode = context in ("cuda", "cudnn"), mode
+        device = "cuda" if self.gpu else "cpu"
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = (
+            type_config != "float"
+        )
+        self.batch = [torch.from_numpy(array) for array in workload.data(batch)]
+        self.x, self.labels = (array.to(device, copy=True) for array in self.batch)
+        if self.x.ndim == 4:
+            self.x = self.x.contiguous(memory_format=torch.channels_last)
+        model, options = getattr(models, workload.model), dict(workload.options)
+        self.builder = Builder(device)
+        with torch.no_grad():
+            model(self.builder, self.x[:2], workload.classes, **options)
+        modules = list(self.builder.modules)
+
+        def loss(x, labels):
+            with torch.autocast(device, torch.bfloat16, enabled=type_config == "bfloat16"):
+                logits = model(Replayer(modules), x, workload.classes, **options)
+                return F.cross_entropy(logits.flatten(0, -2), labels.flatten())
+
+        self.loss = torch.compile(loss, fullgraph=True) if mode == "compiled" else loss
+        parameters, self.graph = self.builder.modules.parameters(), None
+        self.captures = self.gpu and mode == "compiled"
+        if workload.solver == "momentum":
+            self.optimizer = torch.optim.SGD(parameters, LEARNING_RATE, momentum=0.9, fused=True)
+        else:
+            kind = torch.optim.AdamW if workload.solver == "adamw" else torch.optim.Adam
+            self.optimizer = kind(parameters, LEARNING_RATE, fused=True, capturable=self.captures)
+
+    def gradients(self):
+        loss = self.loss(self.x, self.labels)
+        loss.backward()
+        return loss.item(), [read() for read in self.builder.readers]
+
+    def _train(self):
+        self.optimizer.zero_grad()
+        loss = self.loss(self.x, self.labels)
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+    def _capture(self):
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                self._train()
+        torch.cuda.synchronize()
+        self.optimizer.zero_grad()
+        torch.cuda.empty_cache()
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self._train()
+
+    def step(self):
+        if self.captures:
+            if self.graph is None:
+                self._capture()
+            self.graph.replay()
+        elif self.mode == "loop":
+            self.x.copy_(self.batch[0])
+            self.labels.copy_(self.batch[1])
+            self._train().item()
+        else:
+            self._train()
+
+    def wait(self):
+        if self.gpu:
+            torch.cuda.synchronize()

@@ -1,0 +1,63 @@
+"""One side in a process of its own. It answers each JSON line on its input with one of its own."""
+
+import importlib
+import json
+import os
+import resource
+import sys
+import time
+
+import numpy as np
+
+from benchmarks.workloads import WORKLOADS
+
+
+class Worker:
+    def __init__(self, framework, name, batch, context, type_config, mode):
+        module = importlib.import_module(f"benchmarks.sides.{framework}")
+        self.gpu = context in ("cuda", "cudnn")
+        self._arguments = WORKLOADS[name], batch, context, type_config, mode
+        self._make = module.Side
+
+    def first_step(self):
+        """Seconds from a built model to the end of its first step."""
+        self.side = self._make(*self._arguments)
+        return self.time(1)
+
+    def gradients(self, path):
+        loss, grads = self._make(*self._arguments).gradients()
+        np.savez(path, *(grad.ravel() for grad in grads))
+        return loss
+
+    def time(self, steps):
+        self.side.wait()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.side.step()
+        self.side.wait()
+        return (time.perf_counter() - start) / steps
+
+    def memory(self):
+        """The process's own bytes: on its GPU now, or else resident at their peak."""
+        if not self.gpu:
+            unit = 1 if sys.platform == "darwin" else 1024
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        import pynvml
+
+        pynvml.nvmlInit()
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(
+            pynvml.nvmlDeviceGetHandleByIndex(0)
+        )
+        return sum(p.usedGpuMemory for p in processes if p.pid == os.getpid())
+
+    def profile(self):
+        return self.side.profile()
+
+
+if __name__ == "__main__":
+    answers, sys.stdout = os.fdopen(os.dup(1), "w"), sys.stderr
+    os.dup2(2, 1)
+    worker = Worker(*json.loads(sys.argv[1]))
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        print(json.dumps(getattr(worker, method)(*arguments)), file=answers, flush=True)

@@ -1,0 +1,1 @@
+"""The `cudnn` extension: `cuda`, with cuDNN for convolution and attention."""

@@ -1,0 +1,114 @@
+"""Attention through cuDNN's fused kernels, which never store the scores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nnlayers.cuda import device
+from nnlayers.cuda.cudnn.call import CudnnCall
+from nnlayers.cuda.kernel import VECTOR_BYTES
+from nnlayers.functions.attention import Attention
+from nnlayers.graph.composite import pull_back_through
+from nnlayers.graph.context import COMPUTE_TYPES
+from nnlayers.graph.function import Function, Gradients, Layouts, Role, Specs, Variables
+from nnlayers.graph.spec import Order, Spec, dense_strides
+
+_LARGEST_HEAD = 128
+# (B, T, H, D) in memory, so that joining the heads moves nothing.
+_HEADS_TOGETHER: Order = (0, 2, 1, 3)
+_16_BIT = [COMPUTE_TYPES["half"], COMPUTE_TYPES["bfloat16"]]
+
+
+class AttentionCudnn(Attention, extension="cudnn", dtypes=_16_BIT):
+    def accepts(self, inputs: Specs) -> bool:
+        q, k, v = inputs
+        heads = all(n % 8 == 0 and 0 < n <= _LARGEST_HEAD for n in (q.shape[3], v.shape[3]))
+        recent = int(device.gpu_of(self.context).architecture.removeprefix("sm_")) >= 80
+        return heads and recent and q.size > 0 and min(q.shape[2], k.shape[2]) >= 64
+
+    def expand(self, inputs: Variables) -> Variables:
+        return (_Flash(self.causal, self.scale)(*inputs)[0],)
+
+
+class _FlashPart(Function):
+    def __init__(self, causal: bool, scale: float) -> None:
+        self.causal, self.scale = causal, scale
+
+    def layouts(self, inputs: Specs) -> Layouts:
+        """Reads through any strides that keep vectors whole, as slices of a packed QKV do."""
+
+        def order(x: Spec) -> Order | None:
+            if x.shape[-1] == 1:
+                return (0, 1, 2, 3)
+            steps = [step * x.dtype.itemsize for step in x.strides[:-1]]
+            whole = all(step > 0 and step % VECTOR_BYTES == 0 for step in (*steps, x.alignment))
+            return None if whole and x.strides[-1] == 1 else _HEADS_TOGETHER
+
+        outputs = self._definition.setup(self, inputs)
+        return Layouts(list(map(order, inputs)), list(map(_output_order, outputs)))
+
+    def flops(self, inputs: Specs, outputs: Specs) -> int:
+        return 2 * len(outputs) * inputs[0].size * inputs[1].shape[2] // (1 + self.causal)
+
+
+def _output_order(y: Spec) -> Order:
+    return (0, 1, 2, 3) if y.shape[-1] == 1 else _HEADS_TOGETHER
+
+
+class _Flash(_FlashPart):
+    """Attention's result, and the logarithm of each row's sum of exponentials."""
+
+    takes_missing_grads = True
+
+    def setup(self, inputs: Specs) -> Specs:
+        q, _, v = inputs
+        return Spec((*q.shape[:3], v.shape[3]), q.dtype), Spec((*q.shape[:3], 1), np.float32)
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        gradients: Gradients = _FlashGradient(self.causal, self.scale)(
+            *inputs, outputs[0], grads[0], outputs[1]
+        )
+        return gradients
+
+
+class _FlashGradient(_FlashPart):
+    """The gradients of q, k and v, from those, the result, its gradient and the logarithms."""
+
+    roles = (Role.VALUE,) * 5 + (Role.STORED,)
+
+    def setup(self, inputs: Specs) -> Specs:
+        return tuple(Spec(x.shape, x.dtype) for x in inputs[:3])
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        composed = Attention(self.causal, self.scale)
+
+        def reference(*operands: Any) -> Gradients:
+            q, k, v, _, dy, _ = operands
+            return pull_back_through(lambda *qkv: composed.expand(qkv), (q, k, v), (dy,))
+
+        return pull_back_through(reference, inputs, grads)
+
+
+class _FlashCall(CudnnCall, _FlashPart):
+    def setup(self, inputs: Specs) -> Specs:
+        outputs = super().setup(inputs)
+        laid = tuple(
+            Spec(y.shape, y.dtype, dense_strides(y.shape, _output_order(y))) for y in outputs
+        )
+        return (*outputs, self._prepare(inputs, laid, self.causal, self.scale))
+
+
+class _FlashCudnn(_FlashCall, _Flash, extension="cudnn"):
+    def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
+        options = {"attn_scale": self.scale, "use_causal_mask": self.causal}
+        return list(graph.sdpa(*tensors, generate_stats=True, **options))
+
+
+class _FlashGradientCudnn(_FlashCall, _FlashGradient, extension="cudnn"):
+    def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
+        options = {"attn_scale": self.scale, "use_causal_mask": self.causal}
+        ordered = self.context.deterministic
+        return list(graph.sdpa_backward(*tensors, use_deterministic_algorithm=ordered, **options))

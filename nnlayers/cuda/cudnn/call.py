@@ -1,0 +1,41 @@
+"""What the cuDNN subclasses share: one operation for each problem, and its launch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from nnlayers.cuda import device
+from nnlayers.graph.function import Arrays, Function, Specs
+from nnlayers.graph.keys import Key
+from nnlayers.graph.spec import Spec
+from nnlayers.plan.pipeline import Recent
+
+if TYPE_CHECKING:
+    from nnlayers.cuda.libraries.cudnn import Operation
+
+_operations: Recent[Operation] = Recent(512)
+
+
+class CudnnCall(Function):
+    #: How many of cuDNN's best guesses to time.
+    candidates: ClassVar[int] = 1
+
+    def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
+        """Add the operation to a cuDNN graph, and return its outputs."""
+        raise NotImplementedError
+
+    def _prepare(self, inputs: Specs, outputs: Specs, *settings: Any) -> Spec:
+        """Find the operation, and return its workspace. `settings` are all that `describe` reads."""
+        from nnlayers.cuda.libraries.cudnn import Operation
+
+        name = f"{self.name} {settings}"
+        make = functools.partial(
+            Operation, self.context, name, self.describe, inputs, outputs, self.candidates
+        )
+        self._operation = _operations.get(Key((self.context, name, inputs, outputs)), make)
+        return Spec((max(self._operation.workspace_bytes, 1),), "uint8")
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        self._operation.run(list(map(device.gpu_of(self.context).address, inputs + outputs)))

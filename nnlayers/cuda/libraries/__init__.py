@@ -1,0 +1,1 @@
+"""NVIDIA's libraries, imported only when a plan first needs them."""

@@ -1,0 +1,115 @@
+"""One operation as a cuDNN frontend graph, with the fastest of its execution plans."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cudnn
+
+from nnlayers.cuda import device
+from nnlayers.cuda.libraries import tuning
+from nnlayers.graph.context import Context
+from nnlayers.graph.spec import Spec
+
+#: Takes the graph and its input tensors, and returns the output tensors.
+Describe = Callable[..., Sequence[Any]]
+
+_TYPES = {
+    "float32": cudnn.data_type.FLOAT,
+    "float16": cudnn.data_type.HALF,
+    "bfloat16": cudnn.data_type.BFLOAT16,
+}
+_MIN_WORKSPACE_LIMIT = 32 << 20
+_handle_in_use = threading.Lock()
+
+
+@functools.cache
+def _handle(gpu: device.Gpu) -> Any:
+    return cudnn.create_handle()
+
+
+class Operation:
+    """`name` and the Specs identify it in the tuning cache. Up to `candidates` plans are timed."""
+
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        describe: Describe,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec],
+        candidates: int,
+    ) -> None:
+        self._gpu = device.gpu_of(context)
+        operands = [*inputs, *outputs]
+        # A plan that is faster only by a large workspace would raise the step's peak memory.
+        self._limit = max(_MIN_WORKSPACE_LIMIT, sum(spec.nbytes for spec in operands))
+        with self._gpu.current():
+            self._build(context, describe, inputs, outputs)
+            count = self._graph.get_execution_plan_count()
+            chosen = -1
+            if candidates > 1 and count > 1 and not context.deterministic:
+                self._wanted = candidates
+                key = (f"{x} {x.strides}" for x in operands)
+                version = f"cuDNN {cudnn.backend_version()} {context.type_config} {candidates}"
+                chosen = tuning.fastest(
+                    self._gpu, count, self._candidate, operands, version, name, *key
+                )
+            indices = range(count) if chosen < 0 else [chosen]
+            prepared = next(filter(None, map(self._prepared, indices)), None)
+        if prepared is None:
+            raise RuntimeError(f"cuDNN has no plan for {name} of {inputs}: use the cuda extension")
+        self.run, self.workspace_bytes = prepared
+
+    def _build(
+        self, context: Context, describe: Describe, inputs: Sequence[Spec], outputs: Sequence[Spec]
+    ) -> None:
+        graph = self._graph = cudnn.pygraph(
+            handle=_handle(self._gpu),
+            io_data_type=_TYPES[context.dtype.name],
+            intermediate_data_type=cudnn.data_type.FLOAT,
+            compute_data_type=cudnn.data_type.FLOAT,
+        )
+        sources = [
+            graph.tensor(dim=list(x.shape), stride=list(x.strides), data_type=_TYPES[x.dtype.name])
+            for x in inputs
+        ]
+        results = describe(graph, *sources)
+        for tensor, y in zip(results, outputs, strict=True):
+            tensor.set_output(True).set_dim(list(y.shape)).set_stride(list(y.strides))
+            tensor.set_data_type(_TYPES[y.dtype.name])
+        self._tensors = [*sources, *results]
+        graph.validate()
+        graph.build_operation_graph()
+        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        notes = cudnn.numerical_note
+        barred = [notes.NONDETERMINISTIC] if context.deterministic else []
+        if context.type_config == "float":
+            barred += [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS]
+        if barred:
+            graph.deselect_numeric_notes(barred)
+
+    def _candidate(self, index: int) -> tuple[tuning.Run, int] | None:
+        prepared = self._prepared(index) if self._wanted else None
+        if prepared is None or prepared[1] > self._limit:
+            return None
+        self._wanted -= 1
+        return prepared
+
+    def _prepared(self, index: int) -> tuple[tuning.Run, int] | None:
+        try:
+            self._graph.build_plan_at_index(index)
+        except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError):
+            return None
+        workspace = self._graph.get_workspace_size_plan_at_index(index)
+        return functools.partial(self._run, index), workspace
+
+    def _run(self, index: int, addresses: Sequence[int]) -> None:
+        *operands, workspace = addresses
+        pack = dict(zip(self._tensors, operands, strict=True))
+        with _handle_in_use:
+            cudnn.set_stream(handle=_handle(self._gpu), stream=self._gpu.stream)
+            self._graph.execute_plan_at_index(pack, workspace, index, _handle(self._gpu))

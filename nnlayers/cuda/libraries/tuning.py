@@ -1,0 +1,66 @@
+"""Choosing among a library's algorithms by timing them, once for each GPU and problem."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from nnlayers.cuda.device import Gpu
+from nnlayers.graph.spec import Spec
+from nnlayers.kernels import cache
+
+#: Takes the addresses of the operands, and of the workspace last.
+Run = Callable[[Sequence[int]], None]
+#: Prepares the algorithm at an index: how to run it and its workspace's bytes, or None.
+Candidate = Callable[[int], tuple[Run, int] | None]
+
+_TIMINGS = 2
+_RUNS_PER_TIMING = 2
+# A later algorithm must win by this much, so that noise does not decide.
+_MARGIN = 0.98
+_PATTERN_ELEMENTS = 1 << 16
+
+
+def fastest(gpu: Gpu, count: int, candidate: Candidate, operands: Sequence[Spec], *key: str) -> int:
+    """The index of the fastest of `count` candidates. `key` names the problem in the cache."""
+
+    def measure() -> bytes:
+        arrays = [_noise(gpu, spec) for spec in operands]
+        best, best_seconds = -1, float("inf")
+        for index in range(count):
+            prepared = candidate(index)
+            if prepared is not None:
+                seconds = _seconds(gpu, *prepared, [gpu.address(array) for array in arrays])
+                if seconds < best_seconds * _MARGIN:
+                    best, best_seconds = index, seconds
+        del arrays
+        gpu.release_unused()
+        return json.dumps(best).encode()
+
+    return int(json.loads(cache.cached(measure, gpu.model, str(count), *key)))
+
+
+def _seconds(gpu: Gpu, run: Run, workspace_bytes: int, addresses: list[int]) -> float:
+    workspace = gpu.allocate(max(workspace_bytes, 1), np.dtype(np.uint8))
+
+    def repeat() -> None:
+        for _ in range(_RUNS_PER_TIMING):
+            run([*addresses, gpu.address(workspace)])
+
+    run([*addresses, gpu.address(workspace)])
+    return min(gpu.timed(repeat) for _ in range(_TIMINGS))
+
+
+def _noise(gpu: Gpu, spec: Spec) -> np.ndarray:
+    """Room for `spec`, filled with random values, since zeros run faster than real data."""
+    size = 1 + sum((n - 1) * step for n, step in zip(spec.shape, spec.strides, strict=True))
+    array = gpu.allocate(size, spec.dtype)
+    filled = min(size, _PATTERN_ELEMENTS)
+    gpu.upload(array[:filled], np.random.default_rng(0).uniform(-1, 1, filled).astype(spec.dtype))
+    while filled < size:
+        more = min(filled, size - filled)
+        gpu.copy(gpu.address(array[filled:]), gpu.address(array), more * spec.dtype.itemsize)
+        filled += more
+    return array

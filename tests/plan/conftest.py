@@ -1,0 +1,15 @@
+import pytest
+
+from nnlayers.graph.extension import load_extension
+from nnlayers.graph.function import Function
+from nnlayers.plan import pipeline, runner
+
+
+@pytest.fixture
+def uncompiled_cpu(monkeypatch):
+    """The `cpu` extension plans as for hot work, but every stage runs on its reference."""
+    load_extension("cpu")
+    monkeypatch.setattr(Function, "_candidates", lambda self, chain: iter(()))
+    monkeypatch.setattr(pipeline, "_plans", pipeline.Recent(64))
+    monkeypatch.setattr(runner, "_WARM_RUNS", 0)
+    monkeypatch.setattr(runner, "_WARM_ELEMENTS", 0)

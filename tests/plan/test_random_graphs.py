@@ -1,0 +1,178 @@
+"""Random training programs give the same results planned as run node by node on the reference."""
+
+import numpy as np
+import pytest
+
+import nnlayers as nn
+import nnlayers.functions as F
+import nnlayers.solvers as S
+from nnlayers.ext_utils import get_extension_context
+from nnlayers.plan.pipeline import OPTIONAL_PASSES
+from tests.support.case import assert_close
+
+SHAPE = (4, 6, 4)
+STEPS = 5
+
+
+class Program:
+    """Two losses over a shared random graph. Every value has the size of `SHAPE`."""
+
+    def __init__(self, seed, contexts):
+        nn.seed(seed)
+        self.rng, self.contexts = np.random.default_rng(seed), contexts
+        self.parameters, self.state = [], []
+        self.x = nn.Variable(SHAPE)
+        self.values = [self.x, self.parameter(SHAPE)]
+        for _ in range(self.rng.integers(6, 16)):
+            with nn.context_scope(self.choose(contexts)), nn.recompute(self.rng.random() < 0.15):
+                self.values.append(self.choose(MOVES)(self))
+        self.kept = self.choose(self.values[2:]).apply(persistent=True)
+        with nn.context_scope(contexts[0]):
+            tail = self.values[-1] * self.values[1] + self.values[-2] + self.kept
+            self.loss = F.mean(F.tanh(tail))
+            self.other = F.mean(F.dropout(self.parameter(SHAPE) * self.x, 0.5))
+            self.solver = self.choose([S.Momentum, S.Sgd])(0.1)
+        self.solver.set_parameters({str(i): w for i, w in enumerate(self.parameters)})
+
+    def choose(self, options):
+        return options[self.rng.integers(len(options))]
+
+    def any(self):
+        return self.choose(self.values[-4:] if self.rng.random() < 0.7 else self.values)
+
+    def leaf(self, shape, group):
+        group.append(nn.Variable.from_numpy_array(self.rng.uniform(0.2, 1, shape), need_grad=False))
+        return group[-1]
+
+    def parameter(self, shape):
+        return self.leaf(shape, self.parameters).apply(need_grad=True)
+
+    def feed(self):
+        self.x.d = self.rng.standard_normal(SHAPE)
+
+    def observe(self):
+        return [v.d.copy() for v in (self.loss, self.kept, *self.parameters, *self.state)]
+
+
+def batch_norm(p):
+    shape = (1, SHAPE[1], 1)
+    running = p.leaf(shape, p.state), p.leaf(shape, p.state)
+    return F.batch_normalization(p.any(), p.parameter(shape), p.parameter(shape), *running, eps=0.1)
+
+
+def assign(p):
+    state = p.leaf(SHAPE, p.state)
+    before = state * p.any()
+    return F.tanh(before) + F.assign(state, F.tanh(p.any()).apply(need_grad=False)) * state
+
+
+def unlinked(p):
+    source = p.any()
+    return source + source.get_unlinked_variable(need_grad=False) * p.any() * 0.3
+
+
+def reduced(p):
+    axes = p.choose([0, 1, 2, (0, 2), (1, 2), None])
+    source = p.any()
+    return source - p.choose([F.mean, F.max])(source * p.parameter(SHAPE), axes, keepdims=True)
+
+
+def convolved(p):
+    y = F.convolution(p.any(), p.parameter((6, 6, 3)) - 0.6, p.parameter((6,)), pad=(1,))
+    return F.max_pooling(y, (3,), (1,), pad=(1,)) if p.rng.random() < 0.5 else F.relu(y)
+
+
+MOVES = [
+    lambda p: p.any() + p.any(),
+    lambda p: F.tanh(p.any() * p.any()),
+    lambda p: F.relu(p.any() - p.parameter((SHAPE[1], 1))),
+    lambda p: F.transpose(p.any(), (2, 1, 0)),
+    lambda p: F.reshape(F.transpose(F.reshape(p.any(), (8, 12)), (1, 0)), SHAPE),
+    lambda p: F.reshape(F.sigmoid(F.reshape(p.any(), (2, 48))), SHAPE),
+    lambda p: F.concatenate(p.any()[:, 2:], F.exp(p.any()[::-1, :2] * 0.1), axis=1),
+    lambda p: F.pad(p.any()[:, 1:-1], (1, 1, 0, 0)),
+    lambda p: F.stack(*F.split(p.any(), axis=0)[::-1], axis=2),
+    lambda p: F.softmax(p.any(), p.choose([0, 1, 2])),
+    lambda p: F.layer_normalization(p.any(), None, p.parameter((1, *SHAPE[1:])), eps=0.1),
+    lambda p: F.dropout(p.any(), 0.25),
+    lambda p: F.affine(p.any(), p.parameter((4, 4)) - 0.6, p.parameter((4,)), base_axis=2),
+    batch_norm,
+    assign,
+    unlinked,
+    reduced,
+    convolved,
+]
+
+
+def train(program, clear, style):
+    """`style` picks the seed, gradients added over two batches, and an interleaved graph."""
+    history = []
+    flags = {"clear_no_need_grad": True} if clear else {"function_pre_hook": lambda node: None}
+    for step in range(STEPS):
+        program.feed()
+        if not (style == "accumulated" and step % 2):
+            program.solver.zero_grad()
+        program.loss.forward(**flags)
+        if style == "interleaved":
+            program.other.forward(**flags)
+        program.loss.g = 0.5 + step
+        program.loss.backward(None if style == "seeded" else 1, clear_buffer=clear)
+        if style == "interleaved":
+            program.other.backward(clear_buffer=clear)
+        program.solver.update()
+        history += program.observe()
+    return history
+
+
+def double(name, **options):
+    return get_extension_context(name, type_config="double", **options)
+
+
+def assert_same(actual, expected):
+    for have, want in zip(actual, expected, strict=True):
+        assert_close(have, want, 1e-9)
+
+
+def check_compiled(seed, contexts, skip=()):
+    program, history = Program(seed, contexts), []
+    step = nn.compile(program.loss, solver=program.solver, skip=skip)
+    for _ in range(STEPS):
+        program.feed()
+        step()
+        history += program.observe()
+    assert_same(history, train(Program(seed, [double("numpy")] * len(contexts)), False, "plain"))
+
+
+def check_loop(seed, contexts):
+    style = ("plain", "seeded", "accumulated", "interleaved")[seed % 4]
+    actual = train(Program(seed, contexts), True, style)
+    assert_same(actual, train(Program(seed, [double("numpy")] * len(contexts)), False, style))
+
+
+SKIPS = [(), *((name,) for name in OPTIONAL_PASSES), OPTIONAL_PASSES]
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_the_planned_stages_on_numpy(seed, uncompiled_cpu):
+    """Fused loops run on their reference, so that many graphs cost no compiling."""
+    contexts = [double("cpu"), double("cpu" if seed % 3 else "numpy")]
+    check_compiled(seed, contexts, SKIPS[seed // 2 % len(SKIPS)] if seed % 2 else ())
+    check_loop(seed, contexts)
+
+
+@pytest.mark.parametrize("seed", range(len(SKIPS)))
+def test_compiled_step(seed, backend):
+    native = double(backend.extension, fallback=False)
+    check_compiled(1000 + seed, [native, native if seed % 2 else double("numpy")], SKIPS[seed])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_unchanged_loop(seed, backend):
+    check_loop(2000 + seed, [double(backend.extension, fallback=False)])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_on_a_gpu(seed, gpu):
+    contexts = [double("cuda"), double("cuda" if seed % 4 else "cpu")]
+    check_compiled(seed, contexts, SKIPS[seed // 2 % len(SKIPS)] if seed % 2 else ())
+    check_loop(seed, contexts)
