@@ -13,6 +13,7 @@ from nnlayers.graph.memory import HOST, Memory
 
 if TYPE_CHECKING:
     from nnlayers.graph.context import Context
+    from nnlayers.graph.function import Function
 
 _ENTRY_POINT_GROUP = "nnlayers.extensions"
 _BUILT_IN = {
@@ -21,6 +22,10 @@ _BUILT_IN = {
     "cuda": "nnlayers.cuda.extension:CudaExtension",
     "cudnn": "nnlayers.cuda.cudnn.extension:CudnnExtension",
 }
+
+
+class KernelsUnavailable(RuntimeError):
+    """An extension cannot build its kernels here, and the reference can do the work instead."""
 
 
 class Task(NamedTuple):
@@ -46,6 +51,9 @@ class Extension:
 
     def memory(self, context: Context) -> Memory:
         return HOST
+
+    def build(self, functions: Sequence[Function]) -> None:
+        """Compile together the kernels of a plan's `functions`, whose `setup` has run."""
 
     def run(self, tasks: Sequence[Task], context: Context) -> None:
         """Run the tasks once, in order."""

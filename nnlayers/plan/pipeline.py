@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from nnlayers.graph.extension import KernelsUnavailable
 from nnlayers.graph.storage import Storage
 from nnlayers.plan.allocate import Allocation, allocate
 from nnlayers.plan.bundle import bundle
@@ -28,6 +30,7 @@ T = TypeVar("T")
 
 #: The passes that only optimise, and so can be skipped.
 OPTIONAL_PASSES = ("simplify", "fuse", "rematerialize", "epilogue", "overlap", "bundle", "reuse")
+_warned = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,18 @@ def _ignore(name: str, result: Any) -> None:
 
 def make_plan(survey: Survey, native: bool, show: Callable[[str, Any], None] = _ignore) -> Plan:
     """`show` is given each pass's name and its result: a Graph, or a list of stages."""
+    try:
+        return _run_passes(survey, native, show)
+    except KernelsUnavailable as error:
+        if not native or not all(node.context.fallback for node in survey.results):
+            raise
+        if not _warned.is_set():
+            _warned.set()
+            warnings.warn(f"nnlayers runs on NumPy, which is slower, since {error}", stacklevel=2)
+    return _run_passes(survey, False, show)
+
+
+def _run_passes(survey: Survey, native: bool, show: Callable[[str, Any], None]) -> Plan:
     options = survey.job.options
 
     def on(name: str) -> bool:

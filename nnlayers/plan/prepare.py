@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nnlayers.graph.extension import load_extension
 from nnlayers.plan.fused_loop import FusedLoop
 from nnlayers.plan.stage import Buffer, Ref, Stage
 from nnlayers.plan.transfer import report_fallback
@@ -13,7 +14,10 @@ from nnlayers.plan.transfer import report_fallback
 def set_up_kernels(stages: Sequence[Stage]) -> list[Stage]:
     # Loops first: they compile in the background while other kernels are tuned.
     loops = {s: _set_up(s) for s in stages if isinstance(s.function, FusedLoop)}
-    return [loops.get(stage) or _set_up(stage) for stage in stages]
+    stages = [loops.get(stage) or _set_up(stage) for stage in stages]
+    for name in dict.fromkeys(stage.extension for stage in stages):
+        load_extension(name).build([stage.function for stage in stages if stage.extension == name])
+    return stages
 
 
 def _set_up(stage: Stage) -> Stage:

@@ -1,0 +1,73 @@
+"""Finds a C compiler and turns source into a shared library."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from nnlayers.graph.extension import KernelsUnavailable
+
+SOURCES = Path(__file__).with_name("kernels")
+# No -ffast-math: inf, NaN and the order of sums are part of the results.
+_FLAGS = ("-std=gnu11", "-shared", "-fPIC", "-pipe", "-w", "-fno-math-errno", "-fno-trapping-math")
+_ADVICE = "install gcc or clang, or run pip install 'nnlayers[cc]'; the variable CC names another"
+
+
+def unavailable(reason: str, advice: str = _ADVICE) -> KernelsUnavailable:
+    return KernelsUnavailable(f"{reason}: to get native speed, {advice}")
+
+
+@functools.cache
+def command() -> tuple[str, ...]:
+    """`CC`, or else the system's compiler, or else the one in the ziglang package."""
+    if chosen := shlex.split(os.environ.get("CC", "")):
+        if (path := shutil.which(chosen[0])) is None:
+            raise unavailable(f"CC names {chosen[0]}, which is not a program")
+        return (path, *chosen[1:])
+    for name in ("cc", "gcc", "clang"):
+        if path := shutil.which(name):
+            return (path,)
+    if importlib.util.find_spec("ziglang"):
+        return (sys.executable, "-m", "ziglang", "cc", "-fno-sanitize=undefined", "-g0")
+    raise unavailable("there is no C compiler")
+
+
+@functools.cache
+def identity() -> str:
+    """Changes with the compiler."""
+    status = os.stat(command()[0])
+    return repr((command(), _FLAGS, status.st_size, status.st_mtime))
+
+
+def included(source: str) -> list[str]:
+    """A digest of each file in kernels/ that `source` includes."""
+    return [_digest(name) for name in re.findall(r'#include "(.+)"', source)]
+
+
+@functools.cache
+def _digest(name: str) -> str:
+    text = (SOURCES / name).read_text()
+    return hashlib.sha256(repr((text, included(text))).encode()).hexdigest()
+
+
+def compile_library(source: str, flags: Sequence[str]) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        file, library = Path(folder, "kernels.c"), Path(folder, "kernels.so")
+        file.write_text(source)
+        arguments = [*command(), *_FLAGS, f"-I{SOURCES}", str(file), *flags, "-o", str(library)]
+        done = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
+        if done.returncode or not library.exists():
+            lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+            cause = next((line for line in lines if "error" in line), lines[0])
+            raise unavailable(f"the C compiler {command()[0]} failed ({cause.strip()})")
+        return library.read_bytes()

@@ -1,0 +1,40 @@
+// What every kernel starts from. It includes no system header, since those are slow to compile.
+#pragma once
+
+#if REAL_BYTES == 4
+typedef float real;
+#else
+typedef double real;
+#endif
+#define bool _Bool
+#define NAN __builtin_nanf("")
+#define INFINITY __builtin_inff()
+
+#define JOIN_(a, b) a##_##b
+#define JOIN(a, b) JOIN_(a, b)
+// One of a phase's `tasks`. `thread` picks a thread's own part of the scratch.
+#define TASK(name) \
+  void JOIN(name, UNIT)(void *const *arrays, long task, long tasks, long thread, long long *fault)
+// This task's share of the items 0 to `count` - 1.
+#define FOR_SHARE(item, count) \
+  for (long item = (count) * task / tasks, end_ = (count) * (task + 1) / tasks; item < end_; item++)
+
+#ifdef __OPTIMIZE__
+#define INLINE static inline __attribute__((always_inline))
+#else
+#define INLINE static inline
+#endif
+// No iteration of the loop that follows reads what another one writes.
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+#define UNROLLED _Pragma("GCC unroll 32")
+
+INLINE long min(long a, long b) { return a < b ? a : b; }
+INLINE long max(long a, long b) { return a > b ? a : b; }
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+#define copy_bytes __builtin_memcpy
+#define clear(pointer, count) __builtin_memset(pointer, 0, (count) * sizeof *(pointer))

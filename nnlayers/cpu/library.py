@@ -1,0 +1,119 @@
+"""Units of C source, compiled together, cached on disk and loaded into the process.
+
+Starting a compiler costs more than a small loop does, so several units may share a library. The
+cache then holds the library, and for each unit an entry that names it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnlayers.cpu import compiler
+from nnlayers.cpu.machine import thread_count
+from nnlayers.kernels import cache
+
+_BATCH_CHARACTERS = 12_000
+
+
+@dataclass(frozen=True)
+class Unit:
+    body: str
+    flags: tuple[str, ...]
+    #: Units with the same header and flags may share a file. One without a header stays alone.
+    header: str = ""
+
+    @functools.cached_property
+    def name(self) -> str:
+        text = self.header + self.body
+        key = repr((text, self.flags, compiler.included(text)))
+        return hashlib.sha256(key.encode()).hexdigest()[:24]
+
+
+_by_unit: dict[Unit, ctypes.CDLL] = {}
+_by_name: dict[str, ctypes.CDLL] = {}
+
+
+@functools.cache
+def address(unit: Unit, function: str) -> int:
+    """Where the function that `unit` defines with `TASK(function)` starts."""
+    found = ctypes.cast(library_of(unit)[f"{function}_{unit.name}"], ctypes.c_void_p).value
+    assert found is not None
+    return found
+
+
+def library_of(unit: Unit) -> ctypes.CDLL:
+    load([unit])
+    return _by_unit[unit]
+
+
+def load(units: Iterable[Unit]) -> None:
+    """Make all `units` callable, or raise KernelsUnavailable."""
+    try:
+        missing = [u for u in dict.fromkeys(units) if u not in _by_unit and not _load_cached(u)]
+        if missing:
+            _build(_batches(missing))
+    except OSError as error:
+        advice = "set CC to a working compiler and TMPDIR to a folder where programs may run"
+        raise compiler.unavailable(f"kernels cannot be built here ({error})", advice) from error
+
+
+def source_of(batch: list[Unit]) -> str:
+    parts = (f"#undef UNIT\n#define UNIT {unit.name}\n{unit.body}" for unit in batch)
+    return "\n".join([batch[0].header, *parts])
+
+
+def _entry(kind: str, name: str) -> Path:
+    return cache.entry_path("cpu", compiler.identity(), kind, name)
+
+
+def _load_cached(unit: Unit) -> bool:
+    name = (cache.read(_entry("unit", unit.name)) or b"").decode()
+    if name not in _by_name:
+        payload = cache.read(_entry("library", name))
+        if payload is None:
+            return False
+        _by_name[name] = _open(payload)
+    _by_unit[unit] = _by_name[name]
+    return True
+
+
+def _batches(units: list[Unit]) -> list[list[Unit]]:
+    batches: list[list[Unit]] = []
+    unfilled: dict[object, list[Unit]] = {}
+    for unit in units:
+        key = (unit.header or unit, unit.flags)
+        if key not in unfilled or sum(len(u.body) for u in unfilled[key]) > _BATCH_CHARACTERS:
+            unfilled[key] = []
+            batches.append(unfilled[key])
+        unfilled[key].append(unit)
+    return batches
+
+
+def _build(batches: list[list[Unit]]) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    def compiled(batch: list[Unit]) -> bytes:
+        return compiler.compile_library(source_of(batch), batch[0].flags)
+
+    with ThreadPoolExecutor(thread_count()) as workers:
+        for batch, payload in zip(batches, workers.map(compiled, batches), strict=True):
+            name = hashlib.sha256(payload).hexdigest()
+            library = _by_name[name] = _open(payload)
+            _by_unit.update(dict.fromkeys(batch, library))
+            if cache.write(_entry("library", name), payload):
+                for unit in batch:
+                    cache.write(_entry("unit", unit.name), name.encode())
+
+
+def _open(payload: bytes) -> ctypes.CDLL:
+    # From a private copy, so that nothing done to the cache can harm a running process.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, hashlib.sha256(payload).hexdigest() + ".so")
+        path.write_bytes(payload)
+        return ctypes.CDLL(str(path))

@@ -1,0 +1,89 @@
+"""What this process may use: the instruction set and the number of threads."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+
+from nnlayers.graph.spec import DType
+
+_MAX_THREADS = 256  # As in pool.c.
+
+
+class InstructionSet(NamedTuple):
+    vector_bytes: int
+    registers: int
+    #: What the processor must have, by NumPy's names.
+    features: tuple[str, ...]
+    flags: tuple[str, ...]
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+
+_AVX2 = ("-mavx2", "-mfma")
+_AVX512 = ("-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mprefer-vector-width=512")
+#: From the fastest down.
+INSTRUCTION_SETS = {
+    "avx512": InstructionSet(
+        64, 32, ("AVX512F", "AVX512VL", "AVX512BW", "AVX512DQ"), _AVX2 + _AVX512
+    ),
+    "avx2": InstructionSet(32, 16, ("AVX2", "FMA3"), _AVX2),
+    "neon": InstructionSet(16, 32, ("ASIMD",), ()),
+    "baseline": InstructionSet(16, 16, (), ()),
+}
+
+
+def supported() -> list[str]:
+    return [
+        name
+        for name, candidate in INSTRUCTION_SETS.items()
+        if all(map(__cpu_features__.get, candidate.features))
+    ]
+
+
+@functools.cache
+def instruction_set() -> InstructionSet:
+    """The one that `NNLAYERS_ISA` names, or else the processor's fastest."""
+    names = supported()
+    name = os.environ.get("NNLAYERS_ISA", "").strip().lower() or names[0]
+    if name not in names:
+        raise ValueError(f"NNLAYERS_ISA is {name!r}, but this processor has {', '.join(names)}")
+    return INSTRUCTION_SETS[name]
+
+
+@functools.cache
+def thread_count() -> int:
+    """The least of `OMP_NUM_THREADS`, the cores this process may use and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [_MAX_THREADS, cores or 1, *quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))]
+    # OpenMP takes a list, with one entry for each level of nesting.
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked):
+        limits.append(int(asked))
+    return min(limits)
+
+
+def quotas(root: Path, membership: Path) -> list[int]:
+    """The CPU quotas, in whole cores, of this process's control group and of those above it."""
+    own = [Path(line[4:]) for line in _words(membership) if line.startswith("0::/")]
+    groups = [root / path for group in own for path in (group, *group.parents)]
+    limits = [_words(group / "cpu.max") for group in (root, *groups)]
+    limits.append(_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us"))
+    return [
+        math.ceil(int(limit[0]) / int(limit[1]))
+        for limit in limits
+        if len(limit) == 2 and limit[0].isdecimal()
+    ]
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,23 @@
+"""The position of each row's maximum or minimum."""
+
+from __future__ import annotations
+
+from nnlayers.cpu.kernel import FLOATS, Kernel, Native, task_count
+from nnlayers.functions.reduction import ArgExtreme
+from nnlayers.graph.function import Specs
+
+
+class ArgExtremeCpu(Native, ArgExtreme, extension="cpu", dtypes=FLOATS):
+    def setup(self, inputs: Specs) -> Specs:
+        (y,), (x,) = super().setup(inputs), inputs
+        self.kernel = Kernel(
+            "reduction.c",
+            {"find_extremes": task_count(y.size, x.size)},
+            self.context.dtype,
+            work=x.size,
+            ELEMENT=x.dtype,
+            ROWS=y.size,
+            WIDTH=x.shape[-1],
+            BEATS=">" if self.op == "max" else "<",
+        )
+        return (y,)

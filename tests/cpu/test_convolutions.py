@@ -1,0 +1,35 @@
+import functools
+
+import pytest
+
+import nnlayers.functions as F
+from tests.cpu.compare import check, ran
+
+DIRECT = {
+    "one channel": ((3, 1, 14, 16), (16, 1, 5, 5), {}),
+    "strided": ((5, 19, 11, 10), (70, 19, 3, 2), {"stride": (2, 3), "pad": (1, 2)}),
+    "grouped": ((2, 6, 9, 8), (9, 2, 2, 3), {"group": 3, "dilation": (2, 2), "pad": (0, 3)}),
+    "pointwise": ((7, 70, 13, 13), (9, 70, 1, 1), {}),
+    "long line": ((1, 3, 1500), (4, 3, 19), {"pad": (25,)}),
+    "volume": ((2, 3, 5, 4, 6), (5, 3, 2, 3, 2), {"stride": (2, 1, 2), "pad": (1, 1, 0)}),
+}
+
+
+@pytest.mark.parametrize("name", DIRECT)
+def test_direct(name):
+    x, w, options = DIRECT[name]
+    check(lambda *inputs: F.relu(F.convolution(*inputs, **options)), x, w, w[:1])
+
+
+def test_float64():
+    convolve = functools.partial(F.convolution, pad=(1, 1))
+    check(convolve, (2, 9, 6, 7), (11, 9, 3, 3), type_config="double", tolerance=1e-13)
+
+
+@pytest.mark.parametrize("options", [{"pad": (1, 1)}, {"stride": (2, 3), "dilation": (2, 1)}])
+def test_depthwise(options):
+    convolve = functools.partial(F.convolution, group=21, **options)
+    functions = check(convolve, (3, 21, 10, 9), (21, 1, 3, 3), (21,))
+    assert all(
+        ran(functions, f"Depthwise{part}") for part in ("Forward", "InputGrad", "WeightGrad")
+    )
