@@ -10,6 +10,7 @@ from nnlayers.graph.elementwise import Arange, Elementwise, cast, full
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function, Specs, Variables
 from nnlayers.graph.keys import Key
+from nnlayers.graph.memory import HOST
 from nnlayers.graph.reduce import Reduce
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.tracer import Tracer
@@ -109,5 +110,7 @@ def _expands(function: Function, chain: tuple[str, ...]) -> bool:
     if function._overrides("forward", definition):
         return False
     if not function._overrides("expand"):
+        return False
+    if function.reference_is_fast and function.context.memory is HOST:
         return False
     return chain[0] != "numpy" or not function._overrides("forward")
