@@ -5,6 +5,7 @@ from nnlayers.functions.arithmetic import *
 from nnlayers.functions.attention import *
 from nnlayers.functions.contraction import *
 from nnlayers.functions.control import *
+from nnlayers.functions.convolution_block import *
 from nnlayers.functions.convolutions import *
 from nnlayers.functions.creation import *
 from nnlayers.functions.deconvolutions import *
@@ -21,6 +22,8 @@ from nnlayers.functions.norms import *
 from nnlayers.functions.pooling import *
 from nnlayers.functions.probabilities import *
 from nnlayers.functions.products import *
+from nnlayers.functions.quantization import *
+from nnlayers.functions.quantized_layers import *
 from nnlayers.functions.random import *
 from nnlayers.functions.reduction import *
 from nnlayers.functions.regions import *

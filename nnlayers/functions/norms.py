@@ -126,4 +126,4 @@ def clip_grad_by_value(x: Expr, min: Expr, max: Expr) -> Expr:
 
 @clip_grad_by_value.gradient
 def _clipped_gradient(dy: Expr, x: Expr, min: Expr, max: Expr) -> tuple[Expr, None, None]:
-    return s.where(dy < min, min, s.minimum(dy, max)), None, None
+    return s.where(dy > max, max, s.maximum(dy, min)), None, None
