@@ -131,7 +131,9 @@ class SoftmaxCrossEntropy(_AlongAxis):
         (dy,), (x, label) = grads, inputs
         with widened():
             target = self._target(x, label)
-        return _cross_entropy_gradient(dy, Softmax(self.axis)(x), target, label), None
+            _, exponentials, total = self._exponentials(x)
+            probability = exponentials / total
+        return _cross_entropy_gradient(dy, probability, target, label), None
 
 
 def class_axis(x: Variable, axis: int | None) -> int:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from nnlayers.graph.function import Function, Gradients, Role, Specs, Variables
-from nnlayers.graph.spec import Shape, Spec, as_axis
+from nnlayers.graph.spec import Order, Shape, Spec, as_axis
 from nnlayers.graph.variable import Variable
 
 
@@ -143,8 +143,12 @@ class Assemble(Function):
 
     roles = (Role.DATA,)
 
-    def __init__(self, shape: Shape, regions: Sequence[Region], fill: float = 0) -> None:
+    def __init__(
+        self, shape: Shape, regions: Sequence[Region], fill: float = 0, order: Order | None = None
+    ) -> None:
         self.shape, self.regions, self.fill = tuple(shape), tuple(regions), fill
+        #: The layout that its reader wants, if that is known; by default it follows the inputs.
+        self.order = order
 
     def setup(self, inputs: Specs) -> Specs:
         dtypes = {x.dtype for x in inputs}

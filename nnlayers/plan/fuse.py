@@ -70,7 +70,8 @@ def fuse(stages: Sequence[Stage], *, merge: bool, rematerialize: bool, split: bo
     fuser = _Fuser(stages, merge)
     remat = Rematerializer(stages, fuser.formulas, fuser.counters, split)
     live: set[Buffer] = set()
-    fused = []
+    fused: list[Stage] = []
+    following: Group | None = None
     for task in reversed(fuser.ordered()):
         stage = task.stage
         if task.group is not None:
@@ -78,12 +79,23 @@ def fuse(stages: Sequence[Stage], *, merge: bool, rematerialize: bool, split: bo
             read, stored = group.resolve(live)
             if not stored:
                 continue
+            both = fuser.side_by_side(group, following) if merge and following else None
+            if both is not None:
+                group, (read, stored) = both, both.resolve(live)
+                fused.pop()
             stage = group.without_dead_reduction(stored).as_stage(read, stored, fuser.counters)
+            following = group
         elif all(ref.buffer not in live and ref.buffer.slot is None for ref in stage.outputs):
             continue
+        else:
+            following = None
         live.update(ref.buffer for ref in stage.inputs)
         fused.append(stage)
     return fused[::-1]
+
+
+def _same_place(a: Stage, b: Stage) -> bool:
+    return a.phase is b.phase and a.extension == b.extension and a.memory is b.memory
 
 
 class _Fuser:
@@ -208,8 +220,7 @@ class _Fuser:
     def _try_merging(self, earlier: _Task, later: _Task) -> _Task:
         if earlier is later or earlier.group is None or later.group is None:
             return later
-        a, b = earlier.stage, later.stage
-        if a.phase is not b.phase or a.extension != b.extension or a.memory is not b.memory:
+        if not _same_place(earlier.stage, later.stage):
             return later
         group = self._joined(earlier.group, later.group)
         if group is None:
@@ -218,6 +229,16 @@ class _Fuser:
         earlier.after |= later.after
         later.merged_into, later.group = earlier, None
         return earlier
+
+    def side_by_side(self, earlier: Group, later: Group) -> Group | None:
+        """Two independent reductions as one loop, if rematerialising gave them a common load."""
+        a, b = (next(m.stage for m in group.members if m.stores) for group in (earlier, later))
+        if not (any(earlier.reduced) and any(later.reduced) and _same_place(a, b)):
+            return None
+        written = {use.buffer for member in earlier.members for use in member.writes}
+        if any(use.buffer in written for m in later.members for use in m.reads + m.writes):
+            return None
+        return self._joined(earlier, later)
 
     def _joined(self, earlier: Group, later: Group) -> Group | None:
         if earlier.real != later.real or len(earlier.members) + len(later.members) > _MAX_MEMBERS:

@@ -137,7 +137,8 @@ class _Layout:
 
     def _place_pieces(self, op: Op, assemble: Assemble, pieces: Sequence[Ref]) -> None:
         (y,) = op.outputs
-        order = None if y in self._slots else _prevailing_order(pieces, len(y.shape))
+        order = assemble.order or _prevailing_order(pieces, len(y.shape))
+        order = None if y in self._slots else order
         whole = self._output(op, y, order)
         if sum(math.prod(piece.shape) for piece in pieces) < whole.buffer.size:
             fill = Elementwise([number(assemble.fill, kind_of(y.dtype))], "Fill", dtype=y.dtype)

@@ -91,7 +91,7 @@ MOVES = [
     lambda p: F.reshape(F.sigmoid(F.reshape(p.any(), (2, 48))), SHAPE),
     lambda p: F.concatenate(p.any()[:, 2:], F.exp(p.any()[::-1, :2] * 0.1), axis=1),
     lambda p: F.pad(p.any()[:, 1:-1], (1, 1, 0, 0)),
-    lambda p: F.stack(*F.split(p.any(), axis=0)[::-1], axis=2),
+    lambda p: F.stack(*F.split(p.any(), axis=0)[::-1], axis=0),
     lambda p: F.softmax(p.any(), p.choose([0, 1, 2])),
     lambda p: F.layer_normalization(p.any(), None, p.parameter((1, *SHAPE[1:])), eps=0.1),
     lambda p: F.dropout(p.any(), 0.25),

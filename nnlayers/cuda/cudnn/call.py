@@ -27,7 +27,7 @@ class CudnnCall(Function):
         raise NotImplementedError
 
     def _prepare(self, inputs: Specs, outputs: Specs, *settings: Any) -> Spec:
-        """Find the operation, and return its workspace. `settings` are all that `describe` reads."""
+        """Find the operation and return its workspace. `settings` are all that `describe` reads."""
         from nnlayers.cuda.libraries.cudnn import Operation
 
         name = f"{self.name} {settings}"

@@ -9,7 +9,7 @@ from typing import Any
 from nnlayers.cuda.cudnn.call import CudnnCall
 from nnlayers.cuda.kernel import VECTOR_BYTES
 from nnlayers.functions import convolutions
-from nnlayers.functions.windows import Windows, channels_first
+from nnlayers.functions.windows import Windows
 from nnlayers.graph import views
 from nnlayers.graph.function import Function, Layouts, Specs, Variables
 from nnlayers.graph.spec import Spec, channels_last, dense_strides
@@ -89,10 +89,9 @@ class PaddedConvolution(convolutions.ConvolutionForward, extension="cudnn"):
         shape = tuple(-(-n // step) * step if i in axes else n for i, n in enumerate(x.shape))
         if shape == x.shape:
             return x
-        order = channels_last(x.ndim)
-        moved = views.transpose(x, order)
-        whole = views.Assemble(tuple(shape[i] for i in order), [tuple(map(range, moved.shape))])
-        return channels_first(whole(moved))
+        whole = views.Assemble(shape, [tuple(map(range, x.shape))], order=channels_last(x.ndim))
+        padded: Variable = whole(x)
+        return padded
 
     def expand(self, inputs: Variables) -> Variables:
         x, w = inputs
