@@ -49,6 +49,7 @@ from nnlayers.io.checkpoint import load_checkpoint, save_checkpoint
 from nnlayers.io.files import FileFormatError
 from nnlayers.io.onnx import export_onnx
 from nnlayers.io.parameters import load_parameters, save_parameters
+from nnlayers.model_summary import summary
 from nnlayers.parameter import (
     clear_parameters,
     get_current_parameter_scope,
@@ -60,6 +61,8 @@ from nnlayers.plan.step import compile
 from nnlayers.random import seed
 
 __version__ = "0.1.0"
+
+from_dlpack = NdArray.from_dlpack
 
 __all__ = [
     "Context",
@@ -83,6 +86,7 @@ __all__ = [
     "export_onnx",
     "ext_utils",
     "forward_all",
+    "from_dlpack",
     "functions",
     "get_auto_forward",
     "get_current_context",
@@ -110,6 +114,7 @@ __all__ = [
     "set_solver_post_hook",
     "set_solver_pre_hook",
     "solvers",
+    "summary",
     "unset_function_post_hook",
     "unset_function_pre_hook",
     "unset_solver_post_hook",

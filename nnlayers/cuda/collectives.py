@@ -9,6 +9,7 @@ from typing import Any
 
 from nnlayers.communicators.collective import AllReduce
 from nnlayers.communicators.group import Group, Link, Message
+from nnlayers.cuda import device
 from nnlayers.graph.context import Context
 from nnlayers.graph.function import Arrays, Specs
 
@@ -25,13 +26,11 @@ def _nccl() -> Any:
 
 class NcclLink(Link, extension="cuda"):
     def __init__(self, group: Group, context: Context | None) -> None:
-        import cupy
-
         assert context is not None
         super().__init__(group, context)
         nccl = _nccl()
-        self._device_id = int(context.device_id)
-        with cupy.cuda.Device(self._device_id):
+        self._gpu = device.gpu_of(context)
+        with self._gpu.current():
             key = group.gather(nccl.get_unique_id() if group.position == 0 else None)[0]
             self._comm = nccl.NcclCommunicator(group.size, key, group.position)
         # Destroying it waits for every CUDA graph that captured it, which at exit is for ever.
@@ -46,12 +45,10 @@ class NcclLink(Link, extension="cuda"):
     @contextlib.contextmanager
     def _together(self) -> Iterator[int]:
         """Makes one launch of the calls inside the block, and yields their stream."""
-        import cupy
-
-        with cupy.cuda.Device(self._device_id):
+        with self._gpu.current():
             _nccl().groupStart()
             try:
-                yield cupy.cuda.get_current_stream().ptr
+                yield self._gpu.stream
             finally:
                 _nccl().groupEnd()
 
@@ -61,7 +58,7 @@ class NcclLink(Link, extension="cuda"):
         with self._together() as stream:
             for source, target, root in messages:
                 kind = getattr(nccl, f"NCCL_{source.dtype.name.upper()}")
-                operands = (source.data.ptr, target.data.ptr, source.size, kind, op)
+                operands = (*map(self._gpu.address, (source, target)), source.size, kind, op)
                 if root is None:
                     self._comm.allReduce(*operands, stream)
                 else:
@@ -70,7 +67,7 @@ class NcclLink(Link, extension="cuda"):
     def copy(self, messages: Sequence[Message]) -> None:
         with self._together() as stream:
             for source, target, root in messages:
-                addresses = (source.data.ptr, target.data.ptr)
+                addresses = map(self._gpu.address, (source, target))
                 self._comm.broadcast(*addresses, target.nbytes, _nccl().NCCL_UINT8, root, stream)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,7 +19,7 @@ from nnlayers.cuda import compiler
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Task
 from nnlayers.graph.memory import Memory
-from nnlayers.graph.spec import Array, DType, Spec
+from nnlayers.graph.spec import ALIGNMENT, Array, DType, Spec
 from nnlayers.kernels import faults
 
 Dim3 = tuple[int, int, int]
@@ -81,6 +82,7 @@ class Gpu(Memory):
 
     def __init__(self, cupy: Any, device_id: int) -> None:
         self.name = f"cuda:{device_id}"
+        self.dlpack_device, self.dlpack_stream = (2, device_id), 1
         self._cupy, self._runtime, self._id = cupy, cupy.cuda.runtime, device_id
         properties = self._runtime.getDeviceProperties(device_id)
         self.model: str = properties["name"].decode()
@@ -182,6 +184,28 @@ class Gpu(Memory):
     def to_host(self, array: Array) -> np.ndarray:
         with self.current():
             return np.asarray(array.get())
+
+    def duplicate(self, flat: Array) -> Array:
+        with self.current():
+            copy = self.allocate(flat.size, flat.dtype)
+            self.copy(copy.data.ptr, flat.data.ptr, flat.nbytes)
+        return copy
+
+    def join_streams(self) -> None:
+        with self.current():
+            default, own = self._cupy.cuda.Stream.null, self._cupy.cuda.get_current_stream()
+            if own.ptr != default.ptr:
+                own.wait_event(default.record())
+                default.wait_event(own.record())
+
+    def open_capsule(self, capsule: Any, immutable: bool) -> Array:
+        array = self._cupy.from_dlpack(capsule)
+        if immutable:  # JAX reuses what it gets back on its own streams, so our reads end first.
+            weakref.finalize(array, self._cupy.cuda.Stream.null.synchronize).atexit = False
+        return array
+
+    def is_aligned(self, array: Array) -> bool:
+        return self.address(array) % ALIGNMENT == 0
 
     def synchronize(self) -> None:
         with self.current():

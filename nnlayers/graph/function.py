@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
@@ -144,6 +145,10 @@ class Function:
         """The output, or a tuple of several. NdArrays in give NdArrays out, computed at once."""
         outputs = BUILDER.get().call(self, inputs)
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={reprlib.repr(value)}" for name, value in self.arguments.items())
+        return f"{self.name}({', '.join(shown)})"
 
     def _identity(self) -> tuple[Any, ...]:
         return (type(self), *vars(self).items())

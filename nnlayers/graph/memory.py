@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +17,13 @@ class Memory:
     """The host's memory, and the base class of a device's."""
 
     name = "host"
+    #: What DLPack calls it, and its default stream.
+    dlpack_device = (1, 0)
+    dlpack_stream: int | None = None
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Inside the `with` block, its array library works here."""
+        return nullcontext()
 
     def allocate(self, size: int, dtype: DType) -> Array:
         """A flat array with undefined contents. Raises MemoryError if there is no room."""
@@ -40,6 +50,23 @@ class Memory:
     def to_host(self, array: Array) -> np.ndarray:
         """The values of an array of any strides, for inspection."""
         return np.asarray(array)
+
+    def duplicate(self, flat: Array) -> Array:
+        copy = self.allocate(flat.size, flat.dtype)
+        copy[...] = flat
+        return copy
+
+    def join_streams(self) -> None:
+        """Make the default stream and the thread's current one wait for each other's work."""
+
+    def open_capsule(self, capsule: Any, immutable: bool) -> Array:
+        """The array in a DLPack capsule."""
+        source: Any = SimpleNamespace(__dlpack__=lambda **_: capsule)
+        return np.from_dlpack(source)
+
+    def is_aligned(self, array: Array) -> bool:
+        """Whether kernels can start where another library's array starts."""
+        return bool(array.flags.aligned)
 
     def synchronize(self) -> None:
         """Wait for all work that is queued."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnlayers.graph import upcalls
+from nnlayers.graph import dlpack, upcalls
 from nnlayers.graph.context import COMPUTE_TYPES, CONTEXT, Context
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.node import edits
@@ -47,6 +47,33 @@ class NdArray(Operand):
         array = NdArray(values.shape)
         array.data = values
         return array
+
+    @staticmethod
+    def from_dlpack(array: Any, *, copy: bool | None = None) -> NdArray:
+        """Share the memory of another library's array, on the host or on a GPU.
+
+        One with gaps or in another order is copied, unless `copy=False` forbids that. One that is
+        read-only, as JAX's are, is copied when it is first written or `.data` is used.
+        """
+        return NdArray._on(*dlpack.borrow(array, copy))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        converts = dtype is not None and np.dtype(dtype) != self.dtype
+        return np.array(self.get_data("r" if copy or converts else "rw"), dtype, copy=copy)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        options = {"stream": stream, "max_version": max_version}
+        return dlpack.lend(self._storage, self._shape, dl_device, copy, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.home(self._storage).dlpack_device
 
     def __repr__(self) -> str:
         return f"<NdArray({self._shape}, {self.dtype})>"

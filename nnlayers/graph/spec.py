@@ -17,7 +17,8 @@ Order: TypeAlias = tuple[int, ...]
 # A NumPy array, or a CuPy array on a GPU.
 Array: TypeAlias = Any
 
-#: Every allocation starts at a multiple of this many bytes.
+#: Every allocation starts at a multiple of this many bytes. On the host, memory that DLPack
+#: borrows may not, so kernels there must not depend on it.
 ALIGNMENT = 256
 
 

@@ -29,6 +29,7 @@ class Storage:
         "dtype",
         "exposed",
         "freed",
+        "lent",
         "pending",
         "shared",
         "size",
@@ -44,6 +45,8 @@ class Storage:
         self.cleared: str | None = None
         #: Whether a Variable outside its own graph may read it, so that plans must keep it.
         self.shared = False
+        #: Where another library shares its copy, and so may change it at any time.
+        self.lent: Memory | None = None
         #: When it was last written, and when a writable view was last handed out.
         self.written = 0
         self.exposed = 0
@@ -66,6 +69,8 @@ class Storage:
 
     def read(self, memory: Memory) -> Array:
         """The current copy in `memory`, which the caller must not change."""
+        if self.lent is not None and self.lent in self.current:
+            self.current = (self.lent,)
         if memory not in self.current:
             self._fetch(memory)
         return self.copies[memory]
@@ -73,7 +78,7 @@ class Storage:
     def write(self, memory: Memory, dtype: DType, time: int, spare: Array = None) -> Array:
         """The copy in `memory`, to be overwritten whole. `spare` serves if there is none."""
         if dtype != self.dtype:
-            self.copies, self.dtype = {}, dtype
+            self.copies, self.dtype, self.lent = {}, dtype, None
         array = self.copies.get(memory)
         if array is None:
             array = memory.allocate(self.size, dtype) if spare is None else spare

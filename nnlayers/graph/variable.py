@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from nnlayers.graph import upcalls
 from nnlayers.graph.context import CONTEXT
@@ -69,6 +69,24 @@ class Variable(Operand):
         if grad is not None:
             variable.g = grad
         return variable
+
+    @staticmethod
+    def from_dlpack(
+        array: Any, need_grad: bool | None = None, *, copy: bool | None = None
+    ) -> Variable:
+        """A leaf whose values are `NdArray.from_dlpack(array)`."""
+        variable = Variable._on(NdArray.from_dlpack(array, copy=copy))
+        variable._need_grad = need_grad
+        return variable
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return self._data.__array__(dtype, copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._data.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._data.__dlpack_device__()
 
     def __repr__(self) -> str:
         name = f"{self.name!r}, " if self.name else ""

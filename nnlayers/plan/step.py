@@ -57,6 +57,12 @@ class Step:
         self._edits_seen = -1
         self._trained: object = None
 
+    def __repr__(self) -> str:
+        work = "forward" if self._options.backward is None else "forward and backward"
+        if self._solver is not None:
+            work += f" with {self._solver!r}"
+        return f"<Step: {work}, outputs {', '.join(str(y.shape) for y in self._roots)}>"
+
     def __call__(self) -> None:
         job, runner = self._next()
         runner.run(job)

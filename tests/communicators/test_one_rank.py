@@ -1,5 +1,7 @@
 """A process that no launcher started is a job of one rank, which needs no MPI."""
 
+import ctypes
+import importlib.util
 import subprocess
 import sys
 
@@ -12,6 +14,34 @@ import nnlayers.solvers as S
 from nnlayers.communicators import MultiProcessCommunicator
 from nnlayers.ext_utils import get_extension_context
 from tests.communicators import programs
+
+
+class LoneNccl:
+    """Stands in for `cupy.cuda.nccl` on the emulator. A type's code is its size in bytes."""
+
+    NCCL_UINT8, NCCL_FLOAT16, NCCL_BFLOAT16, NCCL_FLOAT32 = 1, 2, 2, 4
+    NCCL_FLOAT64 = NCCL_INT64 = 8
+    NCCL_SUM = NCCL_AVG = 0
+    groupStart = groupEnd = get_unique_id = staticmethod(lambda: None)
+
+    class NcclCommunicator:
+        def __init__(self, size, key, rank):
+            assert (size, rank) == (1, 0)
+
+        def allReduce(self, source, target, count, kind, op, stream):
+            ctypes.memmove(target, source, count * kind)
+
+        def reduce(self, source, target, count, kind, op, root, stream):
+            ctypes.memmove(target, source, count * kind)
+
+        def broadcast(self, source, target, count, kind, root, stream):
+            ctypes.memmove(target, source, count * kind)
+
+
+@pytest.fixture(autouse=True)
+def nccl_where_there_is_no_gpu(monkeypatch):
+    if importlib.util.find_spec("cupy") is None:
+        monkeypatch.setattr("nnlayers.cuda.collectives._nccl", lambda: LoneNccl)
 
 
 def joined():
@@ -29,11 +59,11 @@ def test_collectives():
     programs.collectives(joined())
 
 
-def test_nccl_collectives(gpu):
+def test_nccl_collectives_on_cuda(cuda):
     programs.collectives(joined())
 
 
-def test_nccl_inside_a_captured_step(gpu):
+def test_nccl_inside_a_captured_step_on_cuda(cuda):
     with nn.context_scope(get_extension_context("numpy")):
         expected = programs.trained(None, programs.plain)
     comm = joined()

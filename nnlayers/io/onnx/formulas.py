@@ -60,7 +60,8 @@ def translate(
     tensors: dict[Expr, Tensor] = {}
     for e in walk(roots):
         if e.op == "argument":
-            tensors[e] = sketch.cast(*inputs[e.payload], DTYPES[e.kind])
+            tensor, dtype = inputs[e.payload]
+            tensors[e] = sketch.cast(tensor, dtype, DTYPES[e.kind])
         elif not e.args:
             with np.errstate(over="ignore"):
                 tensors[e] = sketch.constant(e.payload, DTYPES[e.kind])

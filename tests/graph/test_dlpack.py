@@ -1,0 +1,163 @@
+"""Sharing memory with NumPy, CuPy, PyTorch and JAX. Tests skip where their library is missing."""
+
+import gc
+import weakref
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import nnlayers as nn
+import nnlayers.functions as F
+import nnlayers.solvers as S
+
+
+def host_address(array):
+    return array.get_data("r").ctypes.data
+
+
+def trained_once(w):
+    """Takes 1 from every element of `w`, in place."""
+    solver = S.Sgd(1.0)
+    solver.set_parameters({"w": w})
+    nn.compile(F.sum(w), solver=solver)()
+
+
+@pytest.mark.parametrize("convert", [np.asarray, np.from_dlpack])
+def test_numpy_sees_later_results(convert):
+    x = nn.Variable.from_numpy_array(np.float32([[1, 2]]))
+    y = x * 2
+    y.forward()
+    seen = convert(y)
+    x.d += 1
+    y.forward()
+    assert seen.tolist() == convert(y.data).tolist() == [[4, 6]]
+
+
+def test_numpy_copies_only_when_asked():
+    a = nn.NdArray.from_numpy_array(np.float32([1, 2]))
+    assert not np.shares_memory(np.array(a), a.data)
+    assert np.asarray(a, np.float64).dtype == np.float64 and a.dtype == np.float32
+    with pytest.raises(ValueError, match="avoid copy"):
+        np.asarray(a, np.float64, copy=False)
+    assert isinstance(np.ones(2) + nn.Variable((2,)), nn.Variable)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64, np.int64, bool])
+def test_round_trip(dtype, shape):
+    first = nn.NdArray.from_numpy_array(np.ones(shape, dtype))
+    second = nn.from_dlpack(first)
+    assert (second.shape, second.dtype) == (shape, dtype) and (second.data == 1).all()
+    assert host_address(second) == host_address(first) or not first.size
+    assert not np.shares_memory(nn.from_dlpack(first, copy=True).data, first.data)
+
+
+def test_kernels_follow_the_owners_writes_at_any_alignment(context):
+    values = np.zeros(1030, np.float32)[1:1025]
+    y = F.sum(nn.Variable.from_dlpack(values) * 2)
+    step = nn.compile(y)
+    for value in (1, 2, 3):
+        values[...] = value
+        step()
+        assert y.d == 2048 * value
+
+
+def test_an_update_reaches_the_owner_unless_its_array_is_read_only():
+    values = np.float32([1, 2])
+    trained_once(nn.Variable.from_dlpack(values, need_grad=True))
+    assert values.tolist() == [0, 1]
+    values.flags.writeable = False
+    w = nn.Variable.from_dlpack(values, need_grad=True)
+    assert host_address(w.data) == values.ctypes.data
+    trained_once(w)
+    assert values.tolist() == [0, 1] and w.d.tolist() == [-1, 0]
+
+
+def test_other_layouts_are_copied_or_refused():
+    values = np.arange(6.0).reshape(2, 3).T[::-1]
+    assert (nn.from_dlpack(values).data == values).all()
+    with pytest.raises(BufferError, match="copy=False needs an array in C order"):
+        nn.from_dlpack(values, copy=False)
+    with pytest.raises(TypeError, match="list has no __dlpack__"):
+        nn.from_dlpack([1.0])
+    with pytest.raises(TypeError, match="must be real numbers"):
+        nn.from_dlpack(np.zeros(2, complex))
+
+
+def test_the_owner_lives_as_long_as_the_borrower():
+    values = np.ones(3)
+    owner, borrowed = weakref.ref(values), nn.from_dlpack(values)
+    del values
+    gc.collect()
+    assert owner() is not None and borrowed.data.sum() == 3
+    del borrowed
+    assert owner() is None
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_pytorch(device, dtype):
+    torch = pytest.importorskip("torch")
+    theirs = torch.ones((2, 3), dtype=getattr(torch, dtype), device=device)
+    x = nn.Variable.from_dlpack(theirs)
+    assert x.dtype.name == dtype and torch.from_dlpack(x).data_ptr() == theirs.data_ptr()
+    y = x * 2
+    for value in (2, 3):
+        theirs.fill_(value)
+        y.forward()
+        result = torch.from_dlpack(y)
+        assert result.device == theirs.device and result.tolist() == [[2 * value] * 3] * 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_jax(device, dtype, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    theirs = jax.numpy.ones((2, 3), dtype, device=jax.devices(device)[0])
+    w = nn.Variable.from_dlpack(theirs, need_grad=True, copy=False)
+    trained_once(w)
+    result = jax.numpy.from_dlpack(w)
+    assert result.device == theirs.device
+    assert result.unsafe_buffer_pointer() == w.data.data_ptr(w.dtype)
+    assert theirs.tolist() == [[1] * 3] * 2 and result.tolist() == [[0] * 3] * 2
+
+
+def test_cupy(gpu):
+    cupy = pytest.importorskip("cupy")
+    theirs = cupy.arange(1024, dtype=np.float32)
+    x = nn.Variable.from_dlpack(theirs)
+    assert cupy.from_dlpack(x).data.ptr == theirs.data.ptr
+    assert x.data.get_data("r")[1] == 1
+    theirs += 1
+    assert x.data.get_data("r")[1] == 2
+    assert (nn.from_dlpack(theirs[1:]) * 2).data.tolist() == list(range(4, 2050, 2))
+    with pytest.raises(BufferError, match="multiple of 256 bytes"):
+        nn.from_dlpack(theirs[1:], copy=False)
+
+
+def test_streams_wait_in_both_directions(gpu):
+    cupy = pytest.importorskip("cupy")
+    theirs, other = cupy.zeros(1 << 26, np.float32), cupy.cuda.Stream(non_blocking=True)
+    theirs += 0  # Compiles the kernel, so that the loop below runs ahead of the GPU.
+    x = nn.Variable.from_dlpack(theirs)
+    y = x + 1
+    step = nn.compile(y)
+    step()
+    cupy.cuda.Device().synchronize()
+
+    with other:
+        for _ in range(200):
+            theirs += 1
+        nn.from_dlpack(theirs)
+    step()
+    with other:
+        result = cupy.from_dlpack(y)[-4:].get(stream=other)
+    other.synchronize()
+    assert result.tolist() == [201] * 4
