@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from nnlayers.cpu import convolutions  # noqa: F401  Later subclasses are asked first.
 from nnlayers.cpu.epilogue import Absorbing
 from nnlayers.cpu.kernel import FLOATS, Kernel, Native, task_count
 from nnlayers.cpu.windows import MAX_SPATIAL_AXES, window_constants

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nnlayers.cpu import convolutions, depthwise, library, loops, pooling, products, reduction, rows  # noqa: F401
+from nnlayers.cpu import library
 from nnlayers.cpu.kernel import Native
 from nnlayers.cpu.machine import instruction_set
 from nnlayers.cpu.program import POOL, Program
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Extension, Task
 from nnlayers.graph.function import Function
+
+# A later subclass is asked first, so the special convolutions follow the general ones.
+_FAMILIES = "attention loops pooling products reduction rows convolutions depthwise winograd"
+for _family in _FAMILIES.split():
+    importlib.import_module(f"nnlayers.cpu.{_family}")
 
 
 class CpuExtension(Extension):

@@ -33,3 +33,27 @@ def test_depthwise(options):
     assert all(
         ran(functions, f"Depthwise{part}") for part in ("Forward", "InputGrad", "WeightGrad")
     )
+
+
+WINOGRAD = {
+    "many tiles": ((9, 19, 14, 15), 21, (1, 1)),
+    "few tiles": ((3, 70, 7, 6), 83, (0, 2)),
+    "deep": ((5, 150, 8, 8), 16, (3, 1)),
+}
+
+
+@pytest.mark.parametrize("name", WINOGRAD)
+def test_winograd(name):
+    x, filters, pad = WINOGRAD[name]
+
+    def layer(x, w, b):
+        return F.convolution(x, w, b, pad=pad) * 2
+
+    functions = check(layer, x, (filters, x[1], 3, 3), (filters,), tolerance=2e-5)
+    assert all(ran(functions, f"Winograd{part}") for part in ("Forward", "InputGrad", "WeightGrad"))
+
+
+def test_winograd_can_be_turned_off():
+    functions = check(F.convolution, (2, 16, 10, 10), (16, 16, 3, 3), winograd=False)
+    assert ran(functions, "ConvolutionForwardCpu")
+    assert not any("Winograd" in type(function).__name__ for function in functions)

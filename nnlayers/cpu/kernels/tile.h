@@ -41,6 +41,21 @@ INLINE void store_tile(real *to, long stride, tile sums, long height, long width
   FOR_ROWS(r) if (r < height) store_row(to + r * stride, sums[r], width, adds);
 }
 
+// to[r][j] = sum of left[r * row_step + k * depth_step] * panel[k][j], for operands in the cache.
+INLINE void multiply_panel(real *to, long stride, const real *left, long row_step, long depth_step,
+                           const real *panel, long height, long width, long depth, bool adds) {
+  for (long row = 0; row < height; row += TILE_ROWS) {
+    const real *rows[TILE_ROWS];
+    const long count = __builtin_constant_p(height) ? LEFT(height, row, TILE_ROWS) : height - row;
+    point_at_rows(rows, left + row * row_step, row_step, count);
+    tile sums;
+    clear_tile(sums);
+    for (long k = 0; k < depth; k++) accumulate(sums, rows, k * depth_step, panel + k * PANEL);
+    if (adds) store_tile(to + row * stride, stride, sums, count, width, 1);
+    else store_tile(to + row * stride, stride, sums, count, width, 0);
+  }
+}
+
 // panel[k][j] = from[k * stride + j], for k < `depth` and j < `width`, and zeros to the right.
 INLINE void pack_rows(real *panel, const real *from, long stride, long depth, long width) {
   for (long k = 0; k < depth; k++) FOR_VECTORS(v) {

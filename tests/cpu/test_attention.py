@@ -1,0 +1,25 @@
+import functools
+
+import pytest
+
+import nnlayers as nn
+import nnlayers.functions as F
+from tests.cpu.compare import check, ran
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "depth", "width", "causal"), [(70, 50, 70, 9, True), (9, 33, 5, 20, False)]
+)
+def test_matches_the_composition(queries, keys, depth, width, causal):
+    attend = functools.partial(F.scaled_dot_product_attention, causal=causal)
+    functions = check(attend, (2, 3, queries, depth), (2, 3, keys, depth), (2, 3, keys, width))
+    assert ran(functions, "AttentionCpu") and ran(functions, "AttentionGradientCpu")
+
+
+def test_packed_operands_and_second_order():
+    def penalised(packed):
+        q, k, v = (F.transpose(packed[:, :, i], (0, 2, 1, 3)) for i in range(3))
+        y = F.scaled_dot_product_attention(q, k, v, causal=True)
+        return y + F.sum(nn.grad([F.sum(y * y)], [packed])[0] ** 2)
+
+    check(penalised, (1, 9, 3, 2, 4), type_config="double", tolerance=1e-12)
