@@ -68,7 +68,7 @@ def train(examples, args, communicator):
     total, initial = max(args.epochs, done["epochs"]) * steps, done["epochs"] * steps
     with tqdm(total=total, initial=initial, unit="step", disable=rank > 0) as bar:
         for epoch in range(done["epochs"], args.epochs):
-            solver.set_learning_rate(max(0.005 * 0.6**epoch, 0.0001))
+            solver.set_learning_rate(max(0.008 * 0.7**epoch, 0.0001))
             start = time.perf_counter()
             for i in range(1, steps + 1):
                 batches.advance()

@@ -70,17 +70,29 @@ class Cursor:
             )
         while self._resets < place["resets"] - 1:  # A source may shuffle its last order again.
             self._reset()
-        self._set_source_state(place["before_reset"])
-        self._reset()
+        if self._resets != place["resets"] or not _same(self._before_reset, place["before_reset"]):
+            self._repeat_reset(place["before_reset"])
         self._set_source_state(place["now"])
         self._resets, self.consumed, self._pending = place["resets"], place["consumed"], []
         self.source._position = self.consumed % self.source.size
 
     def _reset(self) -> None:
-        self._before_reset = self._source_state()
+        own, shared = self._source_state(), np.random.get_state(legacy=False)
         self.source.reset()
+        # NumPy's global generator counts only if this source shuffles with it.
+        used = not _same(shared, np.random.get_state(legacy=False))
+        self._before_reset: dict[str, Any] = {"own": own, "numpy": shared if used else None}
         self.source._position = 0  # Not every subclass calls the base class's reset.
         self._resets += 1
+
+    def _repeat_reset(self, before: Mapping[str, Any]) -> None:
+        self._set_source_state(before["own"])
+        present = np.random.get_state(legacy=False)
+        np.random.set_state(before["numpy"] or present)
+        try:
+            self._reset()
+        finally:
+            np.random.set_state(present)
 
     def _source_state(self) -> list[dict[str, Any]]:
         return [
@@ -103,6 +115,15 @@ class Cursor:
                     generator.set_state(generator_state)
                 else:
                     generator.bit_generator.state = generator_state
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Whether two states, made of dicts, lists and arrays, are equal."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return np.array_equal(first, second)
 
 
 def _generator_states(source: DataSource) -> dict[str, Any]:

@@ -179,14 +179,12 @@ class SimpleDataSource(IndexedDataSource):
         self._load_func = load_func
 
     def _load(self, number: int) -> Sample:
-        sample = self._load_func(number)
-        self._variables = self._variables or [f"x{i}" for i in range(len(sample))]
-        return sample
+        return self._load_func(number)
 
     @property
     def variables(self) -> Any:
         if self._variables is None:
-            self._load(0)
+            self._variables = [f"x{i}" for i in range(len(self._load(0)))]
         return self._variables
 
 

@@ -1,0 +1,86 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import imageio.v3 as iio
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import nnlayers as nn
+from tests.data.test_mnist import idx
+
+ROOT = Path(__file__).parents[2]
+SEARCH_PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+MPIEXEC = shutil.which("mpiexec", path=SEARCH_PATH)
+
+
+def example(folder, *arguments, launcher=(), status=0):
+    command = [*launcher, sys.executable, ROOT / "examples/mnist.py", *arguments]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert run.returncode == status, run.stderr
+    return run
+
+
+def accuracy(run):
+    return float(re.fullmatch(r"test accuracy (\d+\.\d)%", run.stdout.splitlines()[-1])[1])
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """The arguments of a run on 100 images."""
+    folder = tmp_path_factory.mktemp("digits")
+    for split, (images, labels) in zip(("train", "t10k"), nn.data.mnist(), strict=True):
+        (folder / f"{split}-images-idx3-ubyte").write_bytes(idx(images[:100, 0]))
+        (folder / f"{split}-labels-idx1-ubyte").write_bytes(idx(labels[:100, 0]))
+    return "--context", "numpy", "--batch-size", "32", "--data", folder
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory, small):
+    folder = tmp_path_factory.mktemp("straight")
+    example(folder, *small, "--epochs", "2")
+    return folder / "mnist-run"
+
+
+def test_the_default_run(tmp_path):
+    run = example(tmp_path)
+    assert accuracy(run) >= 96
+    assert re.search(r"loss [\d.]+, [\d,]+ images/s", run.stderr)
+    assert re.search(r"epoch 1: [\d.]+ s", run.stdout)
+    assert load_file(tmp_path / "mnist-run/parameters.safetensors")["fc1/affine/W"].shape == (
+        256,
+        50,
+    )
+    for picture in ("loss.series.png", "mistakes.png"):
+        assert iio.imread(tmp_path / "mnist-run" / picture).std() > 0
+
+
+@pytest.mark.parametrize("type_config", ["tf32", "half", "bfloat16"])
+def test_on_a_gpu(gpu, tmp_path, type_config):
+    assert accuracy(example(tmp_path, "--context", "cuda", "--type-config", type_config)) >= 96
+
+
+def test_a_resumed_run_ends_like_a_straight_one(tmp_path, small, straight):
+    example(tmp_path, *small, "--epochs", "1", "--resume")
+    run = example(tmp_path, *small, "--epochs", "2", "--resume")
+    assert "epoch 1:" not in run.stdout
+    for name in ("parameters.safetensors", "loss.series.txt"):
+        assert (tmp_path / "mnist-run" / name).read_bytes() == (straight / name).read_bytes()
+
+
+@pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
+def test_two_ranks_train_like_one(tmp_path, small, straight):
+    run = example(tmp_path, *small, "--epochs", "2", launcher=[MPIEXEC, "-n", "2"])
+    assert run.stdout.count("test accuracy") == run.stdout.count("epoch 2:") == 1
+    one, two = (load_file(f / "parameters.safetensors") for f in (straight, tmp_path / "mnist-run"))
+    np.testing.assert_allclose(two["fc2/affine/b"], one["fc2/affine/b"], atol=2e-3)
+
+
+def test_bad_data_is_one_line(tmp_path):
+    run = example(tmp_path, "--data", "missing", status=1)
+    assert re.fullmatch(r"error: missing is not a folder.*\n", run.stderr)

@@ -1,0 +1,126 @@
+import struct
+
+import imageio.v3 as iio
+import numpy as np
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+import nnlayers as nn
+from nnlayers import monitor as M
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "logs"
+
+
+def test_a_series_writes_the_mean_of_each_interval(folder, capsys):
+    series = M.MonitorSeries("a b", M.Monitor(folder), interval=3)
+    for i in range(8):
+        series.add(i, nn.Variable.from_numpy_array([i, 2.0 * i]) if i % 2 else 1.5 * i)
+    assert (folder / "a-b.series.txt").read_text() == "2 1.5\n5 6\n"
+    assert "iter=5 {a b}=6.0" in capsys.readouterr().out
+
+
+def test_a_timer_goes_on_after_a_resume(folder):
+    for start, stop in ((0, 9), (6, 12)):
+        timer = M.MonitorTimeElapsed("time", M.Monitor(folder, resume_at=start), 3, verbose=False)
+        for i in range(start, stop):
+            timer.add(i)
+    index, seconds, count, total = np.loadtxt(folder / "time.timer.txt").T
+    assert index.tolist() == [2, 5, 8, 11] and set(count) == {3}
+    np.testing.assert_allclose(total, seconds.cumsum())
+
+
+@pytest.mark.parametrize(("resume_at", "kept"), [(0, ""), (2, "0 5\n1 4\n")])
+def test_resuming_keeps_only_earlier_whole_lines(folder, resume_at, kept):
+    monitor = M.Monitor(folder, resume_at=resume_at)
+    (folder / "loss.series.txt").write_text("0 5\n1 4\n9 3\n1")
+    M.MonitorSeries("loss", monitor, verbose=False).add(2, 7)
+    assert (folder / "loss.series.txt").read_text() == kept + "2 7\n"
+
+
+@pytest.mark.parametrize("name", ["../out", "a/b", "..\\out", "{tmp}/out"])
+def test_a_name_stays_inside_the_folder(tmp_path, folder, name):
+    name, monitor = name.format(tmp=tmp_path), M.Monitor(folder)
+    M.MonitorSeries(name, monitor).add(0, 1)
+    M.MonitorImageTile(name, monitor).add(0, np.ones((1, 1, 2, 2)))
+    assert list(tmp_path.iterdir()) == [folder] and len(list(folder.iterdir())) == 2
+    with pytest.raises(ValueError, match="more than dots"):
+        M.MonitorImage("..", monitor)
+
+
+def test_images(folder):
+    images = np.arange(36.0).reshape(3, 1, 3, 4) - 6
+    monitor = M.Monitor(folder)
+    for each in (
+        M.MonitorImage("each", monitor, 3, num_images=2),
+        M.MonitorImageTile("all", monitor, 3),
+    ):
+        for i in range(4):
+            each.add(i, images)
+    names = ["000000-000.png", "000000-001.png", "000002-000.png", "000002-001.png"]
+    assert sorted(path.name for path in (folder / "each").iterdir()) == names
+    pixels = (np.arange(36) / 35 * 255).astype(int).reshape(3, 3, 4)
+    np.testing.assert_array_equal(iio.imread(folder / "each" / names[1]), pixels[1])
+    tiles = iio.imread(folder / "all/000002.png")
+    assert tiles.shape == (8, 10) and not tiles[4:, 5:].any()
+    np.testing.assert_array_equal(tiles[4:7, :4], pixels[2])
+
+
+@pytest.mark.parametrize(("channels", "colour"), [(2, [0, 51, 255]), (4, [0, 51, 102, 153])])
+def test_colour_images(folder, channels, colour):
+    image = np.arange(channels).reshape(-1, 1, 1) * np.ones((2, 3))
+    M.MonitorImage("a", M.Monitor(folder), normalize_method=lambda x: x / 4.99).add(0, image)
+    assert iio.imread(folder / "a/000000-000.png").tolist() == [[colour] * 3] * 2
+
+
+def test_captions(tmp_path):
+    M.save_tiles(tmp_path / "a.png", np.zeros((1, 1, 2, 4)), ["7"])
+    seven = [[255, 255, 255]] + [[0, 0, 255]] * 4
+    assert iio.imread(tmp_path / "a.png")[3:8, :3].tolist() == seven
+
+
+def curve(folder, values):
+    """The rows and columns of the line's pixels."""
+    series = M.MonitorSeries("loss", M.Monitor(folder), verbose=False)
+    for i, value in enumerate(values):
+        series.add(i, value)
+    picture = iio.imread(series.plot())
+    return np.nonzero(picture[..., 0] != picture[..., 2])
+
+
+def test_a_falling_series_is_drawn_falling(folder):
+    rows, columns = curve(folder, [3, 2, 1, 0])
+    assert np.corrcoef(rows, columns)[0, 1] > 0.999 and np.ptp(columns) > 400
+
+
+@pytest.mark.parametrize("values", [[], [np.nan], [5], [0, 0], [1, np.inf, -1e30], [1e-40, 2e-40]])
+def test_odd_series_are_drawn(folder, values):
+    assert bool(curve(folder, values)[0].size) == np.isfinite(values).any()
+
+
+def test_plots_go_to_matplotlib(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    from matplotlib import pyplot
+
+    (tmp_path / "series").write_text("0 5\n1 4\n")
+    (tmp_path / "timer").write_text("0 60 1 60\n1 120 1 180\n")
+    M.plot_series(tmp_path / "series", {"label": "loss"})
+    M.plot_time_elapsed(tmp_path / "timer", elapsed=True, unit="m")
+    assert [line.get_ydata().tolist() for line in pyplot.gca().lines] == [[5, 4], [1, 3]]
+    pyplot.close()
+
+
+def test_tensorboard_events(folder):
+    monitor = M.Monitor(folder, tensorboard=True)
+    M.MonitorSeries("loss", monitor).add(3, 0.5)
+    M.MonitorImage("digits", monitor).add(0, np.eye(2)[None])
+    monitor.close()
+    records, found = next(folder.glob("events.*")).read_bytes(), {}
+    while records:
+        (size,) = struct.unpack_from("<Q", records)
+        event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
+        found |= {value.tag: (event.step, value) for value in event.summary.value}
+    assert (found["loss"][0], found["loss"][1].simple_value) == (3, 0.5)
+    assert found["digits"][1].image.width == 3
