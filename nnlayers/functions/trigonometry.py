@@ -101,4 +101,5 @@ def sinc(x: Expr) -> Expr:
     # Near 0 the quotient's derivatives cancel to noise, and those of the series do not.
     square = x * x
     series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42 * (1 - square / 72)))
-    return s.where(abs(x) < 0.1, series, s.sin(x) / x)
+    near = abs(x) < 0.1
+    return s.where(near, series, s.sin(x) / s.where(near, 1, x))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import secrets
 import weakref
@@ -12,13 +13,16 @@ import numpy as np
 from nnlayers.graph.composite import overwrite
 from nnlayers.graph.context import widened
 from nnlayers.graph.elementwise import Arange
-from nnlayers.graph.formula import elementwise
+from nnlayers.graph.formula import Formula, elementwise
 from nnlayers.graph.node import next_serial
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import reshape, window
 from nnlayers.kernels import scalar as s
 from nnlayers.kernels.expression import Expr, Int, apply
+
+# The arrays of one draw differ in the bits of the index above any array's size.
+_STREAM_SHIFT = 48
 
 
 def fresh_state(seed: int) -> np.ndarray:
@@ -51,19 +55,43 @@ def _advance(state: Int, field: Int) -> Int:
 
 
 @elementwise
-def _uniform(key: Int, draw: Int, index: Int) -> Expr:
+def _bits(key: Int, draw: Int, index: Int, *, stream: int) -> Int:
+    return apply("philox", key, draw, index + (stream << _STREAM_SHIFT))
+
+
+@elementwise
+def _uniform(key: Int, draw: Int, index: Int, *, stream: int) -> Expr:
     # 23 bits and a half step are exact in float32, and never round to 0 or 1.
-    return (s.shift_right(apply("philox", key, draw, index), 9) + 0.5) * 2.0**-23
+    return (s.shift_right(_bits(key, draw, index, stream=stream), 9) + 0.5) * 2.0**-23
 
 
-def uniform(shape: Shape, seed: int = -1) -> Variable:
-    """Inside an `@operation`: values in (0, 1), drawn anew at each forward.
+class Draws:
+    """Inside an `@operation`: independent arrays, drawn anew at each forward.
 
     Pass on the operation's own `seed` argument, if it has one.
     """
-    state = seed.state if isinstance(seed, Seed) else GLOBAL_STATE
-    key, draw = (reshape(window(state, slice(i, i + 1)), ()) for i in range(2))
-    overwrite(state, _advance(state, Arange(2)()))
-    with widened():
-        values: Variable = _uniform(key, draw, reshape(Arange(math.prod(shape))(), shape))
-    return values
+
+    def __init__(self, seed: int = -1) -> None:
+        state = seed.state if isinstance(seed, Seed) else GLOBAL_STATE
+        self._counter = [reshape(window(state, slice(i, i + 1)), ()) for i in range(2)]
+        overwrite(state, _advance(state, Arange(2)()))
+        self._streams = itertools.count()
+
+    def _next(self, draw: Formula, shape: Shape) -> Variable:
+        index = reshape(Arange(math.prod(shape))(), shape)
+        with widened():
+            values: Variable = draw(*self._counter, index, stream=next(self._streams))
+        return values
+
+    def bits(self, shape: Shape) -> Variable:
+        """Integers in [0, 2 ** 32)."""
+        return self._next(_bits, shape)
+
+    def uniform(self, shape: Shape) -> Variable:
+        """Values in (0, 1)."""
+        return self._next(_uniform, shape)
+
+
+def uniform(shape: Shape, seed: int = -1) -> Variable:
+    """The one array of an operation that needs no other `Draws`."""
+    return Draws(seed).uniform(shape)
