@@ -121,7 +121,8 @@ class LoopSource:
         return "1" if self._by_rows else "count"
 
     def _partial_sum(self, e: Expr) -> str:
-        start = list(self._sums).index(e) * self._parts * self._results * PARTIAL_BYTES
+        position = next(i for i, other in enumerate(self._sums) if other is e)
+        start = position * self._parts * self._results * PARTIAL_BYTES
         place = f"part * {self._results} + item * {self._results // self._items} + lane"
         return f"(({C_TYPES[e.kind]} *)(partials + {start}))[{place}]"
 
