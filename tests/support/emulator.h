@@ -40,6 +40,7 @@ template <typename T> T min(T a, T b) { return a < b ? a : b; }
 template <typename T> T max(T a, T b) { return a > b ? a : b; }
 template <typename T> T __ldg(const T* at) { return *at; }
 template <typename T> T atomicAdd(T* at, T x) { const T old = *at; *at += x; return old; }
+template <typename T> T atomicMax(T* at, T x) { const T old = *at; *at = max(old, x); return old; }
 inline unsigned atomicInc(unsigned* at, unsigned top) { const unsigned old = *at; *at = old >= top ? 0 : old + 1; return old; }
 inline void __threadfence() {}
 
