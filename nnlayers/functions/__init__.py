@@ -28,6 +28,7 @@ from nnlayers.functions.products import *
 from nnlayers.functions.quantization import *
 from nnlayers.functions.quantized_layers import *
 from nnlayers.functions.random import *
+from nnlayers.functions.recurrent import *
 from nnlayers.functions.reduction import *
 from nnlayers.functions.regions import *
 from nnlayers.functions.resizing import *
