@@ -107,8 +107,15 @@ class _Fuser:
         self.formulas: dict[Buffer, Group] = {}
         counts = Counter(ref.buffer for stage in stages for ref in stage.outputs)
         self._pieced = {buffer for buffer, count in counts.items() if count > 1}
+        #: For a buffer made of pieces, the stage that first fills all of it, if one does.
+        self._fills = {
+            ref.buffer: stage
+            for stage in stages
+            for ref in stage.outputs
+            if ref.buffer in self._pieced and ref.size == ref.buffer.size
+        }
         self._writers: dict[Buffer, list[_Task]] = {}
-        self._readers: dict[Buffer, _Task] = {}
+        self._readers: dict[tuple[Buffer, int], _Task] = {}
         self._tasks: list[_Task] = []
         self._collectives: list[_Task] = []
         for position, stage in enumerate(stages):
@@ -178,9 +185,11 @@ class _Fuser:
                 use.buffer for use in group.members[0].reads if use.buffer not in self.counters
             ]
         writes = [ref.buffer for ref in stage.outputs]
-        # The first writer of a buffer made of pieces may be the fill that the others cover.
-        barriers = [w for b in writes for w in self._writers.get(b, [])[:1]]
-        barriers += [w for b in reads if b in self._pieced for w in self._writers[b]]
+        barriers = [w for b in writes if b in self._fills for w in self._writers.get(b, [])[:1]]
+        for buffer in self._pieced.intersection(reads):
+            # Many pieces come from few groups, and may have many readers.
+            self._writers[buffer] = list(dict.fromkeys(w.current() for w in self._writers[buffer]))
+            barriers += self._writers[buffer]
         producers = [w for b in reads if b not in self._pieced for w in self._writers.get(b, ())]
         if stage.function.collective:
             barriers += self._collectives[-1:]
@@ -191,11 +200,13 @@ class _Fuser:
 
         self._tasks.append(task)
         if group is not None and merge:
-            siblings = [self._readers[b] for b in reads if b in self._readers]
+            places = [(use.buffer, use.offset) for use in group.members[0].reads]
+            siblings = [self._readers[place] for place in places if place in self._readers]
             task = self._merge(task, producers, siblings, {b.current() for b in barriers})
             for use in group.members[0].reads:
-                if all(use.strides) and group.size >= _MIN_SHARED_LOAD:
-                    self._readers[use.buffer] = task
+                loaded = all(use.strides) and use.buffer not in self.counters
+                if loaded and group.size >= _MIN_SHARED_LOAD:
+                    self._readers[use.buffer, use.offset] = task
         for other in task.waits_for():
             other.close()
         if group is None:
@@ -240,29 +251,33 @@ class _Fuser:
             return None
         return self._joined(earlier, later)
 
+    def _needs_whole(self, group: Group, writer: Group) -> bool:
+        """Whether `group` reads or fills a buffer of which `writer` writes a piece."""
+        pieced = self._pieced.intersection(u.buffer for m in writer.members for u in m.writes)
+        return any(
+            any(use.buffer in pieced for use in member.reads)
+            or any(self._fills.get(buffer) is member.stage for buffer in pieced)
+            for member in group.members
+        )
+
     def _joined(self, earlier: Group, later: Group) -> Group | None:
         if earlier.real != later.real or len(earlier.members) + len(later.members) > _MAX_MEMBERS:
             return None
-        touched = {u.buffer: u for m in earlier.members for u in m.reads + m.writes}
-        if any(
-            u.buffer in self._pieced and u.buffer in touched
-            for m in later.members
-            for u in m.writes + m.reads
-        ):
+        if self._needs_whole(earlier, later) or self._needs_whole(later, earlier):
             return None
+        touched = {(u.buffer, u.offset): u for m in earlier.members for u in m.reads + m.writes}
         shared = [
             use
             for member in later.members
             for use in member.reads
-            if use.buffer in touched
-            and use.buffer not in self.counters
-            and use.offset == touched[use.buffer].offset
+            if (use.buffer, use.offset) in touched and use.buffer not in self.counters
         ]
         if not shared:
             return None
         produced = {use.buffer for member in earlier.members for use in member.writes}
         anchor = max(shared, key=lambda use: (later.reach(use), use.buffer in produced))
-        sides = [(earlier.shape, touched[anchor.buffer].strides), (later.shape, anchor.strides)]
+        before = touched[anchor.buffer, anchor.offset]
+        sides = [(earlier.shape, before.strides), (later.shape, anchor.strides)]
         swapped = later.size > earlier.size
         mappings = align(*sides[swapped], *sides[not swapped])
         if mappings is None:

@@ -48,7 +48,8 @@ class Rematerializer:
         for _ in range(_ROUNDS):
             before = group
             loads = [use for use in group.resolve(live)[0] if all(use.strides)]
-            available = {use.buffer for use in loads}
+            # A window of a larger buffer does not make its other windows free.
+            available = {use.buffer for use in loads if use.buffer.size <= group.size}
             available.update(use.buffer for m in group.members for use in m.writes)
             for buffer in sorted((use.buffer for use in loads), key=self._is_stored_anyway):
                 recipe = self._recipe(group, buffer, available - {buffer}, {}, _MAX_DEPTH)
