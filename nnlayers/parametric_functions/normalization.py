@@ -6,20 +6,20 @@ and `var` at 1. `no_bias` leaves out `beta`, and `no_scale` leaves out `gamma`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import nnlayers.functions as F
-from nnlayers.graph.spec import Shape, as_axes
+from nnlayers.graph.spec import Shape, as_axes, as_axis
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import ConstantInitializer
+from nnlayers.initializer import ConstantInitializer, NormalInitializer, WeightNormalizationScaleInitializer
 from nnlayers.parameter import Initializer, get_parameter_or_create
-from nnlayers.parametric_functions.scoping import parametric_function_api, trainable
+from nnlayers.parametric_functions.scoping import Initializers, parametric_function_api, trainable, untrainable
+from nnlayers.parametric_functions.weights import or_default
 
-__all__ = ["batch_normalization", "layer_normalization", "rms_normalization"]
+__all__ = ["fused_batch_normalization", "group_normalization", "instance_normalization", "mean_subtraction", "spectral_norm", "weight_normalization", "batch_normalization", "layer_normalization", "rms_normalization"]
 
 Axes = int | Sequence[int]
-Initializers = Mapping[str, Initializer] | None
 
 
 def _initializer(param_init: Initializers, name: str) -> Initializer:
@@ -50,7 +50,7 @@ def batch_parameters(
     shape = _shape_on(inp, axes, "batch_normalization: axes")
     beta, gamma = shift_and_scale(shape, param_init, fixed, no_scale, no_bias)
     mean, variance = (
-        get_parameter_or_create(name, shape, _initializer(param_init, name), need_grad=False)
+        untrainable(name, shape, _initializer(param_init, name))
         for name in ("mean", "var")
     )
     return beta, gamma, mean, variance
@@ -108,3 +108,50 @@ def rms_normalization(
     shape = _shape_on(inp, axis, "rms_normalization: axis")
     _, gamma = shift_and_scale(shape, param_init, fix_parameters, no_scale, no_bias=True)
     return F.rms_normalization(inp, gamma, axis, eps)
+
+
+@parametric_function_api("bn")
+def fused_batch_normalization(inp: Variable, z: Variable | None = None, axes: Sequence[int] = (1,), decay_rate: float = 0.9, eps: float = 1e-05, batch_stat: bool = True, nonlinearity: str = 'relu', output_stat: bool = False, fix_parameters: bool = False, param_init: Initializers = None, no_scale: bool = False, no_bias: bool = False) -> Any:
+    """`F.fused_batch_normalization` with the parameters of `batch_normalization`."""
+    parameters = batch_parameters(inp, axes, param_init, fix_parameters, no_scale, no_bias)
+    return F.fused_batch_normalization(inp, *parameters, z, axes, decay_rate, eps, batch_stat, nonlinearity, output_stat)
+
+
+@parametric_function_api("instance_normalization")
+def instance_normalization(inp: Variable, channel_axis: int = 1, batch_axis: Axes = 0, eps: float = 1e-05, output_stat: bool = False, fix_parameters: bool = False, param_init: Initializers = None, no_scale: bool = False, no_bias: bool = False) -> Any:
+    """`F.instance_normalization` with `beta` and `gamma`, of size 1 but on `channel_axis`."""
+    shape = _shape_on(inp, channel_axis, "instance_normalization: channel_axis")
+    beta, gamma = shift_and_scale(shape, param_init, fix_parameters, no_scale, no_bias)
+    return F.instance_normalization(inp, beta, gamma, channel_axis, batch_axis, eps, output_stat)
+
+
+@parametric_function_api("group_normalization")
+def group_normalization(inp: Variable, num_groups: int, channel_axis: int = 1, batch_axis: Axes = 0, eps: float = 1e-05, output_stat: bool = False, fix_parameters: bool = False, param_init: Initializers = None, no_scale: bool = False, no_bias: bool = False) -> Any:
+    """`F.group_normalization` with `beta` and `gamma`, of size 1 but on `channel_axis`."""
+    shape = _shape_on(inp, channel_axis, "group_normalization: channel_axis")
+    beta, gamma = shift_and_scale(shape, param_init, fix_parameters, no_scale, no_bias)
+    return F.group_normalization(inp, beta, gamma, num_groups, channel_axis, batch_axis, eps, output_stat)
+
+
+@parametric_function_api("mean_subtraction")
+def mean_subtraction(inp: Variable, base_axis: int = 1, update_running_mean: bool = True, fix_parameters: bool = False) -> Variable:
+    """`F.mean_subtraction` with the untrainable `mean`, of one sample's shape, and count `t`."""
+    shape = inp.shape[as_axis(base_axis, inp.ndim, "mean_subtraction: base_axis") :]
+    mean, count = untrainable("mean", shape), untrainable("t", (1,))
+    return F.mean_subtraction(inp, mean, count, base_axis, update_running_mean)
+
+
+@parametric_function_api("spectral-norm")
+def spectral_norm(w: Variable, dim: int = 0, itr: int = 1, eps: float = 1e-12, test: bool = False, u_init: Initializer = None, fix_parameters: bool = True) -> Any:
+    """`F.spectral_norm` with the untrainable `u`, of the size of axis `dim`: for `apply_w`."""
+    shape = (w.shape[as_axis(dim, w.ndim, "spectral_norm: dim")],)
+    u = untrainable("u", shape, or_default(u_init, NormalInitializer()))
+    return F.spectral_norm(w, u, dim, itr, eps, test)
+
+
+@parametric_function_api("wn")
+def weight_normalization(w: Variable, dim: int = 0, eps: float = 1e-12, g_init: Initializer = None, fix_parameters: bool = False) -> Variable:
+    """`F.weight_normalization` with `g`, which starts at the norms of `w`: for `apply_w`."""
+    shape = (w.shape[as_axis(dim, w.ndim, "weight_normalization: dim")],)
+    initializer = or_default(g_init, WeightNormalizationScaleInitializer(w, dim, eps))
+    return F.weight_normalization(w, trainable("g", shape, initializer, fix_parameters), dim, eps)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from nnlayers.graph.variable import Variable
@@ -14,6 +14,7 @@ __all__ = ["get_parameter_or_create", "parametric_function_api"]
 
 R = TypeVar("R")
 Transform = Callable[[Variable], Variable] | None
+Initializers = Mapping[str, Initializer] | None
 
 
 def parametric_function_api(
@@ -52,3 +53,8 @@ def trainable(
     """A trainable parameter, frozen for this use if `fixed`, and passed through `apply`."""
     parameter = get_parameter_or_create(name, shape, initializer, True, not fixed)
     return parameter if apply is None else apply(parameter)
+
+
+def untrainable(name: str, shape: Sequence[float], initializer: Initializer = None) -> Variable:
+    """A parameter that solvers do not see, by default zeros."""
+    return get_parameter_or_create(name, shape, initializer, need_grad=False)

@@ -1,0 +1,77 @@
+"""The shapes and default values of the weights of affine and convolution layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import nnlayers.functions as F
+from nnlayers.graph.context import AUTO_FORWARD
+from nnlayers.graph.spec import Shape, as_axis, as_shape
+from nnlayers.graph.variable import Variable
+from nnlayers.initializer import ConstantInitializer, NormalInitializer, Rng, UniformInitializer, WeightNormalizationScaleInitializer, calc_uniform_lim_glorot
+from nnlayers.parameter import Initializer, get_parameter, get_parameter_or_create, parameter_scope
+from nnlayers.parametric_functions.scoping import Initializers, Transform, parametric_function_api, trainable, untrainable
+
+Sizes = Sequence[int] | None
+
+
+def or_default(given: Initializer, default: Initializer) -> Initializer:
+    return default if given is None else given
+
+
+def glorot(inputs: int, outputs: int, rng: Rng, kernel: Sequence[int] = ()) -> Initializer:
+    return UniformInitializer(calc_uniform_lim_glorot(inputs, outputs, kernel), rng)
+
+
+class Weights(NamedTuple):
+    """How to make a layer's `W` and `b`."""
+
+    shape: Shape
+    outputs: Shape
+    initializer: Initializer
+
+    def weight(self, fixed: bool, apply: Transform = None) -> Variable:
+        return trainable("W", self.shape, self.initializer, fixed, apply)
+
+    def bias(
+        self, wanted: bool, initializer: Initializer, fixed: bool, apply: Transform = None
+    ) -> Variable | None:
+        return trainable("b", self.outputs, initializer, fixed, apply) if wanted else None
+
+    def starting_at(self, initializer: Initializer) -> Weights:
+        """These weights with `initializer`, unless that is None."""
+        return self._replace(initializer=or_default(initializer, self.initializer))
+
+
+def affine_weights(
+    inp: Variable, n_outmaps: int | Sequence[int], base_axis: int, rng: Rng
+) -> Weights:
+    outputs = as_shape(n_outmaps, "affine: n_outmaps")
+    inputs = math.prod(inp.shape[as_axis(base_axis, inp.ndim, "affine: base_axis") :])
+    return Weights((inputs, *outputs), outputs, glorot(inputs, math.prod(outputs), rng))
+
+
+def channels_of(inp: Variable, base_axis: int, channel_last: bool = False) -> int:
+    return inp.shape[as_axis(-1 if channel_last else base_axis, inp.ndim, "base_axis")]
+
+
+def convolution_weights(
+    channels: int,
+    outmaps: int,
+    kernel: Sequence[int],
+    rng: Rng,
+    group: int = 1,
+    channel_last: bool = False,
+) -> Weights:
+    """For a deconvolution, `channels` and `outmaps` change places."""
+    kernel, (channels, outmaps) = as_shape(kernel, "kernel"), as_shape((channels, outmaps), "outmaps")
+    if group < 1 or channels % group or outmaps % group:
+        raise ValueError(f"group {group} must divide both {channels} and {outmaps} channels")
+    depth = channels // int(group)
+    shape = (outmaps, *kernel, depth) if channel_last else (outmaps, depth, *kernel)
+    return Weights(shape, (outmaps,), glorot(channels, outmaps, rng, kernel))
