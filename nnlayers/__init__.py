@@ -7,6 +7,7 @@ from nnlayers import (
     communicators,
     data,
     ext_utils,
+    function,
     functions,
     initializer,
     monitor,
@@ -15,6 +16,7 @@ from nnlayers import (
     random,
     solvers,
 )
+from nnlayers.derivatives import hvp, jacobian, jvp
 from nnlayers.gradient_check import GradientError, check_gradients
 from nnlayers.graph.context import (
     Context,
@@ -24,6 +26,7 @@ from nnlayers.graph.context import (
     get_current_context,
     no_grad,
     recompute,
+    recompute_fn,
     set_auto_forward,
     set_default_context,
     set_global_recompute,
@@ -50,6 +53,7 @@ from nnlayers.io.files import FileFormatError
 from nnlayers.io.onnx import export_onnx
 from nnlayers.io.parameters import load_parameters, save_parameters
 from nnlayers.model_summary import summary
+from nnlayers.module import Module, Sequential
 from nnlayers.parameter import (
     clear_parameters,
     get_current_parameter_scope,
@@ -70,8 +74,10 @@ __all__ = [
     "Function",
     "Fused",
     "GradientError",
+    "Module",
     "NdArray",
     "Role",
+    "Sequential",
     "Spec",
     "Variable",
     "auto_forward",
@@ -87,13 +93,17 @@ __all__ = [
     "ext_utils",
     "forward_all",
     "from_dlpack",
+    "function",
     "functions",
     "get_auto_forward",
     "get_current_context",
     "get_current_parameter_scope",
     "get_parameters",
     "grad",
+    "hvp",
     "initializer",
+    "jacobian",
+    "jvp",
     "load_checkpoint",
     "load_parameters",
     "monitor",
@@ -103,6 +113,7 @@ __all__ = [
     "parametric_functions",
     "random",
     "recompute",
+    "recompute_fn",
     "save_checkpoint",
     "save_parameters",
     "seed",

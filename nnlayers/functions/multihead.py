@@ -30,8 +30,8 @@ def check_sequences(query: Variable, key: Variable, value: Variable) -> None:
     ranks = {query.ndim, key.ndim, value.ndim}
     if ranks != {3} or key.shape[:2] != value.shape[:2] or query.shape[1] != key.shape[1]:
         raise ValueError(
-            "multi_head_attention: query, key and value must be (T, B, _), (S, B, _) and (S, B, _), "
-            f"got {query.shape}, {key.shape} and {value.shape}"
+            "multi_head_attention: query, key and value must be (T, B, _), (S, B, _) and "
+            f"(S, B, _), got {query.shape}, {key.shape} and {value.shape}"
         )
 
 
@@ -59,9 +59,14 @@ def _joint_mask(
 ) -> Variable | None:
     """What to add to the scores (B, heads, T, S)."""
     (steps, batch, _), keys = query.shape, key.shape[0]
-    for name, given, rows in (("additive_mask", additive, steps), ("key_padding_mask", padding, batch)):
+    for name, given, rows in (
+        ("additive_mask", additive, steps),
+        ("key_padding_mask", padding, batch),
+    ):
         if given is not None and given.shape != (rows, keys):
-            raise ValueError(f"multi_head_attention: {name} has shape {given.shape}, expected {(rows, keys)}")
+            raise ValueError(
+                f"multi_head_attention: {name} has shape {given.shape}, expected {(rows, keys)}"
+            )
     if additive is not None and additive.dtype == bool:
         additive = _hidden_unless(additive)
     padding = padding and reshape(_hidden_where(padding), (batch, 1, 1, keys))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +15,7 @@ from nnlayers.graph.extension import load_extension
 from nnlayers.graph.memory import Memory
 from nnlayers.graph.spec import DType
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 COMPUTE_TYPES: dict[str, DType] = {
@@ -181,6 +182,11 @@ def no_grad(no_grad_: bool = True) -> AbstractContextManager[None]:
 
 def recompute(recompute_: bool = True) -> AbstractContextManager[None]:
     """Results built inside the `with` block are dropped after forward, and redone in backward."""
+    return RECOMPUTE.scope(recompute_)
+
+
+def recompute_fn(recompute_: bool = True) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """A decorator that runs each call of a function inside `recompute`."""
     return RECOMPUTE.scope(recompute_)
 
 

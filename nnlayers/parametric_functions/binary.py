@@ -2,32 +2,57 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Sequence
 
 import nnlayers.functions as F
-from nnlayers.graph.context import AUTO_FORWARD
-from nnlayers.graph.spec import Shape, as_axis, as_shape
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import ConstantInitializer, NormalInitializer, Rng, UniformInitializer, WeightNormalizationScaleInitializer, calc_uniform_lim_glorot
-from nnlayers.parameter import Initializer, get_parameter, get_parameter_or_create, parameter_scope
-from nnlayers.parametric_functions.scoping import Initializers, Transform, parametric_function_api, trainable, untrainable
-from nnlayers.parametric_functions.weights import Sizes, Weights, affine_weights, channels_of, convolution_weights, glorot, or_default
+from nnlayers.initializer import (
+    Rng,
+)
+from nnlayers.parameter import Initializer
+from nnlayers.parametric_functions.scoping import (
+    parametric_function_api,
+    untrainable,
+)
+from nnlayers.parametric_functions.weights import (
+    Sizes,
+    Weights,
+    affine_weights,
+    channels_of,
+    convolution_weights,
+    or_default,
+)
 
-__all__ = ["binary_connect_affine", "binary_connect_convolution", "binary_weight_affine", "binary_weight_convolution", "inq_affine", "inq_convolution"]
+__all__ = [
+    "binary_connect_affine",
+    "binary_connect_convolution",
+    "binary_weight_affine",
+    "binary_weight_convolution",
+    "inq_affine",
+    "inq_convolution",
+]
 
 
-def _real_and_binary(weights: Weights, w_init: Initializer, wb_init: Initializer, fixed: bool) -> tuple[Variable, Variable]:
+def _real_and_binary(
+    weights: Weights, w_init: Initializer, wb_init: Initializer, fixed: bool
+) -> tuple[Variable, Variable]:
     w = weights.starting_at(w_init).weight(fixed)
     return w, untrainable("Wb", weights.shape, or_default(wb_init, weights.initializer))
 
 
 @parametric_function_api("bicon_affine")
-def binary_connect_affine(inp: Variable, n_outmaps: int | Sequence[int], base_axis: int = 1, quantize_zero_to: float = 1.0, w_init: Initializer = None, wb_init: Initializer = None, b_init: Initializer = None, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True) -> Variable:
+def binary_connect_affine(
+    inp: Variable,
+    n_outmaps: int | Sequence[int],
+    base_axis: int = 1,
+    quantize_zero_to: float = 1.0,
+    w_init: Initializer = None,
+    wb_init: Initializer = None,
+    b_init: Initializer = None,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+) -> Variable:
     """`F.binary_connect_affine` with `W` and `b` as in `affine`, and the untrainable signs `Wb`."""
     weights = affine_weights(inp, n_outmaps, base_axis, rng)
     w, signs = _real_and_binary(weights, w_init, wb_init, fix_parameters)
@@ -36,7 +61,23 @@ def binary_connect_affine(inp: Variable, n_outmaps: int | Sequence[int], base_ax
 
 
 @parametric_function_api("bicon_conv")
-def binary_connect_convolution(inp: Variable, outmaps: int, kernel: Sequence[int], pad: Sizes = None, stride: Sizes = None, dilation: Sizes = None, group: int = 1, quantize_zero_to: float = 1.0, w_init: Initializer = None, wb_init: Initializer = None, b_init: Initializer = None, base_axis: int = 1, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True) -> Variable:
+def binary_connect_convolution(
+    inp: Variable,
+    outmaps: int,
+    kernel: Sequence[int],
+    pad: Sizes = None,
+    stride: Sizes = None,
+    dilation: Sizes = None,
+    group: int = 1,
+    quantize_zero_to: float = 1.0,
+    w_init: Initializer = None,
+    wb_init: Initializer = None,
+    b_init: Initializer = None,
+    base_axis: int = 1,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+) -> Variable:
     """`F.binary_connect_convolution` with `W`, `b` and the untrainable signs `Wb`."""
     weights = convolution_weights(channels_of(inp, base_axis), outmaps, kernel, rng, group)
     w, signs = _real_and_binary(weights, w_init, wb_init, fix_parameters)
@@ -46,7 +87,18 @@ def binary_connect_convolution(inp: Variable, outmaps: int, kernel: Sequence[int
 
 
 @parametric_function_api("bwn_affine")
-def binary_weight_affine(inp: Variable, n_outmaps: int | Sequence[int], base_axis: int = 1, quantize_zero_to: float = 1.0, w_init: Initializer = None, wb_init: Initializer = None, b_init: Initializer = None, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True) -> Variable:
+def binary_weight_affine(
+    inp: Variable,
+    n_outmaps: int | Sequence[int],
+    base_axis: int = 1,
+    quantize_zero_to: float = 1.0,
+    w_init: Initializer = None,
+    wb_init: Initializer = None,
+    b_init: Initializer = None,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+) -> Variable:
     """`F.binary_weight_affine` with `W`, `b`, and the untrainable signs `Wb` and scales `alpha`."""
     weights = affine_weights(inp, n_outmaps, base_axis, rng)
     w, signs = _real_and_binary(weights, w_init, wb_init, fix_parameters)
@@ -56,7 +108,23 @@ def binary_weight_affine(inp: Variable, n_outmaps: int | Sequence[int], base_axi
 
 
 @parametric_function_api("bwn_conv")
-def binary_weight_convolution(inp: Variable, outmaps: int, kernel: Sequence[int], pad: Sizes = None, stride: Sizes = None, dilation: Sizes = None, group: int = 1, quantize_zero_to: float = 1.0, w_init: Initializer = None, wb_init: Initializer = None, b_init: Initializer = None, base_axis: int = 1, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True) -> Variable:
+def binary_weight_convolution(
+    inp: Variable,
+    outmaps: int,
+    kernel: Sequence[int],
+    pad: Sizes = None,
+    stride: Sizes = None,
+    dilation: Sizes = None,
+    group: int = 1,
+    quantize_zero_to: float = 1.0,
+    w_init: Initializer = None,
+    wb_init: Initializer = None,
+    b_init: Initializer = None,
+    base_axis: int = 1,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+) -> Variable:
     """`F.binary_weight_convolution` with `W`, `b`, and the untrainable `Wb` and `alpha`."""
     weights = convolution_weights(channels_of(inp, base_axis), outmaps, kernel, rng, group)
     w, signs = _real_and_binary(weights, w_init, wb_init, fix_parameters)
@@ -67,7 +135,21 @@ def binary_weight_convolution(inp: Variable, outmaps: int, kernel: Sequence[int]
 
 
 @parametric_function_api("inq_affine")
-def inq_affine(inp: Variable, n_outmaps: int | Sequence[int], base_axis: int = 1, num_bits: int = 4, inq_iterations: Sequence[int] = (), selection_algorithm: str = 'random', seed: int = -1, w_init: Initializer = None, i_init: Initializer = None, b_init: Initializer = None, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True) -> Variable:
+def inq_affine(
+    inp: Variable,
+    n_outmaps: int | Sequence[int],
+    base_axis: int = 1,
+    num_bits: int = 4,
+    inq_iterations: Sequence[int] = (),
+    selection_algorithm: str = "random",
+    seed: int = -1,
+    w_init: Initializer = None,
+    i_init: Initializer = None,
+    b_init: Initializer = None,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+) -> Variable:
     """`F.inq_affine` with `W`, `b` and the untrainable `I`, which is 1 where `W` is fixed."""
     weights = affine_weights(inp, n_outmaps, base_axis, rng).starting_at(w_init)
     w, fixed = weights.weight(fix_parameters), untrainable("I", weights.shape, i_init)
@@ -77,7 +159,26 @@ def inq_affine(inp: Variable, n_outmaps: int | Sequence[int], base_axis: int = 1
 
 
 @parametric_function_api("inq_conv")
-def inq_convolution(inp: Variable, outmaps: int, kernel: Sequence[int], pad: Sizes = None, stride: Sizes = None, dilation: Sizes = None, group: int = 1, num_bits: int = 4, inq_iterations: Sequence[int] = (), selection_algorithm: str = 'random', seed: int = -1, w_init: Initializer = None, i_init: Initializer = None, b_init: Initializer = None, base_axis: int = 1, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True) -> Variable:
+def inq_convolution(
+    inp: Variable,
+    outmaps: int,
+    kernel: Sequence[int],
+    pad: Sizes = None,
+    stride: Sizes = None,
+    dilation: Sizes = None,
+    group: int = 1,
+    num_bits: int = 4,
+    inq_iterations: Sequence[int] = (),
+    selection_algorithm: str = "random",
+    seed: int = -1,
+    w_init: Initializer = None,
+    i_init: Initializer = None,
+    b_init: Initializer = None,
+    base_axis: int = 1,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+) -> Variable:
     """`F.inq_convolution` with `W`, `b` and the untrainable `I`, which is 1 where `W` is fixed."""
     weights = convolution_weights(channels_of(inp, base_axis), outmaps, kernel, rng, group)
     w = weights.starting_at(w_init).weight(fix_parameters)

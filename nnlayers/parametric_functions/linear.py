@@ -6,26 +6,56 @@ By default `W` starts uniform within ±sqrt(6 / (kernel volume * (inputs + outpu
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Sequence
 
 import nnlayers.functions as F
-from nnlayers.graph.context import AUTO_FORWARD
-from nnlayers.graph.spec import Shape, as_axis, as_shape
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import ConstantInitializer, NormalInitializer, Rng, UniformInitializer, WeightNormalizationScaleInitializer, calc_uniform_lim_glorot
-from nnlayers.parameter import Initializer, get_parameter, get_parameter_or_create, parameter_scope
-from nnlayers.parametric_functions.scoping import Initializers, Transform, parametric_function_api, trainable, untrainable
-from nnlayers.parametric_functions.weights import Sizes, Weights, affine_weights, channels_of, convolution_weights, glorot, or_default
+from nnlayers.initializer import (
+    ConstantInitializer,
+    Rng,
+    UniformInitializer,
+)
+from nnlayers.parameter import Initializer
+from nnlayers.parametric_functions.scoping import (
+    Transform,
+    parametric_function_api,
+    trainable,
+)
+from nnlayers.parametric_functions.weights import (
+    Sizes,
+    Weights,
+    affine_weights,
+    channels_of,
+    convolution_weights,
+    glorot,
+    or_default,
+)
 
-__all__ = ["affine", "convolution", "deconvolution", "deformable_convolution", "depthwise_convolution", "depthwise_deconvolution", "embed", "prelu"]
+__all__ = [
+    "affine",
+    "convolution",
+    "deconvolution",
+    "deformable_convolution",
+    "depthwise_convolution",
+    "depthwise_deconvolution",
+    "embed",
+    "prelu",
+]
 
 
 @parametric_function_api("affine")
-def affine(inp: Variable, n_outmaps: int | Sequence[int], base_axis: int = 1, w_init: Initializer = None, b_init: Initializer = None, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True, apply_w: Transform = None, apply_b: Transform = None) -> Variable:
+def affine(
+    inp: Variable,
+    n_outmaps: int | Sequence[int],
+    base_axis: int = 1,
+    w_init: Initializer = None,
+    b_init: Initializer = None,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+    apply_w: Transform = None,
+    apply_b: Transform = None,
+) -> Variable:
     """`F.affine` with parameters `W` (inputs, *n_outmaps) and `b` (*n_outmaps)."""
     weights = affine_weights(inp, n_outmaps, base_axis, rng).starting_at(w_init)
     w = weights.weight(fix_parameters, apply_w)
@@ -33,7 +63,24 @@ def affine(inp: Variable, n_outmaps: int | Sequence[int], base_axis: int = 1, w_
 
 
 @parametric_function_api("conv")
-def convolution(inp: Variable, outmaps: int, kernel: Sequence[int], pad: Sizes = None, stride: Sizes = None, dilation: Sizes = None, group: int = 1, channel_last: bool = False, w_init: Initializer = None, b_init: Initializer = None, base_axis: int = 1, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True, apply_w: Transform = None, apply_b: Transform = None) -> Variable:
+def convolution(
+    inp: Variable,
+    outmaps: int,
+    kernel: Sequence[int],
+    pad: Sizes = None,
+    stride: Sizes = None,
+    dilation: Sizes = None,
+    group: int = 1,
+    channel_last: bool = False,
+    w_init: Initializer = None,
+    b_init: Initializer = None,
+    base_axis: int = 1,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+    apply_w: Transform = None,
+    apply_b: Transform = None,
+) -> Variable:
     """`F.convolution` with parameters `W` (outmaps, channels / group, *kernel) and `b`."""
     channels = channels_of(inp, base_axis, channel_last)
     weights = convolution_weights(channels, outmaps, kernel, rng, group, channel_last)
@@ -43,17 +90,57 @@ def convolution(inp: Variable, outmaps: int, kernel: Sequence[int], pad: Sizes =
 
 
 @parametric_function_api("deconv")
-def deconvolution(inp: Variable, outmaps: int, kernel: Sequence[int], pad: Sizes = None, stride: Sizes = None, dilation: Sizes = None, group: int = 1, channel_last: bool = False, output_padding: Sizes = None, w_init: Initializer = None, b_init: Initializer = None, base_axis: int = 1, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True, apply_w: Transform = None, apply_b: Transform = None) -> Variable:
+def deconvolution(
+    inp: Variable,
+    outmaps: int,
+    kernel: Sequence[int],
+    pad: Sizes = None,
+    stride: Sizes = None,
+    dilation: Sizes = None,
+    group: int = 1,
+    channel_last: bool = False,
+    output_padding: Sizes = None,
+    w_init: Initializer = None,
+    b_init: Initializer = None,
+    base_axis: int = 1,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+    apply_w: Transform = None,
+    apply_b: Transform = None,
+) -> Variable:
     """`F.deconvolution` with parameters `W` (channels, outmaps / group, *kernel) and `b`."""
     channels = channels_of(inp, base_axis, channel_last)
     weights = convolution_weights(outmaps, channels, kernel, rng, group, channel_last)
     w = weights.starting_at(w_init).weight(fix_parameters, apply_w)
     b = trainable("b", (outmaps,), b_init, fix_parameters, apply_b) if with_bias else None
-    return F.deconvolution(inp, w, b, base_axis, pad, stride, dilation, group, channel_last, output_padding)
+    return F.deconvolution(
+        inp, w, b, base_axis, pad, stride, dilation, group, channel_last, output_padding
+    )
 
 
 @parametric_function_api("deformable_conv")
-def deformable_convolution(inp: Variable, outmaps: int, kernel: Sequence[int], offset: Variable, mask: Variable | None = None, pad: Sizes = None, stride: Sizes = None, dilation: Sizes = None, group: int = 1, deformable_group: int = 1, channel_last: bool = False, w_init: Initializer = None, b_init: Initializer = None, base_axis: int = 1, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True, apply_w: Transform = None, apply_b: Transform = None) -> Variable:
+def deformable_convolution(
+    inp: Variable,
+    outmaps: int,
+    kernel: Sequence[int],
+    offset: Variable,
+    mask: Variable | None = None,
+    pad: Sizes = None,
+    stride: Sizes = None,
+    dilation: Sizes = None,
+    group: int = 1,
+    deformable_group: int = 1,
+    channel_last: bool = False,
+    w_init: Initializer = None,
+    b_init: Initializer = None,
+    base_axis: int = 1,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+    apply_w: Transform = None,
+    apply_b: Transform = None,
+) -> Variable:
     """`F.deformable_convolution` with the parameters of `convolution`."""
     channels = channels_of(inp, base_axis, channel_last)
     weights = convolution_weights(channels, outmaps, kernel, rng, group, channel_last)
@@ -64,7 +151,20 @@ def deformable_convolution(inp: Variable, outmaps: int, kernel: Sequence[int], o
 
 
 @parametric_function_api("depthwise_conv")
-def depthwise_convolution(inp: Variable, kernel: Sequence[int], pad: Sizes = None, stride: Sizes = None, dilation: Sizes = None, multiplier: int = 1, w_init: Initializer = None, b_init: Initializer = None, base_axis: int = 1, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True) -> Variable:
+def depthwise_convolution(
+    inp: Variable,
+    kernel: Sequence[int],
+    pad: Sizes = None,
+    stride: Sizes = None,
+    dilation: Sizes = None,
+    multiplier: int = 1,
+    w_init: Initializer = None,
+    b_init: Initializer = None,
+    base_axis: int = 1,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+) -> Variable:
     """`F.depthwise_convolution` with parameters `W` (channels * multiplier, *kernel) and `b`."""
     channels = channels_of(inp, base_axis)
     outmaps = channels * multiplier
@@ -75,11 +175,26 @@ def depthwise_convolution(inp: Variable, kernel: Sequence[int], pad: Sizes = Non
 
 
 @parametric_function_api("depthwise_deconv")
-def depthwise_deconvolution(inp: Variable, kernel: Sequence[int], pad: Sizes = None, stride: Sizes = None, dilation: Sizes = None, divisor: int = 1, w_init: Initializer = None, b_init: Initializer = None, base_axis: int = 1, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True) -> Variable:
+def depthwise_deconvolution(
+    inp: Variable,
+    kernel: Sequence[int],
+    pad: Sizes = None,
+    stride: Sizes = None,
+    dilation: Sizes = None,
+    divisor: int = 1,
+    w_init: Initializer = None,
+    b_init: Initializer = None,
+    base_axis: int = 1,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+) -> Variable:
     """`F.depthwise_deconvolution` with `W` (channels, *kernel) and `b` (channels / divisor)."""
     channels = channels_of(inp, base_axis)
     if divisor < 1 or channels % divisor:
-        raise ValueError(f"depthwise_deconvolution: divisor {divisor} must divide {channels} channels")
+        raise ValueError(
+            f"depthwise_deconvolution: divisor {divisor} must divide {channels} channels"
+        )
     default = glorot(channels, channels, rng, kernel)
     weights = Weights((channels, *kernel), (channels // divisor,), or_default(w_init, default))
     w, b = weights.weight(fix_parameters), weights.bias(with_bias, b_init, fix_parameters)
@@ -87,15 +202,32 @@ def depthwise_deconvolution(inp: Variable, kernel: Sequence[int], pad: Sizes = N
 
 
 @parametric_function_api("embed")
-def embed(inp: Variable, n_inputs: int, n_features: int, initializer: Initializer = None, fix_parameters: bool = False, apply_w: Transform = None) -> Variable:
+def embed(
+    inp: Variable,
+    n_inputs: int,
+    n_features: int,
+    initializer: Initializer = None,
+    fix_parameters: bool = False,
+    apply_w: Transform = None,
+) -> Variable:
     """`F.embed` with the table `W` (n_inputs, n_features), by default uniform within ±sqrt(3)."""
     initializer = or_default(initializer, UniformInitializer((-math.sqrt(3), math.sqrt(3))))
-    return F.embed(inp, trainable("W", (n_inputs, n_features), initializer, fix_parameters, apply_w))
+    return F.embed(
+        inp, trainable("W", (n_inputs, n_features), initializer, fix_parameters, apply_w)
+    )
 
 
 @parametric_function_api("prelu")
-def prelu(inp: Variable, base_axis: int = 1, shared: bool = True, fix_parameters: bool = False, slope_init: Initializer = None) -> Variable:
+def prelu(
+    inp: Variable,
+    base_axis: int = 1,
+    shared: bool = True,
+    fix_parameters: bool = False,
+    slope_init: Initializer = None,
+) -> Variable:
     """`F.prelu` with `slope`, which starts at 0.25: one if `shared`, or else one per channel."""
     shape = () if shared else (channels_of(inp, base_axis),)
-    slope = trainable("slope", shape, or_default(slope_init, ConstantInitializer(0.25)), fix_parameters)
+    slope = trainable(
+        "slope", shape, or_default(slope_init, ConstantInitializer(0.25)), fix_parameters
+    )
     return F.prelu(inp, slope, base_axis)

@@ -8,19 +8,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import nnlayers.functions as F
-from nnlayers.graph.context import AUTO_FORWARD
-from nnlayers.graph.spec import Shape, as_axis, as_shape
+from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import ConstantInitializer, NormalInitializer, Rng, UniformInitializer, WeightNormalizationScaleInitializer, calc_uniform_lim_glorot
-from nnlayers.parameter import Initializer, get_parameter, get_parameter_or_create, parameter_scope
-from nnlayers.parametric_functions.scoping import Initializers, Transform, parametric_function_api, trainable, untrainable
-from nnlayers.parametric_functions.weights import Sizes, Weights, affine_weights, channels_of, convolution_weights, glorot, or_default
+from nnlayers.initializer import (
+    Rng,
+)
+from nnlayers.parameter import Initializer, get_parameter
+from nnlayers.parametric_functions.scoping import (
+    parametric_function_api,
+    trainable,
+)
+from nnlayers.parametric_functions.weights import (
+    Sizes,
+    Weights,
+    affine_weights,
+    channels_of,
+    convolution_weights,
+)
 from nnlayers.random import prng
 
 __all__ = ["cpd3_convolution", "svd_affine", "svd_convolution"]
@@ -37,7 +46,9 @@ def _factors(
         source = weights.initializer
         whole = np.asarray(source(weights.shape) if callable(source) else source, np.float64)
         if whole.shape != weights.shape:
-            raise ValueError(f"the weight to factorise has shape {whole.shape}, expected {weights.shape}")
+            raise ValueError(
+                f"the weight to factorise has shape {whole.shape}, expected {weights.shape}"
+            )
         starts = [x.reshape(s) for x, s in zip(factorize(whole), shapes.values(), strict=True)]
     pairs = zip(shapes.items(), starts, strict=True)
     return [trainable(name, shape, start, fixed) for (name, shape), start in pairs]
@@ -55,7 +66,17 @@ def _truncated(matrices: np.ndarray, r: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @parametric_function_api("svd_affine")
-def svd_affine(inp: Variable, n_outmaps: int | Sequence[int], r: int, base_axis: int = 1, uv_init: Initializer = None, b_init: Initializer = None, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True) -> Variable:
+def svd_affine(
+    inp: Variable,
+    n_outmaps: int | Sequence[int],
+    r: int,
+    base_axis: int = 1,
+    uv_init: Initializer = None,
+    b_init: Initializer = None,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+) -> Variable:
     """`affine` with the weight `U @ V`: `U` is (inputs, r) and `V` (r, *n_outmaps)."""
     weights = affine_weights(inp, n_outmaps, base_axis, rng).starting_at(uv_init)
     inputs = weights.shape[0]
@@ -67,7 +88,21 @@ def svd_affine(inp: Variable, n_outmaps: int | Sequence[int], r: int, base_axis:
 
 
 @parametric_function_api("svd_conv")
-def svd_convolution(inp: Variable, outmaps: int, kernel: Sequence[int], r: int, pad: Sizes = None, stride: Sizes = None, dilation: Sizes = None, uv_init: Initializer = None, b_init: Initializer = None, base_axis: int = 1, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True) -> Variable:
+def svd_convolution(
+    inp: Variable,
+    outmaps: int,
+    kernel: Sequence[int],
+    r: int,
+    pad: Sizes = None,
+    stride: Sizes = None,
+    dilation: Sizes = None,
+    uv_init: Initializer = None,
+    b_init: Initializer = None,
+    base_axis: int = 1,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+) -> Variable:
     """`convolution` of rank `r` in each input channel: a depthwise one, then a pointwise one.
 
     `U` is (channels * r, *kernel), and `V` (outmaps, channels * r, 1, ...).
@@ -109,7 +144,24 @@ def _alternating_least_squares(
 
 
 @parametric_function_api("cpd3_conv")
-def cpd3_convolution(inp: Variable, outmaps: int, kernel: Sequence[int], r: int, pad: Sizes = None, stride: Sizes = None, dilation: Sizes = None, oik_init: Initializer = None, b_init: Initializer = None, base_axis: int = 1, fix_parameters: bool = False, rng: Rng = None, with_bias: bool = True, max_iter: int = 500, stopping_criterion: float = 1e-05, lambda_reg: float = 0.0) -> Variable:
+def cpd3_convolution(
+    inp: Variable,
+    outmaps: int,
+    kernel: Sequence[int],
+    r: int,
+    pad: Sizes = None,
+    stride: Sizes = None,
+    dilation: Sizes = None,
+    oik_init: Initializer = None,
+    b_init: Initializer = None,
+    base_axis: int = 1,
+    fix_parameters: bool = False,
+    rng: Rng = None,
+    with_bias: bool = True,
+    max_iter: int = 500,
+    stopping_criterion: float = 1e-05,
+    lambda_reg: float = 0.0,
+) -> Variable:
     """`convolution` of rank `r`: a pointwise one `I`, a depthwise one `K`, a pointwise one `O`.
 
     `I` is (r, channels, 1, ...), `K` (r, *kernel) and `O` (outmaps, r, 1, ...). They start from

@@ -12,12 +12,31 @@ from typing import Any
 import nnlayers.functions as F
 from nnlayers.graph.spec import Shape, as_axes, as_axis
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import ConstantInitializer, NormalInitializer, WeightNormalizationScaleInitializer
-from nnlayers.parameter import Initializer, get_parameter_or_create
-from nnlayers.parametric_functions.scoping import Initializers, parametric_function_api, trainable, untrainable
+from nnlayers.initializer import (
+    ConstantInitializer,
+    NormalInitializer,
+    WeightNormalizationScaleInitializer,
+)
+from nnlayers.parameter import Initializer
+from nnlayers.parametric_functions.scoping import (
+    Initializers,
+    parametric_function_api,
+    trainable,
+    untrainable,
+)
 from nnlayers.parametric_functions.weights import or_default
 
-__all__ = ["fused_batch_normalization", "group_normalization", "instance_normalization", "mean_subtraction", "spectral_norm", "weight_normalization", "batch_normalization", "layer_normalization", "rms_normalization"]
+__all__ = [
+    "batch_normalization",
+    "fused_batch_normalization",
+    "group_normalization",
+    "instance_normalization",
+    "layer_normalization",
+    "mean_subtraction",
+    "rms_normalization",
+    "spectral_norm",
+    "weight_normalization",
+]
 
 Axes = int | Sequence[int]
 
@@ -50,8 +69,7 @@ def batch_parameters(
     shape = _shape_on(inp, axes, "batch_normalization: axes")
     beta, gamma = shift_and_scale(shape, param_init, fixed, no_scale, no_bias)
     mean, variance = (
-        untrainable(name, shape, _initializer(param_init, name))
-        for name in ("mean", "var")
+        untrainable(name, shape, _initializer(param_init, name)) for name in ("mean", "var")
     )
     return beta, gamma, mean, variance
 
@@ -111,14 +129,39 @@ def rms_normalization(
 
 
 @parametric_function_api("bn")
-def fused_batch_normalization(inp: Variable, z: Variable | None = None, axes: Sequence[int] = (1,), decay_rate: float = 0.9, eps: float = 1e-05, batch_stat: bool = True, nonlinearity: str = 'relu', output_stat: bool = False, fix_parameters: bool = False, param_init: Initializers = None, no_scale: bool = False, no_bias: bool = False) -> Any:
+def fused_batch_normalization(
+    inp: Variable,
+    z: Variable | None = None,
+    axes: Sequence[int] = (1,),
+    decay_rate: float = 0.9,
+    eps: float = 1e-05,
+    batch_stat: bool = True,
+    nonlinearity: str = "relu",
+    output_stat: bool = False,
+    fix_parameters: bool = False,
+    param_init: Initializers = None,
+    no_scale: bool = False,
+    no_bias: bool = False,
+) -> Any:
     """`F.fused_batch_normalization` with the parameters of `batch_normalization`."""
     parameters = batch_parameters(inp, axes, param_init, fix_parameters, no_scale, no_bias)
-    return F.fused_batch_normalization(inp, *parameters, z, axes, decay_rate, eps, batch_stat, nonlinearity, output_stat)
+    return F.fused_batch_normalization(
+        inp, *parameters, z, axes, decay_rate, eps, batch_stat, nonlinearity, output_stat
+    )
 
 
 @parametric_function_api("instance_normalization")
-def instance_normalization(inp: Variable, channel_axis: int = 1, batch_axis: Axes = 0, eps: float = 1e-05, output_stat: bool = False, fix_parameters: bool = False, param_init: Initializers = None, no_scale: bool = False, no_bias: bool = False) -> Any:
+def instance_normalization(
+    inp: Variable,
+    channel_axis: int = 1,
+    batch_axis: Axes = 0,
+    eps: float = 1e-05,
+    output_stat: bool = False,
+    fix_parameters: bool = False,
+    param_init: Initializers = None,
+    no_scale: bool = False,
+    no_bias: bool = False,
+) -> Any:
     """`F.instance_normalization` with `beta` and `gamma`, of size 1 but on `channel_axis`."""
     shape = _shape_on(inp, channel_axis, "instance_normalization: channel_axis")
     beta, gamma = shift_and_scale(shape, param_init, fix_parameters, no_scale, no_bias)
@@ -126,15 +169,33 @@ def instance_normalization(inp: Variable, channel_axis: int = 1, batch_axis: Axe
 
 
 @parametric_function_api("group_normalization")
-def group_normalization(inp: Variable, num_groups: int, channel_axis: int = 1, batch_axis: Axes = 0, eps: float = 1e-05, output_stat: bool = False, fix_parameters: bool = False, param_init: Initializers = None, no_scale: bool = False, no_bias: bool = False) -> Any:
+def group_normalization(
+    inp: Variable,
+    num_groups: int,
+    channel_axis: int = 1,
+    batch_axis: Axes = 0,
+    eps: float = 1e-05,
+    output_stat: bool = False,
+    fix_parameters: bool = False,
+    param_init: Initializers = None,
+    no_scale: bool = False,
+    no_bias: bool = False,
+) -> Any:
     """`F.group_normalization` with `beta` and `gamma`, of size 1 but on `channel_axis`."""
     shape = _shape_on(inp, channel_axis, "group_normalization: channel_axis")
     beta, gamma = shift_and_scale(shape, param_init, fix_parameters, no_scale, no_bias)
-    return F.group_normalization(inp, beta, gamma, num_groups, channel_axis, batch_axis, eps, output_stat)
+    return F.group_normalization(
+        inp, beta, gamma, num_groups, channel_axis, batch_axis, eps, output_stat
+    )
 
 
 @parametric_function_api("mean_subtraction")
-def mean_subtraction(inp: Variable, base_axis: int = 1, update_running_mean: bool = True, fix_parameters: bool = False) -> Variable:
+def mean_subtraction(
+    inp: Variable,
+    base_axis: int = 1,
+    update_running_mean: bool = True,
+    fix_parameters: bool = False,
+) -> Variable:
     """`F.mean_subtraction` with the untrainable `mean`, of one sample's shape, and count `t`."""
     shape = inp.shape[as_axis(base_axis, inp.ndim, "mean_subtraction: base_axis") :]
     mean, count = untrainable("mean", shape), untrainable("t", (1,))
@@ -142,7 +203,15 @@ def mean_subtraction(inp: Variable, base_axis: int = 1, update_running_mean: boo
 
 
 @parametric_function_api("spectral-norm")
-def spectral_norm(w: Variable, dim: int = 0, itr: int = 1, eps: float = 1e-12, test: bool = False, u_init: Initializer = None, fix_parameters: bool = True) -> Any:
+def spectral_norm(
+    w: Variable,
+    dim: int = 0,
+    itr: int = 1,
+    eps: float = 1e-12,
+    test: bool = False,
+    u_init: Initializer = None,
+    fix_parameters: bool = True,
+) -> Any:
     """`F.spectral_norm` with the untrainable `u`, of the size of axis `dim`: for `apply_w`."""
     shape = (w.shape[as_axis(dim, w.ndim, "spectral_norm: dim")],)
     u = untrainable("u", shape, or_default(u_init, NormalInitializer()))
@@ -150,7 +219,13 @@ def spectral_norm(w: Variable, dim: int = 0, itr: int = 1, eps: float = 1e-12, t
 
 
 @parametric_function_api("wn")
-def weight_normalization(w: Variable, dim: int = 0, eps: float = 1e-12, g_init: Initializer = None, fix_parameters: bool = False) -> Variable:
+def weight_normalization(
+    w: Variable,
+    dim: int = 0,
+    eps: float = 1e-12,
+    g_init: Initializer = None,
+    fix_parameters: bool = False,
+) -> Variable:
     """`F.weight_normalization` with `g`, which starts at the norms of `w`: for `apply_w`."""
     shape = (w.shape[as_axis(dim, w.ndim, "weight_normalization: dim")],)
     initializer = or_default(g_init, WeightNormalizationScaleInitializer(w, dim, eps))

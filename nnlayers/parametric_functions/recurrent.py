@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
-
 import numpy as np
 
 import nnlayers.functions as F
-from nnlayers.graph.context import AUTO_FORWARD
-from nnlayers.graph.spec import Shape, as_axis, as_shape
-from nnlayers.graph.variable import Variable
-from nnlayers.initializer import ConstantInitializer, NormalInitializer, Rng, UniformInitializer, WeightNormalizationScaleInitializer, calc_uniform_lim_glorot
-from nnlayers.parameter import Initializer, get_parameter, get_parameter_or_create, parameter_scope
-from nnlayers.parametric_functions.scoping import Initializers, Transform, parametric_function_api, trainable, untrainable
-from nnlayers.parametric_functions.weights import Sizes, Weights, affine_weights, channels_of, convolution_weights, glorot, or_default
 from nnlayers.functions.recurrent import parameter_shapes
+from nnlayers.graph.variable import Variable
+from nnlayers.initializer import (
+    Rng,
+)
+from nnlayers.parameter import Initializer
 from nnlayers.parametric_functions.linear import affine
+from nnlayers.parametric_functions.scoping import (
+    parametric_function_api,
+    trainable,
+)
+from nnlayers.parametric_functions.weights import (
+    glorot,
+    or_default,
+)
 
 __all__ = ["LSTMCell", "gru", "lstm", "lstm_cell", "rnn"]
 
@@ -36,9 +37,13 @@ def _parameters(
 ) -> tuple[Variable, Variable | None, Variable | None]:
     shapes, size = parameter_shapes(cell, x, h, layers, bidirectional), h.shape[-1]
 
+    def side_by_side(shape: Shape) -> np.ndarray:
+        """The columns for the input and those for `h`, each within limits of their own."""
+        parts = (glorot(n, size, rng)((*shape[:-1], n)) for n in (shape[-1] - size, size))
+        return np.concatenate(list(parts), axis=-1)
+
     def weight(name: str, given: Initializer) -> Variable:
-        default = glorot(shapes[name][-1] - size, size, rng)
-        return trainable(name, shapes[name], or_default(given, default), fixed)
+        return trainable(name, shapes[name], or_default(given, side_by_side), fixed)
 
     return (
         weight("weight_l0", initializers[0]),
@@ -48,31 +53,86 @@ def _parameters(
 
 
 @parametric_function_api("rnn")
-def rnn(x: Variable, h: Variable, w0_init: Initializer = None, w_init: Initializer = None, b_init: Initializer = None, num_layers: int = 1, nonlinearity: str = 'tanh', dropout: float = 0.0, bidirectional: bool = False, training: bool = True, rng: Rng = None, with_bias: bool = True, fix_parameters: bool = False) -> tuple[Variable, ...]:
+def rnn(
+    x: Variable,
+    h: Variable,
+    w0_init: Initializer = None,
+    w_init: Initializer = None,
+    b_init: Initializer = None,
+    num_layers: int = 1,
+    nonlinearity: str = "tanh",
+    dropout: float = 0.0,
+    bidirectional: bool = False,
+    training: bool = True,
+    rng: Rng = None,
+    with_bias: bool = True,
+    fix_parameters: bool = False,
+) -> tuple[Variable, ...]:
     """`F.rnn` with parameters `weight_l0`, `weight` and `bias`."""
     starts = (w0_init, w_init, b_init)
-    parameters = _parameters("tanh", x, h, num_layers, bidirectional, starts, rng, with_bias, fix_parameters)
+    parameters = _parameters(
+        "tanh", x, h, num_layers, bidirectional, starts, rng, with_bias, fix_parameters
+    )
     return F.rnn(x, h, *parameters, num_layers, nonlinearity, dropout, bidirectional, training)
 
 
 @parametric_function_api("lstm")
-def lstm(x: Variable, h: Variable, c: Variable, w0_init: Initializer = None, w_init: Initializer = None, b_init: Initializer = None, num_layers: int = 1, dropout: float = 0.0, bidirectional: bool = False, training: bool = True, rng: Rng = None, with_bias: bool = True, fix_parameters: bool = False) -> tuple[Variable, ...]:
+def lstm(
+    x: Variable,
+    h: Variable,
+    c: Variable,
+    w0_init: Initializer = None,
+    w_init: Initializer = None,
+    b_init: Initializer = None,
+    num_layers: int = 1,
+    dropout: float = 0.0,
+    bidirectional: bool = False,
+    training: bool = True,
+    rng: Rng = None,
+    with_bias: bool = True,
+    fix_parameters: bool = False,
+) -> tuple[Variable, ...]:
     """`F.lstm` with parameters `weight_l0`, `weight` and `bias`."""
     starts = (w0_init, w_init, b_init)
-    parameters = _parameters("lstm", x, h, num_layers, bidirectional, starts, rng, with_bias, fix_parameters)
+    parameters = _parameters(
+        "lstm", x, h, num_layers, bidirectional, starts, rng, with_bias, fix_parameters
+    )
     return F.lstm(x, h, c, *parameters, num_layers, dropout, bidirectional, training)
 
 
 @parametric_function_api("gru")
-def gru(x: Variable, h: Variable, w0_init: Initializer = None, w_init: Initializer = None, b_init: Initializer = None, num_layers: int = 1, dropout: float = 0.0, bidirectional: bool = False, training: bool = True, rng: Rng = None, with_bias: bool = True, fix_parameters: bool = False) -> tuple[Variable, ...]:
+def gru(
+    x: Variable,
+    h: Variable,
+    w0_init: Initializer = None,
+    w_init: Initializer = None,
+    b_init: Initializer = None,
+    num_layers: int = 1,
+    dropout: float = 0.0,
+    bidirectional: bool = False,
+    training: bool = True,
+    rng: Rng = None,
+    with_bias: bool = True,
+    fix_parameters: bool = False,
+) -> tuple[Variable, ...]:
     """`F.gru` with parameters `weight_l0`, `weight` and `bias`."""
     starts = (w0_init, w_init, b_init)
-    parameters = _parameters("gru", x, h, num_layers, bidirectional, starts, rng, with_bias, fix_parameters)
+    parameters = _parameters(
+        "gru", x, h, num_layers, bidirectional, starts, rng, with_bias, fix_parameters
+    )
     return F.gru(x, h, *parameters, num_layers, dropout, bidirectional, training)
 
 
 @parametric_function_api("lstm")
-def lstm_cell(x: Variable, h: Variable, c: Variable, state_size: int, w_init: Initializer = None, b_init: Initializer = None, fix_parameters: bool = False) -> tuple[Variable, Variable]:
+def lstm_cell(
+    x: Variable,
+    h: Variable,
+    c: Variable,
+    state_size: int,
+    w_init: Initializer = None,
+    b_init: Initializer = None,
+    fix_parameters: bool = False,
+) -> tuple[Variable, Variable]:
     """One LSTM step: x (B, I), h and c (B, state_size) give the next `h` and `c`.
 
     `affine/W` is (I + state_size, 4, state_size): the input, output and forget gates, and the
@@ -108,8 +168,14 @@ class LSTMCell:
         self.h, self.c = Variable(self.h.shape), Variable(self.c.shape)
 
     def __call__(
-        self, x: Variable, w_init: Initializer = None, b_init: Initializer = None, fix_parameters: bool = False
+        self,
+        x: Variable,
+        w_init: Initializer = None,
+        b_init: Initializer = None,
+        fix_parameters: bool = False,
     ) -> Variable:
         """Take one step, and return `h`."""
-        self.h, self.c = lstm_cell(x, self.h, self.c, self.state_size, w_init, b_init, fix_parameters, name=self.name)
+        self.h, self.c = lstm_cell(
+            x, self.h, self.c, self.state_size, w_init, b_init, fix_parameters, name=self.name
+        )
         return self.h

@@ -2,30 +2,51 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 import nnlayers.functions as F
 from nnlayers.functions.multihead import check_sequences
-from nnlayers.graph.context import AUTO_FORWARD
-from nnlayers.graph.spec import Shape, as_axis, as_shape
+from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import ConstantInitializer, NormalInitializer, Rng, UniformInitializer, WeightNormalizationScaleInitializer, calc_uniform_lim_glorot
-from nnlayers.parameter import Initializer, get_parameter, get_parameter_or_create, parameter_scope
-from nnlayers.parametric_functions.scoping import Initializers, Transform, parametric_function_api, trainable, untrainable
-from nnlayers.parametric_functions.weights import Sizes, Weights, affine_weights, channels_of, convolution_weights, glorot, or_default
+from nnlayers.initializer import (
+    Rng,
+)
+from nnlayers.parameter import Initializer, parameter_scope
 from nnlayers.parametric_functions.linear import affine
 from nnlayers.parametric_functions.normalization import layer_normalization
+from nnlayers.parametric_functions.scoping import (
+    Initializers,
+    Transform,
+    parametric_function_api,
+    trainable,
+)
+from nnlayers.parametric_functions.weights import (
+    glorot,
+    or_default,
+)
 
 __all__ = ["multi_head_attention", "transformer", "transformer_decode", "transformer_encode"]
 
 
 @parametric_function_api("multi_head_attention")
-def multi_head_attention(query: Variable, key: Variable, value: Variable, num_heads: int = 12, dropout: float = 0.0, k_embed_dim: int | None = None, v_embed_dim: int | None = None, out_dim: int | None = None, rng: Rng = None, with_bias: bool = True, add_attn_bias: bool = False, additive_mask: Variable | None = None, key_padding_mask: Variable | None = None, fix_parameters: bool = False, param_init: Initializers = None) -> tuple[Variable, Variable]:
+def multi_head_attention(
+    query: Variable,
+    key: Variable,
+    value: Variable,
+    num_heads: int = 12,
+    dropout: float = 0.0,
+    k_embed_dim: int | None = None,
+    v_embed_dim: int | None = None,
+    out_dim: int | None = None,
+    rng: Rng = None,
+    with_bias: bool = True,
+    add_attn_bias: bool = False,
+    additive_mask: Variable | None = None,
+    key_padding_mask: Variable | None = None,
+    fix_parameters: bool = False,
+    param_init: Initializers = None,
+) -> tuple[Variable, Variable]:
     """`F.multi_head_attention` with its weights and biases as parameters of the same names.
 
     `k_embed_dim` defaults to the query's features, `v_embed_dim` to the value's, and `out_dim` to
@@ -51,7 +72,20 @@ def multi_head_attention(query: Variable, key: Variable, value: Variable, num_he
     if add_attn_bias:
         for name, size in (("attn_bias_k", keys), ("attn_bias_v", values)):
             extras[name] = parameter(name, (1, 1, size), glorot(1, size, rng))
-    return F.multi_head_attention(query, key, value, num_heads, q, k, v, out, dropout=dropout, additive_mask=additive_mask, key_padding_mask=key_padding_mask, **extras)
+    return F.multi_head_attention(
+        query,
+        key,
+        value,
+        num_heads,
+        q,
+        k,
+        v,
+        out,
+        dropout=dropout,
+        additive_mask=additive_mask,
+        key_padding_mask=key_padding_mask,
+        **extras,
+    )
 
 
 class _Block(NamedTuple):
@@ -72,13 +106,34 @@ class _Block(NamedTuple):
         if x.shape[2] != self.embed_dim:
             raise ValueError(f"embed_dim is {self.embed_dim}, but the input has shape {x.shape}")
         name = f"{self.prefix}_layer_norm{number}"
-        y: Variable = layer_normalization(x + self._dropped(change), (0, 1), fix_parameters=self.fixed, name=name)
+        y: Variable = layer_normalization(
+            x + self._dropped(change), (0, 1), fix_parameters=self.fixed, name=name
+        )
         return y
 
     def attend(
-        self, name: str, x: Variable, memory: Variable, additive: Variable | None, padding: Variable | None
+        self,
+        name: str,
+        x: Variable,
+        memory: Variable,
+        additive: Variable | None,
+        padding: Variable | None,
     ) -> Variable:
-        return multi_head_attention(x, memory, memory, self.num_heads, self.dropout, self.embed_dim, self.embed_dim, rng=self.rng, add_attn_bias=self.add_attn_bias, additive_mask=additive, key_padding_mask=padding, fix_parameters=self.fixed, name=name)[0]
+        return multi_head_attention(
+            x,
+            memory,
+            memory,
+            self.num_heads,
+            self.dropout,
+            self.embed_dim,
+            self.embed_dim,
+            rng=self.rng,
+            add_attn_bias=self.add_attn_bias,
+            additive_mask=additive,
+            key_padding_mask=padding,
+            fix_parameters=self.fixed,
+            name=name,
+        )[0]
 
     def feed_forward(self, x: Variable, width: int, activation: Transform) -> Variable:
         dense = partial(affine, base_axis=2, fix_parameters=self.fixed, rng=self.rng)
@@ -87,7 +142,19 @@ class _Block(NamedTuple):
 
 
 @parametric_function_api("transformer_encode")
-def transformer_encode(src: Variable, embed_dim: int, num_heads: int, dim_feedforward: int = 2048, dropout: float = 0.1, activation: Transform = None, src_additive_mask: Variable | None = None, src_key_padding_mask: Variable | None = None, rng: Rng = None, add_attn_bias: bool = False, fix_parameters: bool = False) -> Variable:
+def transformer_encode(
+    src: Variable,
+    embed_dim: int,
+    num_heads: int,
+    dim_feedforward: int = 2048,
+    dropout: float = 0.1,
+    activation: Transform = None,
+    src_additive_mask: Variable | None = None,
+    src_key_padding_mask: Variable | None = None,
+    rng: Rng = None,
+    add_attn_bias: bool = False,
+    fix_parameters: bool = False,
+) -> Variable:
     """One encoder layer: self-attention, then two affine layers, by default with ReLU between.
 
     Each of the two is added to its input, and the sum normalised. The shape stays that of `src`.
@@ -99,7 +166,22 @@ def transformer_encode(src: Variable, embed_dim: int, num_heads: int, dim_feedfo
 
 
 @parametric_function_api("transformer_decode")
-def transformer_decode(tgt: Variable, memory: Variable, embed_dim: int, num_heads: int, dim_feedforward: int = 2048, dropout: float = 0.1, activation: Transform = None, tgt_additive_mask: Variable | None = None, memory_additive_mask: Variable | None = None, tgt_key_padding_mask: Variable | None = None, memory_key_padding_mask: Variable | None = None, rng: Rng = None, add_attn_bias: bool = False, fix_parameters: bool = False) -> Variable:
+def transformer_decode(
+    tgt: Variable,
+    memory: Variable,
+    embed_dim: int,
+    num_heads: int,
+    dim_feedforward: int = 2048,
+    dropout: float = 0.1,
+    activation: Transform = None,
+    tgt_additive_mask: Variable | None = None,
+    memory_additive_mask: Variable | None = None,
+    tgt_key_padding_mask: Variable | None = None,
+    memory_key_padding_mask: Variable | None = None,
+    rng: Rng = None,
+    add_attn_bias: bool = False,
+    fix_parameters: bool = False,
+) -> Variable:
     """One decoder layer: as `transformer_encode`, with attention to `memory` in the middle."""
     block = _Block("dec", embed_dim, num_heads, dropout, rng, add_attn_bias, fix_parameters)
     masks = (tgt_additive_mask, tgt_key_padding_mask)
@@ -110,7 +192,26 @@ def transformer_decode(tgt: Variable, memory: Variable, embed_dim: int, num_head
 
 
 @parametric_function_api("transformer")
-def transformer(src: Variable, tgt: Variable, embed_dim: int = 512, num_heads: int = 8, num_encoder_layers: int = 6, num_decoder_layers: int = 6, dim_feedforward: int = 2048, dropout: float = 0.1, activation: Transform = None, src_additive_mask: Variable | None = None, tgt_additive_mask: Variable | None = None, memory_additive_mask: Variable | None = None, src_key_padding_mask: Variable | None = None, tgt_key_padding_mask: Variable | None = None, memory_key_padding_mask: Variable | None = None, rng: Rng = None, add_attn_bias: bool = False, fix_parameters: bool = False) -> Variable:
+def transformer(
+    src: Variable,
+    tgt: Variable,
+    embed_dim: int = 512,
+    num_heads: int = 8,
+    num_encoder_layers: int = 6,
+    num_decoder_layers: int = 6,
+    dim_feedforward: int = 2048,
+    dropout: float = 0.1,
+    activation: Transform = None,
+    src_additive_mask: Variable | None = None,
+    tgt_additive_mask: Variable | None = None,
+    memory_additive_mask: Variable | None = None,
+    src_key_padding_mask: Variable | None = None,
+    tgt_key_padding_mask: Variable | None = None,
+    memory_key_padding_mask: Variable | None = None,
+    rng: Rng = None,
+    add_attn_bias: bool = False,
+    fix_parameters: bool = False,
+) -> Variable:
     """Encoder layers on `src` (S, B, E), then decoder layers on `tgt` (T, B, E): (T, B, E).
 
     The layers' scopes are `encoder00`, `encoder01`, ... and `decoder00`, ...

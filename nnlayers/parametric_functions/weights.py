@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
-
-import nnlayers.functions as F
-from nnlayers.graph.context import AUTO_FORWARD
 from nnlayers.graph.spec import Shape, as_axis, as_shape
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import ConstantInitializer, NormalInitializer, Rng, UniformInitializer, WeightNormalizationScaleInitializer, calc_uniform_lim_glorot
-from nnlayers.parameter import Initializer, get_parameter, get_parameter_or_create, parameter_scope
-from nnlayers.parametric_functions.scoping import Initializers, Transform, parametric_function_api, trainable, untrainable
+from nnlayers.initializer import (
+    Rng,
+    UniformInitializer,
+    calc_uniform_lim_glorot,
+)
+from nnlayers.parameter import Initializer
+from nnlayers.parametric_functions.scoping import (
+    Transform,
+    trainable,
+)
 
 Sizes = Sequence[int] | None
 
@@ -24,7 +26,7 @@ def or_default(given: Initializer, default: Initializer) -> Initializer:
     return default if given is None else given
 
 
-def glorot(inputs: int, outputs: int, rng: Rng, kernel: Sequence[int] = ()) -> Initializer:
+def glorot(inputs: int, outputs: int, rng: Rng, kernel: Sequence[int] = ()) -> UniformInitializer:
     return UniformInitializer(calc_uniform_lim_glorot(inputs, outputs, kernel), rng)
 
 
@@ -69,7 +71,10 @@ def convolution_weights(
     channel_last: bool = False,
 ) -> Weights:
     """For a deconvolution, `channels` and `outmaps` change places."""
-    kernel, (channels, outmaps) = as_shape(kernel, "kernel"), as_shape((channels, outmaps), "outmaps")
+    kernel, (channels, outmaps) = (
+        as_shape(kernel, "kernel"),
+        as_shape((channels, outmaps), "outmaps"),
+    )
     if group < 1 or channels % group or outmaps % group:
         raise ValueError(f"group {group} must divide both {channels} and {outmaps} channels")
     depth = channels // int(group)

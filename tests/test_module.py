@@ -1,0 +1,114 @@
+import copy
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import nnlayers as nn
+import nnlayers.functions as F
+import nnlayers.parametric_functions as PF
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+class Dense(nn.Module):
+    def __init__(self, width=3):
+        self.width = width
+
+    def call(self, x):
+        return PF.affine(x, self.width, with_bias=False)
+
+
+class Net(nn.Module):
+    def __init__(self, width=3):
+        self.first, self.second = Dense(), Dense(width)
+        self.again = self.first
+
+    def call(self, x):
+        return PF.prelu(self.second(self.again(self.first(x))))
+
+
+def run(module):
+    y = module(nn.Variable.from_numpy_array(X))
+    y.forward()
+    return y.d
+
+
+def test_parameters_are_private_and_named_by_attribute():
+    net = Net()
+    np.testing.assert_array_equal(run(net), run(net))
+    assert list(net.get_parameters()) == ["@first/affine/W", "@second/affine/W", "prelu/slope"]
+    assert list(net.get_parameters(recursive=False)) == ["prelu/slope"]
+    assert not nn.get_parameters()
+    assert not np.allclose(run(net), run(Net()))
+
+
+def test_the_tree():
+    net = Net()
+    net.training = False
+    assert (net.second.training, net.second.parent, net.is_root(), len(net)) == (
+        False,
+        net,
+        True,
+        3,
+    )
+    assert (net.second.get_path_name(), net.second.get_scope_name()) == ("@net/@second", "@second")
+    net.again = None
+    del net.first
+    assert list(net.submodules) == ["second"]
+
+
+def test_a_copy_is_a_tree_of_its_own():
+    twin = copy.deepcopy(net := Net())
+    assert twin.second.parent is twin and twin.second is not net.second
+
+
+def test_a_dropped_module_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        net = Net()
+        run(net)
+        weight = weakref.ref(net.get_parameters()["@first/affine/W"])
+        del net
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_saved_parameters_load_before_or_after_a_call(tmp_path, built):
+    source, target = Net(), Net()
+    expected = run(source)
+    source.save_parameters(tmp_path / "net.h5")
+    if built:
+        run(target)
+    held = target.get_parameters()
+    target.load_parameters(tmp_path / "net.h5")
+    np.testing.assert_array_equal(run(target), expected)
+    assert all(target.get_parameters()[key] is value for key, value in held.items())
+
+
+def test_a_file_that_does_not_fit_changes_nothing(tmp_path):
+    source, target = Net(), Net(width=5)
+    run(source)
+    source.save_parameters(tmp_path / "net.h5")
+    expected = run(target)
+    with pytest.raises(ValueError, match="@second/affine/W"):
+        target.load_parameters(tmp_path / "net.h5")
+    np.testing.assert_array_equal(run(target), expected)
+    with pytest.raises(ValueError, match="no child 'first'"):
+        Dense().load_parameters(tmp_path / "net.h5")
+    (lenient := Dense()).load_parameters(tmp_path / "net.h5", raise_if_missing=False)
+    assert list(lenient.get_parameters()) == ["prelu/slope"]
+
+
+def test_sequential_takes_modules_functions_and_names():
+    net = nn.Sequential(Dense(4), F.tanh, ("mid", Dense(2)), out=lambda x: PF.affine(x, 1))
+    y, weights = run(net), net.get_parameters()
+    assert list(weights) == ["@dense_0/affine/W", "@mid/affine/W", "out/affine/W", "out/affine/b"]
+    a, b, c, _ = (w.d for w in weights.values())
+    np.testing.assert_allclose(y, np.tanh(X @ a) @ b @ c, rtol=1e-5)
+    assert len(net) == 4 and net[2] is net.mid
+    with pytest.raises(TypeError, match="layer 0 must be callable"):
+        nn.Sequential([Dense()])
