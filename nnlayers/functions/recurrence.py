@@ -114,9 +114,9 @@ class Recurrence(Composite):
         for projections in self._in_turn(_by_step_and_gate(projected, steps, cell.gates)):
             product = matmul(states[0], swap_last(weight))
             shares = split(views.reshape(product, (batch, len(cell.recurrent), size)), 1)
-            gates = list(projections)
-            for gate, share in zip(cell.recurrent, shares, strict=True):
-                gates[gate] = gates[gate] + share
+            # Adding 0 lets this step's loop save that gate too, with no copy of its own.
+            added = dict(zip(cell.recurrent, shares, strict=True))
+            gates = [z + added.get(gate, 0) for gate, z in enumerate(projections)]
             before, states = states, cell.step(*gates, *states)
             trail.append((states[0], gates, *before))
         ys, all_gates, *befores = zip(*self._in_turn(trail), strict=True)
