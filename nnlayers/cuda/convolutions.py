@@ -31,7 +31,7 @@ class _Tiled(convolutions.ConvolutionPart):
     def _kernel(self, specs: Specs, tiling: tiles.Tiling, finish: str = "") -> Kernel:
         """`specs` are those of x, w and y."""
         strides: dict[str, Any] = {}
-        for name, spec in zip("XWY", specs, strict=True):
+        for name, spec in zip("XY", specs[::2], strict=True):
             steps = dense_strides(spec.shape, channels_last(spec.ndim))
             strides[name] = (*steps[:2], *(0,) * (5 - spec.ndim), *steps[2:])
         headers = read_source("windows.cuh") + read_source("tiled_product.cuh")

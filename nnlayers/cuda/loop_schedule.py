@@ -11,12 +11,16 @@ import math
 from dataclasses import dataclass, replace
 
 from nnlayers.cuda.kernel import VECTOR_BYTES, WARP, ceil_div, power_of_two_above
-from nnlayers.kernels.loop import Loop
+from nnlayers.kernels.loop import Access, Loop
 
 _LINE_BYTES = 128
 #: Steps of a sweep whose loads are issued together, and that stay in registers between sweeps.
 _BATCH = 4
 _THREADS_PER_PROCESSOR = 1024
+_COLUMN_THREADS = 256
+_HEAVY = 2
+_LIGHT = 1
+_MIN_STEPS = 4
 # Below this a launch is all latency, and a second stage of reduction would only add to it.
 _SMALL_LOOP = 1 << 15
 
@@ -46,9 +50,15 @@ class Schedule:
     def steps(self) -> int:
         return ceil_div(self.sweep_count, self.sweep_threads * self.splits)
 
+    def is_streamed(self, load: Access) -> bool:
+        """Whether a sweep fetches it ahead. What all rows share is in the cache already."""
+        axes = zip(load.strides, self.loop.reduced, strict=True)
+        shared = self.by_rows and self.kept_count > 1 and not any(s for s, r in axes if not r)
+        return self.loop.is_swept(load.strides) and not shared
+
     @property
     def batch(self) -> int:
-        swept = sum(self.loop.is_swept(load.strides) for load in self.loop.loads)
+        swept = sum(self.is_streamed(load) and all(load.strides) for load in self.loop.loads)
         fits = self.steps <= _BATCH and (len(self.loop.sweeps) > 1 or swept <= 2)
         return self.steps if fits else min(self.steps, _BATCH if swept <= 2 else _BATCH // 2)
 
@@ -79,7 +89,18 @@ def block_threads(loops: tuple[Loop, ...]) -> int:
     """Large blocks leave a long reduction fewer partial results; small jobs spread out."""
     size = sum(loop.size for loop in loops)
     if any(any(loop.reduced) for loop in loops):
-        return 128 if len(loops) == 1 and loops[0].reduced[-1] and size < _SMALL_LOOP else 256
+        return (
+            128
+            if len(loops) == 1 and loops[0].reduced[-1] and size < _SMALL_LOOP
+            else (
+                _COLUMN_THREADS
+                if len(loops) == 1
+                and not loops[0].reduced[-1]
+                and size > 16 * _SMALL_LOOP
+                and loops[0].real.itemsize == 4
+                else 256
+            )
+        )
     return 256 if size > _SMALL_LOOP else 128
 
 
@@ -104,8 +125,8 @@ def schedule(loop: Loop, threads: int, processors: int) -> Schedule:
     if len(loop.sweeps) > 1 or plan.steps <= 2 * _BATCH:
         return plan
     # No more blocks than run at once, so that none waits for a second wave.
-    resident = enough // threads // (1 if plan.reductions * len(loop.loads) <= 4 else 2)
-    return replace(plan, splits=max(1, min(resident // plan.kept_blocks, plan.steps // _BATCH)))
+    resident = enough // threads // (_LIGHT if plan.reductions * len(loop.loads) <= 4 else _HEAVY)
+    return replace(plan, splits=max(1, min(resident // plan.kept_blocks, plan.steps // _MIN_STEPS)))
 
 
 def _map(loop: Loop, lanes: int, threads: int, enough: int) -> Schedule:

@@ -24,6 +24,10 @@ def loop_body(plan: Schedule) -> str:
     return "\n".join(_Writer(plan).write())
 
 
+def _is_reduction(e: Expr) -> bool:
+    return e.op == "reduce"
+
+
 class _Writer:
     def __init__(self, plan: Schedule) -> None:
         self.plan, self.loop, self.lanes = plan, plan.loop, plan.lanes
@@ -187,9 +191,9 @@ class _Writer:
     def _load_batch(self, roots: Iterable[Expr], first: str) -> None:
         """Every load of a batch is issued before any store, which could alias it."""
         loop = self.loop
-        stop = None if roots is loop.results else (lambda e: e.op == "reduce")
+        stop = None if roots is loop.results else _is_reduction
         used = {e.payload for e in walk(roots, stop) if e.op == "argument"}
-        swept = [k for k, x in enumerate(loop.loads) if k in used and loop.is_swept(x.strides)]
+        swept = [k for k, x in enumerate(loop.loads) if k in used and self.plan.is_streamed(x)]
         for k in swept:
             pack = f"Pack<{C_NAMES[loop.loads[k].dtype]}, {self._lanes_of(loop.loads[k])}>"
             self.line(f"{pack} a{k}[{self.plan.batch}];")
@@ -198,7 +202,11 @@ class _Writer:
                 self.line(f"a{k}[step] = {self._load(k)};")
 
     def _compute_batch(self, sweep: Sweep, first: str) -> None:
+        used = {e.payload for e in walk(self._roots(sweep), _is_reduction) if e.op == "argument"}
         with self._each_step(first):
+            for k, x in enumerate(self.loop.loads):
+                if k in used and self.loop.is_swept(x.strides) and not self.plan.is_streamed(x):
+                    self.line(f"const auto a{k} = {self._load(k)};")
             self._compute(sweep, self.lanes)
 
     def _names(self) -> dict[Expr, str]:
@@ -210,7 +218,7 @@ class _Writer:
                 continue
             if e.payload < len(loop.loads):
                 strides = loop.loads[e.payload].strides
-                step = "[step]" if loop.is_swept(strides) else ""
+                step = "[step]" if self.plan.is_streamed(loop.loads[e.payload]) else ""
                 text = f"a{e.payload}{step}.at[{'lane' if strides[-1] else 0}]"
             else:
                 strides, offset = loop.positions[e.payload - len(loop.loads)]

@@ -129,6 +129,10 @@ class Function:
         """For a collective: one function that starts `forward`, and one that waits for its end."""
         return None
 
+    def redirect(self, position: int, output: Spec) -> bool:
+        """Whether `forward` will write an output with these strides, which spares a copy."""
+        return False
+
     def flops(self, inputs: Specs, outputs: Specs) -> int:
         """Floating-point operations in one `forward`, for profiles."""
         return sum(output.size for output in outputs)

@@ -176,9 +176,7 @@ class Part:
         if inspector is not None:
             for _, stage in self._stages:
                 call = self._call(stage, dict(zip(self._buffers, arrays, strict=True)))
-                extension, context = load_extension(stage.extension), stage.function.context
-                run = functools.partial(extension.run, [Task(call, ())], context)
-                inspector(stage, run, call.args[1])
+                inspector(stage, _recorded(stage, [Task(call, ())]), call.args[1])
             return
         if self._segments is None:
             self._segments = self._cut_into_segments()

@@ -1,4 +1,4 @@
-"""Offers each loop that alone reads a kernel's output to that kernel, as its epilogue."""
+"""Offers each loop that alone reads a kernel's output to that kernel, to do as it stores."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from nnlayers.kernels.expression import argument, arguments_of, substitute
 from nnlayers.kernels.loop import Access, Epilogue
 from nnlayers.plan.domain import align
 from nnlayers.plan.fused_loop import FusedLoop
-from nnlayers.plan.stage import Ref, Stage
+from nnlayers.plan.stage import Buffer, Ref, Stage
 
 
 def absorb_epilogues(stages: Sequence[Stage]) -> list[Stage]:
@@ -61,6 +61,55 @@ def _absorbed(kernel: Stage, stage: Stage, position: int) -> Stage | None:
         origins=tuple(dict.fromkeys(kernel.origins + stage.origins)),
         absorbed=len(operands),
     )
+
+
+def redirect_outputs(stages: Sequence[Stage]) -> list[Stage]:
+    """Lets a kernel write straight to where its output would be copied, as in a concatenation."""
+    reads = Counter(ref.buffer for stage in stages for ref in stage.inputs)
+    producers: dict[Buffer, tuple[int, int]] = {}
+    kept: dict[int, Stage] = {}
+    for number, stage in enumerate(stages):
+        source = _copied_buffer(stage)
+        if (
+            source is not None
+            and source in producers
+            and reads[source] == 1
+            and source.slot is None
+        ):
+            at, position = producers[source]
+            # An earlier writer of the target may be the fill that this piece covers.
+            first_writer = producers.get(stage.outputs[0].buffer, (at,))[0]
+            moved = _redirected(kept[at], position, stage) if first_writer >= at else None
+            if moved is not None:
+                kept[at] = moved
+                continue
+        kept[number] = stage
+        for position, ref in enumerate(stage.outputs):
+            producers.setdefault(ref.buffer, (number, position))
+    return list(kept.values())
+
+
+def _copied_buffer(stage: Stage) -> Buffer | None:
+    if not isinstance(stage.function, FusedLoop) or (len(stage.inputs), len(stage.outputs)) != (
+        1,
+        1,
+    ):
+        return None
+    (loop,), (source,), (target,) = stage.function.loops, stage.inputs, stage.outputs
+    plain = loop.results[0] is argument(0) and source.buffer.dtype == target.buffer.dtype
+    whole = loop.size == source.size == source.buffer.size and target.buffer.slot is None
+    return source.buffer if plain and whole and not loop.positions else None
+
+
+def _redirected(kernel: Stage, position: int, copy: Stage) -> Stage | None:
+    if not kernel.function._overrides("redirect") or kernel.phase is not copy.phase:
+        return None
+    (source,), output = copy.inputs, kernel.outputs[position]
+    targets = _on_axes_of(output, source.shape, source, list(copy.outputs))
+    if targets is None or not kernel.function.redirect(position, targets[0].spec):
+        return None
+    outputs = (*kernel.outputs[:position], targets[0], *kernel.outputs[position + 1 :])
+    return replace(kernel, outputs=outputs)
 
 
 def _on_axes_of(

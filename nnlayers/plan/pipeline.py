@@ -13,7 +13,7 @@ from nnlayers.graph.extension import KernelsUnavailable
 from nnlayers.graph.storage import Storage
 from nnlayers.plan.allocate import Allocation, allocate
 from nnlayers.plan.bundle import bundle
-from nnlayers.plan.epilogue import absorb_epilogues
+from nnlayers.plan.epilogue import absorb_epilogues, redirect_outputs
 from nnlayers.plan.fuse import fuse
 from nnlayers.plan.layout import lay_out
 from nnlayers.plan.lower import lower
@@ -80,7 +80,7 @@ def _run_passes(survey: Survey, native: bool, show: Callable[[str, Any], None]) 
     stages = fuse(stages, merge=on("fuse"), rematerialize=on("rematerialize"), split=options.split)
     show("fuse", stages)
     if on("epilogue"):
-        stages = shown("epilogue", absorb_epilogues(stages))
+        stages = shown("epilogue", redirect_outputs(absorb_epilogues(stages)))
     stages = protect_old_values(stages)
     if on("overlap"):
         stages = shown("overlap", overlap_collectives(stages))

@@ -43,15 +43,20 @@ class _FlashPart(Function):
         def order(x: Spec) -> Order | None:
             if x.shape[-1] == 1:
                 return (0, 1, 2, 3)
-            steps = [step * x.dtype.itemsize for step in x.strides[:-1]]
-            whole = all(step > 0 and step % VECTOR_BYTES == 0 for step in (*steps, x.alignment))
-            return None if whole and x.strides[-1] == 1 else _HEADS_TOGETHER
+            return None if _in_whole_vectors(x) else _HEADS_TOGETHER
 
         outputs = self._definition.setup(self, inputs)
         return Layouts(list(map(order, inputs)), list(map(_output_order, outputs)))
 
     def flops(self, inputs: Specs, outputs: Specs) -> int:
         return 2 * len(outputs) * inputs[0].size * inputs[1].shape[2] // (1 + self.causal)
+
+
+def _in_whole_vectors(x: Spec) -> bool:
+    steps = [step * x.dtype.itemsize for step in x.strides[:-1]]
+    return x.strides[-1] == 1 and all(
+        n > 0 and n % VECTOR_BYTES == 0 for n in (*steps, x.alignment)
+    )
 
 
 def _output_order(y: Spec) -> Order:
@@ -93,10 +98,18 @@ class _FlashGradient(_FlashPart):
 
 
 class _FlashCall(CudnnCall, _FlashPart):
+    _redirected: tuple[tuple[int, Spec], ...] = ()
+
+    def redirect(self, position: int, output: Spec) -> bool:
+        fits = _in_whole_vectors(output)
+        self._redirected += ((position, output),) * fits
+        return fits
+
     def setup(self, inputs: Specs) -> Specs:
-        outputs = super().setup(inputs)
+        outputs, moved = super().setup(inputs), dict(self._redirected)
         laid = tuple(
-            Spec(y.shape, y.dtype, dense_strides(y.shape, _output_order(y))) for y in outputs
+            moved.get(i) or Spec(y.shape, y.dtype, dense_strides(y.shape, _output_order(y)))
+            for i, y in enumerate(outputs)
         )
         return (*outputs, self._prepare(inputs, laid, self.causal, self.scale))
 

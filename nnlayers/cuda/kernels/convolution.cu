@@ -1,61 +1,56 @@
 // Convolution and its gradients as products whose operands are gathered on the fly, one batch for
-// each group. X, W and Y are the strides of each array's five axes. A group has IN input channels
+// each group. All arrays are channels-last; X and Y are five strides each.
+// A group has IN input channels
 // and OUT output channels, and along k, or m for the weights, channels vary fastest.
 
-template <typename Stride>
-__device__ inline Index offset(Index outer, Index channel, Point p, Stride s0, Stride s1, Stride s2,
-                               Stride s3, Stride s4) {
-  return outer * s0 + channel * s1 + p.z * s2 + p.y * s3 + p.x * s4;
-}
-#define AT(strides, outer, channel, point)                                                     \
-  offset<Index>(outer, channel, point, strides##_0, strides##_1, strides##_2, strides##_3, \
-                strides##_4)
+#define AT(strides, outer, channel, point)                                                       \
+  (Index(outer) * strides##_0 + Index(channel) * strides##_1 + Index((point).z) * strides##_2 + \
+   Index((point).y) * strides##_3 + Index((point).x) * strides##_4)
 
-// The input that an output pixel of the batch meets through a tap and channel.
-__device__ inline real window_element(const T* x, Count group, Count pixel, Count element,
-                                      bool inside) {
+// The input that a pixel of the output meets through a tap and channel. The offset is a sum of one
+// term for each, so that the term which a loop does not change is computed once.
+__device__ inline Element in_window(Count group, Count pixel, Count element) {
+  const Point o = output_point(pixel), k = tap_point(element / IN);
+  const Point start = {o.z * STRIDE_0 - PAD_0, o.y * STRIDE_1 - PAD_1, o.x * STRIDE_2 - PAD_2};
+  const Point reach = {k.z * DILATION_0, k.y * DILATION_1, k.x * DILATION_2};
   Point i;
-  inside &= input_of(output_point(pixel), tap_point(element / IN), i);
-  return inside ? real(x[AT(X, pixel / OUTPUTS, group * IN + element % IN, i)]) : real(0);
+  return {AT(X, pixel / OUTPUTS, group * IN, start) + AT(X, 0, element % IN, reach),
+          input_of(o, k, i)};
 }
 
 #if PART == 0
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    convolve(const T* __restrict__ x, const T* __restrict__ w, Out* __restrict__ y,
-             const __grid_constant__ Operands operands) {
+    convolve(const T* x, const T* w, Out* y, const __grid_constant__ Operands operands) {
   tiled_product<true, true>(
-      [&](Count group, Count m, Count k, bool inside) {
-        return window_element(x, group, m, k, inside);
-      },
-      [&](Count group, Count n, Count k, bool inside) {
-        return inside ? real(w[AT(W, group * OUT + n, k % IN, tap_point(k / IN))]) : real(0);
-      },
+      x, [](Count group, Count m, Count k) { return in_window(group, m, k); },
+      w, [](Count group, Count n, Count k) { return Element{Index((group * OUT + n) * K + k), true}; },
       [&](Count group, Count, Count m, Count n, real value) {
-        const Index image = m / OUTPUTS, channel = group * OUT + n;
-        const Point p = output_point(m);
-        y[AT(Y, image, channel, p)] = finish(value, operands, image, channel, p);
+        const Index channel = group * OUT + n;
+        y[m * (BATCHES * OUT) + channel] =
+            finish(value, operands, m / OUTPUTS, channel, output_point(m));
       });
 }
 
 #elif PART == 1
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    convolve(const T* __restrict__ dy, const T* __restrict__ w, Out* __restrict__ dx,
-             const __grid_constant__ Operands operands) {
+    convolve(const T* dy, const T* w, Out* dx, const __grid_constant__ Operands operands) {
   tiled_product<true, false>(
-      [&](Count group, Count m, Count k, bool inside) {
+      dy,
+      [](Count group, Count m, Count k) {
         Point o;
-        inside &= output_of(input_point(m), tap_point(k / OUT), o);
-        return inside ? real(dy[AT(Y, m / INPUTS, group * OUT + k % OUT, o)]) : real(0);
+        const bool exists = output_of(input_point(m), tap_point(k / OUT), o);
+        return Element{AT(Y, m / INPUTS, group * OUT + k % OUT, o), exists};
       },
-      [&](Count group, Count n, Count k, bool inside) {
-        return inside ? real(w[AT(W, group * OUT + k % OUT, n, tap_point(k / OUT))]) : real(0);
+      w,
+      [](Count group, Count n, Count k) {
+        return Element{Index(((group * OUT + k % OUT) * TAPS + k / OUT) * IN + n), true};
       },
       [&](Count group, Count, Count m, Count n, real value) {
-        const Index image = m / INPUTS, channel = group * IN + n;
-        const Point p = input_point(m);
-        dx[AT(X, image, channel, p)] = finish(value, operands, image, channel, p);
+        const Index channel = group * IN + n;
+        dx[m * (BATCHES * IN) + channel] =
+            finish(value, operands, m / INPUTS, channel, input_point(m));
       });
 }
 
@@ -63,13 +58,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 // Each split writes its own share, as (split, group, tap, input channel, output channel).
 extern "C" __global__ void __launch_bounds__(THREADS)
-    convolve(const T* __restrict__ x, const T* __restrict__ dy, real* __restrict__ shares) {
+    convolve(const T* x, const T* dy, real* shares) {
   tiled_product<false, false>(
-      [&](Count group, Count m, Count k, bool inside) {
-        return window_element(x, group, k, m, inside);
-      },
-      [&](Count group, Count n, Count k, bool inside) {
-        return inside ? real(dy[AT(Y, k / OUTPUTS, group * OUT + n, output_point(k))]) : real(0);
+      x, [](Count group, Count m, Count k) { return in_window(group, k, m); },
+      dy,
+      [](Count group, Count n, Count k) {
+        return Element{Index((k * BATCHES + group) * OUT + n), true};
       },
       [&](Count group, Count split, Count m, Count n, real value) {
         shares[((split * BATCHES + group) * M + m) * N + n] = value;

@@ -123,13 +123,7 @@ __device__ inline void reduce_threads(T (&values)[N], Combine combine, void* sha
 // `arrivals` starts at 0 and ends at 0.
 __device__ inline bool last_to_arrive(unsigned* arrivals, unsigned blocks) {
   __syncthreads();
-  bool last = false;
-  if (threadIdx.x == 0) {
-    __threadfence();
-    last = atomicInc(arrivals, blocks - 1) == blocks - 1;
-    __threadfence();
-  }
-  return __syncthreads_or(last);
+  return __syncthreads_or(threadIdx.x == 0 && count_arrival(arrivals, blocks - 1) == blocks - 1);
 }
 
 // The operators of formulas.

@@ -5,12 +5,18 @@
 constexpr int TILE_THREADS = TILE_M * TILE_N / 16, SLICES = THREADS / TILE_THREADS;
 constexpr int PADDING = 4;  // Keeps rows aligned, and spreads a column over the banks.
 
+struct Element {
+  Index offset;
+  bool exists;  // Otherwise it counts as 0.
+};
+
 // One operand's tile on its way to shared memory. Neighbouring threads fetch neighbours along k if
 // ALONG_K, and else along the tile's side.
 template <int SIDE, bool ALONG_K>
 struct Fetcher {
   static constexpr int COUNT = (SIDE * TILE_K + THREADS - 1) / THREADS;
-  real held[COUNT];
+  T held[COUNT];
+  bool present[COUNT];
 
   __device__ static int side(int i) {
     return ALONG_K ? threadIdx.x / TILE_K + i * (THREADS / TILE_K) : threadIdx.x % SIDE;
@@ -18,28 +24,33 @@ struct Fetcher {
   __device__ static int depth(int i) {
     return ALONG_K ? threadIdx.x % TILE_K : threadIdx.x / SIDE + i * (THREADS / SIDE);
   }
-  __device__ static bool in_tile(int i) { return i * THREADS + threadIdx.x < SIDE * TILE_K; }
+  __device__ static bool in_tile(int i) {
+    return SIDE * TILE_K % THREADS == 0 || i * THREADS + threadIdx.x < SIDE * TILE_K;
+  }
 
-  template <typename Fetch>
-  __device__ void fetch(Count first, Count limit, Count k, Fetch element) {
+  // Every load is made, from offset 0 if need be, so that none waits behind a branch.
+  template <typename Locate>
+  __device__ void fetch(const T* array, Count first, Count limit, Count k, Locate locate) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      const bool inside = in_tile(i) & (first + side(i) < limit) & (k + depth(i) < K);
-      held[i] = element(first + side(i), k + depth(i), inside);
+      const Element element = locate(first + side(i), k + depth(i));
+      present[i] = element.exists & in_tile(i) & (limit % SIDE == 0 | first + side(i) < limit) &
+                   (K % TILE_K == 0 | k + depth(i) < K);
+      held[i] = array[present[i] ? element.offset : 0];
     }
   }
 
   __device__ void share(real* tile) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i)
-      if (in_tile(i)) tile[depth(i) * (SIDE + PADDING) + side(i)] = held[i];
+      if (in_tile(i)) tile[depth(i) * (SIDE + PADDING) + side(i)] = present[i] ? real(held[i]) : 0;
   }
 };
 
-// a(batch, m, k, inside) and b(batch, n, k, inside) give an element, or 0 unless `inside`.
+// in_a(batch, m, k) and in_b(batch, n, k) give an Element, and may be asked for one past the end.
 // store(batch, split, m, n, value) takes a result.
 template <bool A_ALONG_K, bool B_ALONG_K, typename A, typename B, typename Store>
-__device__ inline void tiled_product(A a, B b, Store store) {
+__device__ inline void tiled_product(const T* a, A in_a, const T* b, B in_b, Store store) {
   constexpr int A_SIZE = TILE_K * (TILE_M + PADDING), B_SIZE = TILE_K * (TILE_N + PADDING);
   constexpr int RESULTS = THREADS * 16;
   __shared__ __align__(16) real shared[A_SIZE + B_SIZE > RESULTS ? A_SIZE + B_SIZE : RESULTS];
@@ -58,11 +69,12 @@ __device__ inline void tiled_product(A a, B b, Store store) {
   Fetcher<TILE_M, A_ALONG_K> next_a;
   Fetcher<TILE_N, B_ALONG_K> next_b;
   const auto fetch = [&](Count k) {
-    next_a.fetch(first_m, M, k, [&](Count m, Count k, bool in) { return a(batch, m, k, in); });
-    next_b.fetch(first_n, N, k, [&](Count n, Count k, bool in) { return b(batch, n, k, in); });
+    next_a.fetch(a, first_m, M, k, [&](Count m, Count k) { return in_a(batch, m, k); });
+    next_b.fetch(b, first_n, N, k, [&](Count n, Count k) { return in_b(batch, n, k); });
   };
 
   real total[4][4] = {};
+  await_inputs();
   fetch(split * RANGE);
 #pragma unroll 1
   for (Count k = split * RANGE; k < end; k += TILE_K) {
