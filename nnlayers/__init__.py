@@ -16,8 +16,13 @@ from nnlayers import (
     random,
     solvers,
 )
+from nnlayers.custom.source import kernel_source
+from nnlayers.custom.specs import load_functions
 from nnlayers.derivatives import hvp, jacobian, jvp
+from nnlayers.functions.index_notation import loop_nest
+from nnlayers.functions.nest_builder import NestBuilder
 from nnlayers.gradient_check import GradientError, check_gradients
+from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import (
     Context,
     auto_forward,
@@ -52,6 +57,7 @@ from nnlayers.io.checkpoint import load_checkpoint, save_checkpoint
 from nnlayers.io.files import FileFormatError
 from nnlayers.io.onnx import export_onnx
 from nnlayers.io.parameters import load_parameters, save_parameters
+from nnlayers.kernels.limits import FormulaError
 from nnlayers.model_summary import summary
 from nnlayers.module import Module, Sequential
 from nnlayers.parameter import (
@@ -69,13 +75,16 @@ __version__ = "0.1.0"
 from_dlpack = NdArray.from_dlpack
 
 __all__ = [
+    "Composite",
     "Context",
     "FileFormatError",
+    "FormulaError",
     "Function",
     "Fused",
     "GradientError",
     "Module",
     "NdArray",
+    "NestBuilder",
     "Role",
     "Sequential",
     "Spec",
@@ -104,8 +113,11 @@ __all__ = [
     "initializer",
     "jacobian",
     "jvp",
+    "kernel_source",
     "load_checkpoint",
+    "load_functions",
     "load_parameters",
+    "loop_nest",
     "monitor",
     "no_grad",
     "parameter",

@@ -79,19 +79,20 @@ class Kernel:
 
     `phases` maps each `TASK` function to run, in order, to its number of tasks. A phase's tasks
     run on any threads and all end before the next phase starts. `real` is float32 or float64,
-    `work` is roughly the number of operations, and `preamble` is C that precedes the file.
+    `work` is roughly the number of operations, and `preamble` is C that precedes the file, if any.
     """
 
     def __init__(
         self,
-        file: str,
+        file: str | None,
         phases: Mapping[str, int],
         real: DType,
         work: int,
         preamble: str = "",
         **constants: Any,
     ) -> None:
-        body = f'{defines(base_constants(real) | constants)}{preamble}#include "{file}"\n'
+        body = defines(base_constants(real) | constants) + preamble
+        body += f'#include "{file}"\n' if file else ""
         level = "-O0" if work < _TINY_WORK else "-O2"
         flags = (level, "-ftree-vectorize", "-ffp-contract=fast", *instruction_set().flags)
         self.unit = Unit(body, flags + LINK_FLAGS)

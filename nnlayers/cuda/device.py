@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from nnlayers.cuda import compiler
+from nnlayers.cuda.no_gpu import NO_DEVICE, NO_GPU
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Task
 from nnlayers.graph.memory import Memory
@@ -40,7 +41,7 @@ class GpuUnavailableError(RuntimeError, ImportError):
 
 
 def gpu_of(context: Context) -> Gpu:
-    return open_gpu(context.device_id)
+    return NO_GPU if context.device_id == NO_DEVICE else open_gpu(context.device_id)
 
 
 @functools.cache

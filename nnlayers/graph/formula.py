@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nnlayers.graph.blame import blaming
 from nnlayers.graph.context import Mode
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.function import BUILDER
@@ -18,16 +19,18 @@ from nnlayers.kernels.expression import (
     FormulaError,
     Kind,
     argument,
+    check_size,
     constant,
     convert,
+    node,
     number,
     stated,
     substitute,
     walk,
     wrap,
 )
+from nnlayers.kernels.limits import bounded_growth
 
-MAX_NODES = 20_000
 _SETTING_TYPES = ("float", "int", "bool", "str")
 
 
@@ -50,7 +53,8 @@ class _Rule:
         grads = [incoming if i == self.output else constant(0.0) for i in range(self.output_count)]
         settings = dict(zip(self.traced, operands[count:], strict=True), **dict(self.fixed))
         assert self.formula._gradient is not None
-        result = self.formula._gradient(*grads, *operands[:count], **settings)
+        with blaming(f"the gradient of {self.formula.__name__}"), _TRACING.scope(True):
+            result = self.formula._gradient(*grads, *operands[:count], **settings)
         parts = tuple(result) if isinstance(result, (tuple, list)) else (result,)
         if len(parts) != count:
             raise FormulaError(
@@ -71,7 +75,10 @@ class Formula:
     __name__: str
 
     def __init__(self, body: Callable[..., Any], type_name: str | None = None) -> None:
-        functools.update_wrapper(self, body)
+        if not callable(body):
+            raise TypeError(f"elementwise: expected a function, got {type(body).__name__}")
+        self.__name__ = type(body).__name__
+        functools.update_wrapper(self, body, updated=())
         self._body = body
         self._type_name = type_name or self.__name__
         self._gradient: Callable[..., Any] | None = None
@@ -79,6 +86,8 @@ class Formula:
         self._fixes: Callable[[Any], bool] = lambda value: False
         self._signature = inspect.signature(body)
         parameters = self._signature.parameters.values()
+        if any(p.kind is p.VAR_KEYWORD for p in parameters):
+            raise TypeError(f"{self.__name__}: a formula cannot take **keywords: name each one")
         self._annotations = {p.name: _annotation(p.annotation) for p in parameters}
         self._settings = {
             p.name
@@ -100,7 +109,7 @@ class Formula:
         self._trace.cache_clear()
         return rule
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -160,29 +169,36 @@ class Formula:
     def _trace_anew(
         self, names: tuple[str, ...], traced: tuple[str, ...], fixed: tuple[tuple[str, Any], ...]
     ) -> tuple[tuple[Expr, ...], bool]:
-        inputs = [self._leaf(i, name) for i, name in enumerate(names)]
-        settings = {name: argument(len(names) + i) for i, name in enumerate(traced)}
-        values: dict[str, Any] = dict(zip(names, inputs, strict=True), **settings, **dict(fixed))
+        arguments = [self._leaf(i, name) for i, name in enumerate(names)]
+        arguments += [argument(len(names) + i) for i in range(len(traced))]
+        # The body gets leaves of its own, so that any taken from another formula stand out.
+        own = [node("parameter", (), leaf.kind, object()) for leaf in arguments]
+        values: dict[str, Any] = dict(zip((*names, *traced), own, strict=True), **dict(fixed))
         if self._variadic is not None:
-            pairs = zip(names, inputs, strict=True)
+            pairs = zip(names, own, strict=False)
             values[self._variadic] = tuple(x for name, x in pairs if name == self._variadic)
         bound = inspect.BoundArguments(self._signature, values)
-        with _TRACING.scope(True):
+        with blaming(self.__name__), _TRACING.scope(True), bounded_growth():
             returned = self._body(*bound.args, **bound.kwargs)
-
-        several = isinstance(returned, (tuple, list))
-        declared = _annotation(self._signature.return_annotation)
-        kind = Kind.INT if "Int" in declared else Kind.FLOAT
-        results = tuple(convert(e, kind) for e in (returned if several else (returned,)))
-        if len(walk(results)) > MAX_NODES:
-            raise FormulaError(f"{self.__name__}: more than {MAX_NODES} operations: split it")
+            results = self._checked(returned, set(own))
+        results = substitute(results, dict(zip(own, arguments, strict=True)))
         if self._gradient is not None:
-            operands = (*inputs, *settings.values())
             results = tuple(
-                stated(e, operands, _Rule(self, i, len(results), traced, fixed))
+                stated(e, arguments, _Rule(self, i, len(results), traced, fixed))
                 for i, e in enumerate(results)
             )
-        return results, several
+        return results, isinstance(returned, (tuple, list))
+
+    def _checked(self, returned: Any, own: set[Expr]) -> tuple[Expr, ...]:
+        parts = returned if isinstance(returned, (tuple, list)) else (returned,)
+        if not parts or any(part is None for part in parts):
+            raise FormulaError(f"it must return a value or a tuple of values, got {returned!r}")
+        declared = _annotation(self._signature.return_annotation)
+        results = tuple(convert(e, Kind.INT if "Int" in declared else Kind.FLOAT) for e in parts)
+        check_size(results)
+        if any(e.op == "parameter" and e not in own for e in walk(results)):
+            raise FormulaError("it uses a value of another formula: pass that as an argument")
+        return results
 
 
 _TRACING = Mode("tracing", False)
@@ -193,7 +209,8 @@ def elementwise(body: Callable[..., Any]) -> Formula:
 
     Positional parameters are Variables, which broadcast; keyword-only ones are numbers. The body
     may use arithmetic, comparisons, `F.where` and other elementwise functions, and may return a
-    tuple. `@layer.gradient` states a gradient in place of the derived one.
+    tuple. `@layer.gradient` states a gradient in place of the derived one. A formula may have
+    20,000 operations, in chains of at most 2,000.
     """
     return Formula(body)
 

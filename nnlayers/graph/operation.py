@@ -99,6 +99,7 @@ def operation(
                 raise
             return outputs if definition.always_tuple or len(outputs) > 1 else outputs[0]
 
+        vars(call)["_in_formula"] = in_formula
         OPERATIONS[type_name] = call
         return call
 

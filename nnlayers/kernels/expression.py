@@ -11,6 +11,8 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from nnlayers.kernels.limits import MAX_DEPTH, MAX_NODES, note_new_node, too_large
+from nnlayers.kernels.limits import FormulaError as FormulaError
 from nnlayers.kernels.operators import OPERATORS, Signature
 
 _LARGEST_UNROLLED_POWER = 4
@@ -22,10 +24,6 @@ class Kind(enum.IntEnum):
     BOOL = 0
     INT = 1
     FLOAT = 2
-
-
-class FormulaError(TypeError, ValueError):
-    """A formula or loop nest that cannot be turned into a kernel."""
 
 
 class Expr:
@@ -53,12 +51,19 @@ class Expr:
     def __bool__(self) -> NoReturn:
         raise FormulaError(
             "a traced value has no truth value, so `if`, `and`, `or`, `max` and `min` cannot "
-            "use it: write F.where(condition, a, b), and combine conditions with & | ~"
+            "use it: write F.where(condition, a, b), and combine conditions with & | ~. "
+            "To branch on a keyword argument, annotate it `int` or `bool`"
         )
 
     def __float__(self) -> NoReturn:
         raise FormulaError(
             "a traced value is not a Python number: use F.sin, F.exp and the like, not `math`"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise FormulaError(
+            "a traced value is not a Python integer: to count or index with a keyword argument, "
+            "annotate it `int`"
         )
 
     def __add__(self, other: Scalar) -> Expr:
@@ -175,6 +180,7 @@ def node(op: str, args: tuple[Expr, ...], kind: Kind, payload: Hashable = None) 
     with _interning:
         found = _interned.get(key)
         if found is None:
+            note_new_node()
             found = _interned[key] = Expr()
             found.op, found.args, found.kind, found.payload = op, args, kind, payload
         return found
@@ -293,6 +299,16 @@ def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> l
             stack.append((current, True))
             stack.extend((arg, False) for arg in reversed(current.args))
     return list(seen)
+
+
+def check_size(roots: Iterable[Expr]) -> None:
+    depths: dict[Expr, int] = {}
+    for e in walk(roots):
+        depths[e] = max((depths[arg] + 1 for arg in e.args), default=0)
+    if len(depths) > MAX_NODES:
+        raise too_large()
+    if max(depths.values(), default=0) > MAX_DEPTH:
+        raise FormulaError(f"it is more than {MAX_DEPTH:,} operations deep: split it")
 
 
 def substitute(

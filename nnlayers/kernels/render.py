@@ -56,6 +56,8 @@ def statements(roots: Sequence[Expr], names: dict[Expr, str], prefix: str = "v")
         operands = [names[arg] for arg in e.args]
         if e.op == "convert":
             text = f"({C_TYPES[e.kind]}){operands[0]}"
+        elif e.op == "abs" and e.kind is Kind.FLOAT:
+            text = f"nl_fabs({operands[0]})"  # Compilers do not find this in the general form.
         elif e.op == "checked":
             text = OPERATORS[e.op].c.format(*operands, faults.code(e.payload))
         else:

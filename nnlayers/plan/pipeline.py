@@ -60,6 +60,16 @@ def make_plan(survey: Survey, native: bool, show: Callable[[str, Any], None] = _
 
 
 def _run_passes(survey: Survey, native: bool, show: Callable[[str, Any], None]) -> Plan:
+    stages, constants, computed_nodes = arrange(survey, native, show)
+    stages = set_up_kernels(stages)
+    allocation = allocate(stages, "reuse" not in survey.job.options.skip)
+    return Plan(stages, allocation, constants, computed_nodes)
+
+
+def arrange(
+    survey: Survey, native: bool, show: Callable[[str, Any], None] = _ignore
+) -> tuple[list[Stage], list[Storage], frozenset[int]]:
+    """The passes that need no compiler: a Plan's `stages`, `constants` and `computed_nodes`."""
     options = survey.job.options
 
     def on(name: str) -> bool:
@@ -86,8 +96,7 @@ def _run_passes(survey: Survey, native: bool, show: Callable[[str, Any], None]) 
         stages = shown("overlap", overlap_collectives(stages))
     if on("bundle"):
         stages = shown("bundle", bundle(stages))
-    stages = set_up_kernels(stages)
-    return Plan(stages, allocate(stages, on("reuse")), constants, computed_nodes)
+    return stages, constants, computed_nodes
 
 
 class Recent(Generic[T]):

@@ -13,14 +13,14 @@ from nnlayers.plan.transfer import report_fallback
 
 def set_up_kernels(stages: Sequence[Stage]) -> list[Stage]:
     # Loops first: they compile in the background while other kernels are tuned.
-    loops = {s: _set_up(s) for s in stages if isinstance(s.function, FusedLoop)}
-    stages = [loops.get(stage) or _set_up(stage) for stage in stages]
+    loops = {s: set_up(s) for s in stages if isinstance(s.function, FusedLoop)}
+    stages = [loops.get(stage) or set_up(stage) for stage in stages]
     for name in dict.fromkeys(stage.extension for stage in stages):
         load_extension(name).build([stage.function for stage in stages if stage.extension == name])
     return stages
 
 
-def _set_up(stage: Stage) -> Stage:
+def set_up(stage: Stage) -> Stage:
     function = stage.function
     specs = tuple(ref.spec for ref in stage.inputs[: len(stage.inputs) - stage.absorbed])
     is_loop = isinstance(function, FusedLoop)

@@ -57,6 +57,7 @@ INLINE unsigned short to_float16(float x) {
 #define nl_ceil LIBM(ceil)
 #define nl_trunc LIBM(trunc)
 #define nl_rint LIBM(rint)
+#define nl_fabs LIBM(fabs)
 #define nl_pow LIBM(pow)
 #define nl_atan2 LIBM(atan2)
 #define nl_fmod LIBM(fmod)

@@ -31,6 +31,8 @@ typedef double real;
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
 #define UNROLLED _Pragma("GCC unroll 32")
+// Unrolling a short loop first would keep it from being vectorised.
+#define ROLLED _Pragma("GCC unroll 1")
 
 INLINE long min(long a, long b) { return a < b ? a : b; }
 INLINE long max(long a, long b) { return a > b ? a : b; }

@@ -132,7 +132,7 @@ __device__ inline bool last_to_arrive(unsigned* arrivals, unsigned blocks) {
 NL_UNARY(exp) NL_UNARY(expm1) NL_UNARY(log) NL_UNARY(log1p) NL_UNARY(sqrt) NL_UNARY(erf)
 NL_UNARY(sin) NL_UNARY(cos) NL_UNARY(tan) NL_UNARY(asin) NL_UNARY(acos) NL_UNARY(atan)
 NL_UNARY(sinh) NL_UNARY(cosh) NL_UNARY(tanh) NL_UNARY(asinh) NL_UNARY(acosh) NL_UNARY(atanh)
-NL_UNARY(floor) NL_UNARY(ceil) NL_UNARY(trunc) NL_UNARY(rint)
+NL_UNARY(floor) NL_UNARY(ceil) NL_UNARY(trunc) NL_UNARY(rint) NL_UNARY(fabs)
 __device__ inline real nl_pow(real x, real y) { return pow(x, y); }
 __device__ inline real nl_atan2(real y, real x) { return atan2(y, x); }
 __device__ inline real nl_fmod(real x, real y) { return fmod(x, y); }

@@ -1,0 +1,218 @@
+"""Time layers that users define: `python -m benchmarks.custom_layers formula nest`.
+
+`formula` is compared with copying memory. `nest` is an L1-distance convolution, compared with the
+same layer under torch.compile, which runs in a process of its own; the two take turns.
+"""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+ROUND_SECONDS = 0.1
+CHANNELS, SIDE, KERNEL = 16, 28, 5
+#: Ways to write the layer in PyTorch. The fastest is the peer.
+FORMS = ("windows", "unfold", "shifts")
+
+
+def timer(step, wait):
+    """A function that times one round of `step`, and returns the seconds of one."""
+
+    def seconds(steps):
+        wait()
+        start = time.perf_counter()
+        for _ in range(steps):
+            step()
+        wait()
+        return (time.perf_counter() - start) / steps
+
+    seconds(3)
+    steps = math.ceil(ROUND_SECONDS / seconds(3))
+    return lambda: seconds(steps)
+
+
+def medians(timers, rounds):
+    times = [[time_round() for time_round in timers] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def enter(extension, type_config):
+    import nnlayers as nn
+
+    context = nn.ext_utils.get_extension_context(extension, type_config=type_config)
+    nn.set_default_context(context)
+    return nn, context
+
+
+def copy_step(context, nbytes):
+    if context.extension == "cpu":
+        library = np
+    else:
+        import cupy as library
+    source, target = library.ones(nbytes, np.uint8), library.ones(nbytes, np.uint8)
+    return lambda: library.copyto(target, source)
+
+
+def time_formula(options, type_config):
+    nn, context = enter(options.context, type_config)
+    F, wait = nn.functions, context.memory.synchronize
+
+    @nn.elementwise
+    def layer(x, *, slope=0.1):
+        return F.where(x > 0, x * F.tanh(x), slope * (F.exp(x) - 1))
+
+    values = np.random.default_rng(0).standard_normal((2, options.elements), np.float32)
+    x, dy = (nn.Variable.from_numpy_array(row.astype(context.dtype)) for row in values)
+    nn.compile(F.sum(x * dy))()  # Starts the device and its compiler, and moves the inputs there.
+    wait()
+    start = time.perf_counter()
+    y = layer(x.apply(need_grad=True))
+    forward = nn.compile(y)
+    forward()
+    wait()
+    first = time.perf_counter() - start
+    gradient = nn.compile(nn.grad(layer(x), x, grad_outputs=dy))
+
+    nbytes = options.elements * context.dtype.itemsize
+    steps = (copy_step(context, nbytes), forward, gradient)
+    seconds = medians([timer(step, wait) for step in steps], options.rounds)
+    # A copy and the formula each move two arrays, and the gradient moves three.
+    copy, *rates = (n * nbytes / s / 1e9 for n, s in zip((2, 2, 3), seconds, strict=True))
+    print(f"formula: {options.elements:,} elements, {context.dtype}; a copy moves {copy:.0f} GB/s")
+    for name, rate, taken in zip(("forward", "gradient"), rates, seconds[1:], strict=True):
+        print(f"  {name:8} {taken * 1e3:8.4f} ms {rate:6.0f} GB/s  {rate / copy:.0%} of a copy")
+    print(f"  first call, with an empty cache: {first:.2f} s", flush=True)
+
+
+def nest_arrays(batch):
+    """The input, the weights and the output's gradient."""
+    rng, out = np.random.default_rng(0), SIDE - KERNEL + 1
+    shapes = [(batch, CHANNELS, SIDE, SIDE), (CHANNELS, CHANNELS, KERNEL, KERNEL)]
+    return [rng.standard_normal(s, np.float32) for s in (*shapes, (batch, CHANNELS, out, out))]
+
+
+def time_nest(options, folder):
+    nn, context = enter(options.context, "float")
+    layer = nn.loop_nest("y[n, o, r, c] += -abs(x[n, i, r + p, c + q] - w[o, i, p, q])")
+    x, w, dy = map(nn.Variable.from_numpy_array, nest_arrays(options.batch_size))
+    y = layer(x.apply(need_grad=True), w.apply(need_grad=True))
+    results = [y, *nn.grad(y, [x, w], grad_outputs=dy)]
+    step = nn.compile(results)
+    ours = timer(step, context.memory.synchronize)
+
+    request = json.dumps([options.context != "cpu", options.batch_size, options.forms, folder])
+    command = [options.peer_python, __file__, "--serve", request]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
+
+        def ask(form):
+            print(form, file=peer.stdin, flush=True)
+            return float(peer.stdout.readline() or sys.exit("PyTorch failed; its error is above"))
+
+        timers = [ours, *(lambda form=form: ask(form) for form in options.forms)]
+        our_seconds, *theirs = medians(timers, options.rounds)
+
+    print(f"nest: L1 convolution and both gradients, batch {options.batch_size}, float32")
+    for form, seconds in zip(options.forms, theirs, strict=True):
+        pairs = zip(results, np.load(f"{folder}/{form}.npz").values(), strict=True)
+        error = max(np.linalg.norm(a.d - b) / np.linalg.norm(b) for a, b in pairs)
+        print(f"  torch.compile, {form:8} {seconds * 1e3:8.4f} ms  results differ by {error:.1e}")
+        if not error < 1e-3:
+            sys.exit("the two sides do not compute the same layer")
+    ratio = min(theirs) / our_seconds
+    print(f"  nnlayers {our_seconds * 1e3:23.4f} ms  {ratio:.2f}x the fastest", flush=True)
+    if options.profile:
+        print(step.profile())
+
+
+def torch_layer(form):
+    import torch
+
+    out = SIDE - KERNEL + 1
+
+    def windows(x, w):
+        patches = x.unfold(2, KERNEL, 1).unfold(3, KERNEL, 1)
+        return -(patches[:, None] - w[None, :, :, None, None]).abs().sum((2, 5, 6))
+
+    def unfold(x, w):
+        columns = torch.nn.functional.unfold(x, KERNEL)
+        y = -(columns[:, None] - w.flatten(1)[None, :, :, None]).abs().sum(2)
+        return y.unflatten(2, (out, out))
+
+    def shifts(x, w):
+        return -sum(
+            (x[:, None, :, p : p + out, q : q + out] - w[:, :, p, q, None, None]).abs()
+            for p, q in np.ndindex(KERNEL, KERNEL)
+        ).sum(2)
+
+    return torch.compile({"windows": windows, "unfold": unfold, "shifts": shifts}[form])
+
+
+def torch_timer(form, gpu, batch, folder):
+    import torch
+
+    x, w, dy = (torch.tensor(a, device="cuda" if gpu else "cpu") for a in nest_arrays(batch))
+    inputs, layer = (x.requires_grad_(), w.requires_grad_()), torch_layer(form)
+
+    def step():
+        y = layer(*inputs)
+        return y.detach(), *torch.autograd.grad(y, inputs, dy)
+
+    if not gpu:
+        np.savez(f"{folder}/{form}.npz", *(result.numpy() for result in step()))
+        return timer(step, lambda: None)
+    torch.cuda.synchronize()
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+    graph.replay()
+    np.savez(f"{folder}/{form}.npz", *(result.cpu().numpy() for result in results))
+    # The graph reads these tensors, so they must live as long as it does.
+    return timer(lambda alive=(inputs, dy, results): graph.replay(), torch.cuda.synchronize)
+
+
+def serve(gpu, batch, forms, folder):
+    """Answer each line that names a form with the seconds of one step."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    timers = {form: torch_timer(form, gpu, batch, folder) for form in forms}
+    for line in sys.stdin:
+        print(timers[line.strip()](), file=answers, flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.custom_layers", description=__doc__)
+    parser.add_argument("workloads", nargs="+", choices=["formula", "nest"])
+    parser.add_argument("--context", default="cuda", choices=["cpu", "cuda"])
+    parser.add_argument("--elements", type=int, default=1 << 26)
+    parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
+    parser.add_argument("--peer-python", default=sys.executable, help="one with PyTorch")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--profile", action="store_true", help="print the nest's stages")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["NNLAYERS_CACHE"] = folder
+        if "formula" in options.workloads:
+            for type_config in ("float", "bfloat16"):
+                time_formula(options, type_config)
+        if "nest" in options.workloads:
+            time_nest(options, folder)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--serve"]:
+        serve(*json.loads(sys.argv[2]))
+    else:
+        main()

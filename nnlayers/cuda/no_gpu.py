@@ -1,0 +1,25 @@
+"""What stands in for a GPU while kernels are only written down."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from nnlayers.graph.memory import Memory
+
+#: The `device_id` that names it.
+NO_DEVICE = "none"
+
+
+class _NoGpu(Memory):
+    name = "no GPU"
+    has_libraries = False
+    processors = 132  # As on an H100.
+
+    def load(self, source: str, name: str) -> Any:
+        return self._launch
+
+    def _launch(self, *arguments: Any) -> NoReturn:
+        raise RuntimeError(f"device_id {NO_DEVICE!r} is for printing kernels, and runs none")
+
+
+NO_GPU: Any = _NoGpu()

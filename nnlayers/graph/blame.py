@@ -1,0 +1,49 @@
+"""Errors in a traced function, reworded to show the user's line and the mend."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nnlayers.graph.upcalls import OPERATIONS
+from nnlayers.kernels.expression import Expr, FormulaError
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class _Blamed(FormulaError):
+    """It already names its formula."""
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _Blamed:
+        raise
+    except (TypeError, AttributeError, NameError) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        users = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
+        if not users and not isinstance(error, FormulaError):
+            raise
+        message = f"{name}: {_with_mend(error)}"
+        # The first is the traced function's own line; any others may be a library's.
+        for frame in users[:1] + users[1:][-1:]:
+            message += f"\n  {frame.filename}, line {frame.lineno}"
+            message += f": {frame.line}" if frame.line else ""
+        raise _Blamed(message).with_traceback(error.__traceback__) from None
+
+
+def _with_mend(error: Exception) -> str:
+    if isinstance(error, NameError):
+        built_in = {getattr(function, "__name__", "") for function in OPERATIONS.values()}
+        return f"{error}: write F.{error.name}" if error.name in built_in else str(error)
+    if isinstance(error, AttributeError) and isinstance(error.obj, Expr):
+        return f"a traced value is one number, with no .{error.name}: call a function of F on it"
+    if "ufunc" in str(error):
+        return "NumPy cannot compute with a traced value: use F.sin, F.exp and the like"
+    if "not subscriptable" in str(error) or "not iterable" in str(error):
+        return f"{error}: a formula sees one element at a time; for subscripts use nn.loop_nest"
+    return str(error)

@@ -1,0 +1,1 @@
+"""Loop nests: from statements with named indices, through sized nests, to loop bodies."""
