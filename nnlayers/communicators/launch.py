@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import io
@@ -9,7 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 # What MPICH and Intel MPI, Open MPI, PMIx and MVAPICH tell each process that they start.
 _RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK")
@@ -32,6 +33,7 @@ def mpi() -> Any:
         ) from error
     if MPI.COMM_WORLD.size > 1:
         sys.excepthook = functools.partial(_report_and_abort, sys.excepthook)
+        sys.exit = functools.partial(_exit, sys.exit)  # type: ignore[assignment]
     return MPI
 
 
@@ -43,6 +45,21 @@ def _report_and_abort(report: Callable[..., object], *exception: Any) -> None:
     finally:
         # In one write, so that the reports of several ranks do not interleave.
         sys.stderr.write(f"Rank {everyone.rank} of {everyone.size} failed:\n{text.getvalue()}")
+        abort()
+
+
+def _exit(exit: Callable[..., NoReturn], status: object = None) -> NoReturn:
+    """`sys.exit`. Python tells no hook of it, and MPI would wait at exit for the other ranks."""
+    try:
+        exit(status)
+    except SystemExit as error:
+        if status not in (None, 0):
+            atexit.register(_abort_unless_caught, error)
+        raise
+
+
+def _abort_unless_caught(error: SystemExit) -> None:
+    if error.__traceback__ is not None and error.__traceback__.tb_frame.f_back is None:
         abort()
 
 

@@ -59,14 +59,25 @@ def instruction_set() -> InstructionSet:
 
 @functools.cache
 def thread_count() -> int:
-    """The least of `OMP_NUM_THREADS`, the cores this process may use and its container's quota."""
+    """The least of `OMP_NUM_THREADS`, the cores this process may use and its container's quota.
+
+    Without `OMP_NUM_THREADS`, the ranks of an MPI job share the machine's cores.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [_MAX_THREADS, cores or 1, *quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))]
     # OpenMP takes a list, with one entry for each level of nesting.
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isdecimal() and int(asked):
         limits.append(int(asked))
+    else:
+        limits += [max((os.cpu_count() or 1) // ranks, 1) for ranks in _local_ranks()]
     return min(limits)
+
+
+def _local_ranks() -> list[int]:
+    """How many ranks MPICH's or Open MPI's launcher has started on this machine."""
+    counts = (os.environ.get(n, "") for n in ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"))
+    return [int(count) for count in counts if count.isdecimal() and int(count)]
 
 
 def quotas(root: Path, membership: Path) -> list[int]:

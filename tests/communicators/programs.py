@@ -1,5 +1,7 @@
 """What the ranks run: `mpiexec -n N python -m tests.communicators.programs NAME...`."""
 
+import contextlib
+import os
 import sys
 
 import ml_dtypes
@@ -78,7 +80,7 @@ def training(comm):
 def native_training(comm):
     comm.bucket_bytes = 600
     whole = trained(None, plain)
-    with nn.context_scope(get_extension_context("cpu")):
+    with nn.context_scope(get_extension_context("cpu", fallback=False)):
         assert_same(trained(comm, synchronized(comm)), whole)
 
 
@@ -176,6 +178,23 @@ def mismatches(comm):
         solver.set_parameters(nn.get_parameters())
         with pytest.raises(ValueError, match=message):
             nn.compile(loss, solver=solver, communicator=comm)()
+
+
+def threads(comm):
+    from nnlayers.cpu.machine import thread_count
+
+    assert "OMP_NUM_THREADS" in os.environ or thread_count() <= max(os.cpu_count() // comm.size, 1)
+
+
+def caught_exit(comm):
+    with contextlib.suppress(SystemExit):
+        sys.exit(3)
+
+
+def early_exit(comm):
+    if comm.rank == 1:
+        sys.exit("error: no such folder")
+    comm.barrier()
 
 
 def failure(comm):

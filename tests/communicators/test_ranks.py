@@ -27,7 +27,7 @@ def launch(ranks, *programs):
 @pytest.mark.parametrize(
     ("ranks", "programs"),
     [
-        (2, "collectives mismatches overlap training native_training second_order"),
+        (2, "collectives mismatches overlap training native_training threads caught_exit"),
         (4, "collectives groups training second_order"),
     ],
     ids=["2", "4"],
@@ -44,3 +44,8 @@ def test_an_exception_on_one_rank_ends_the_job_with_its_traceback():
     assert "Rank 1 of 2 failed:\nTraceback" in job.stderr
     assert "OSError: the disk is full" in job.stderr
     assert "passed" not in job.stdout
+
+
+def test_an_exit_with_an_error_on_one_rank_ends_the_job():
+    job = launch(2, "early_exit")
+    assert job.returncode != 0 and "error: no such folder" in job.stderr
