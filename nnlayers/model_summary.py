@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.function import BUILDER, Function, Variables
@@ -87,7 +87,7 @@ def summary(outputs: Variable | Sequence[Variable]) -> Summary:
     one forward on the whole batch: two for each term of a product or a convolution, and one for
     each element of a formula or a reduction.
     """
-    roots = list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
+    roots: list[Any] = list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
     if not all(isinstance(root, Variable) for root in roots):
         raise TypeError(f"summary: outputs must be a Variable or a list of them, got {outputs!r}")
     names = {x._data._storage: name for name, x in get_parameters(grad_only=False).items()}

@@ -10,6 +10,8 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
+from benchmarks import models
+from benchmarks.sides.ours import Layers
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.io.onnx.sketch import ExportError
 from tests.cases import CASES
@@ -65,6 +67,39 @@ def test_a_users_activation():
         return snake(PF.affine(x, 5), a)
 
     check(network, normal(None, 3))
+
+
+def tokens(batch):
+    return np.random.default_rng(batch).integers(0, 10, (batch, 4))
+
+
+@pytest.mark.parametrize("built_for", [1, 4])
+@pytest.mark.parametrize(
+    ("model", "draw", "options"),
+    [
+        (models.lenet, normal(None, 1, 28, 28), {}),
+        (models.resnet18, normal(None, 3, 16, 16), {"width": 4}),
+        (models.gpt, tokens, {"width": 16, "heads": 4, "blocks": 2}),
+        (models.lstm, normal(None, 4, 4), {}),
+    ],
+    ids=["lenet", "resnet18", "gpt", "lstm"],
+)
+def test_the_benchmarks_models(model, draw, options, built_for):
+    layers = Layers()
+
+    def network(x):
+        layers.position = 0
+        return model(layers, x, 10, **options)
+
+    check(network, draw, built_for=built_for)
+
+
+def test_running_statistics():
+    def network(x):
+        h = PF.batch_normalization(PF.convolution(x, 3, (3, 3)), batch_stat=False)
+        return F.average_pooling(F.relu(h), (2, 2), ignore_border=False)
+
+    check(network, normal(None, 2, 7, 7))
 
 
 def unrolled_lstm(x):
