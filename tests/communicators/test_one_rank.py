@@ -5,6 +5,7 @@ import importlib.util
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import nnlayers as nn
@@ -12,6 +13,7 @@ import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
 import nnlayers.solvers as S
 from nnlayers.communicators import MultiProcessCommunicator
+from nnlayers.cuda.collectives import NcclLink
 from nnlayers.ext_utils import get_extension_context
 from tests.communicators import programs
 
@@ -70,6 +72,28 @@ def test_nccl_inside_a_captured_step_on_cuda(cuda):
     comm.bucket_bytes = 600
     programs.assert_same(programs.trained(comm, programs.synchronized(comm)), expected)
     assert [type(link).__name__ for link in comm._gradient_group._links.values()] == ["NcclLink"]
+
+
+def test_nccl_is_called_while_capturing_and_then_only_replayed(gpu, monkeypatch):
+    import cupy
+
+    capturing, add_up = [], NcclLink.sum
+
+    def watched(*arguments):
+        capturing.append(cupy.cuda.get_current_stream().is_capturing())
+        add_up(*arguments)
+
+    monkeypatch.setattr(NcclLink, "sum", watched)
+    w = nn.Variable.from_numpy_array(np.zeros(1 << 20, np.float32), need_grad=True)
+    solver = S.Sgd(1.0)
+    solver.set_parameters({"w": w})
+    x = nn.Variable(w.shape)
+    step = nn.compile(F.sum(w * x), solver=solver, communicator=joined())
+    for value in (1, 2, 3, 4):
+        x.d = np.float32(value)
+        step()
+    assert capturing == [True]
+    assert (w.d == -10).all()
 
 
 def test_buckets_wait_for_their_own_gradients_and_each_other_only(context):

@@ -142,22 +142,86 @@ def test_cupy(gpu):
         nn.from_dlpack(theirs[1:], copy=False)
 
 
-def test_streams_wait_in_both_directions(gpu):
-    cupy = pytest.importorskip("cupy")
-    theirs, other = cupy.zeros(1 << 26, np.float32), cupy.cuda.Stream(non_blocking=True)
-    theirs += 0  # Compiles the kernel, so that the loop below runs ahead of the GPU.
-    x = nn.Variable.from_dlpack(theirs)
-    y = x + 1
+#: Enough work that the host runs well ahead of the GPU, and reads too early unless it waits.
+LARGE, REPEATS = 1 << 26, 100
+
+
+def slow_counter():
+    """A Variable, and a function that queues work which slowly adds `REPEATS` to it."""
+    w = nn.Variable((LARGE,), need_grad=True)
+    solver = S.Sgd(1.0)
+    solver.set_parameters({"w": w})
+    step = nn.compile(-F.sum(w), solver=solver)
+    step()
+    w.data.zero()
+
+    def count():
+        for _ in range(REPEATS):
+            step()
+
+    return w, count
+
+
+def reader(theirs):
+    """A function that reads `theirs`, with nothing left to compile."""
+    y = nn.Variable.from_dlpack(theirs)[-4:] + 1
     step = nn.compile(y)
     step()
-    cupy.cuda.Device().synchronize()
+    assert y.d.tolist() == [1] * 4
 
+    def read():
+        nn.from_dlpack(theirs)  # Each exchange orders the streams once.
+        step()
+        return y.d.tolist()
+
+    return read
+
+
+def test_cupys_streams_wait_in_both_directions(gpu):
+    cupy = pytest.importorskip("cupy")
+    theirs, other = cupy.zeros(LARGE, np.float32), cupy.cuda.Stream(non_blocking=True)
+    theirs += 0  # Compiles the kernel.
+    read = reader(theirs)
     with other:
-        for _ in range(200):
+        for _ in range(REPEATS):
             theirs += 1
         nn.from_dlpack(theirs)
-    step()
+    assert read() == [REPEATS + 1] * 4
+
+    w, count = slow_counter()
+    count()
     with other:
-        result = cupy.from_dlpack(y)[-4:].get(stream=other)
-    other.synchronize()
-    assert result.tolist() == [201] * 4
+        assert cupy.from_dlpack(w)[-4:].get(stream=other).tolist() == [REPEATS] * 4
+
+
+def test_pytorchs_streams_wait_in_both_directions(gpu):
+    torch = pytest.importorskip("torch")
+    theirs, other = torch.zeros(LARGE, device="cuda").add_(0), torch.cuda.Stream()
+    read = reader(theirs)
+    with torch.cuda.stream(other):
+        for _ in range(REPEATS):
+            theirs.add_(1)
+        assert read() == [REPEATS + 1] * 4
+
+    w, count = slow_counter()
+    count()
+    with torch.cuda.stream(other):
+        assert torch.from_dlpack(w)[-4:].tolist() == [REPEATS] * 4
+
+
+def test_jaxs_streams_wait_in_both_directions(gpu, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    add, last = jax.jit(lambda a: a + 1), jax.jit(lambda a: a[-4:])
+    theirs = add(jax.numpy.full(LARGE, -1, "float32", device=jax.devices("cuda")[0]))
+    assert last(theirs).tolist() == [0] * 4
+    for turn in (1, 2):  # The first compiles.
+        for _ in range(REPEATS):
+            theirs = add(theirs)
+        y = nn.Variable.from_dlpack(theirs)[-4:] + 1
+        y.forward()
+        assert y.d.tolist() == [turn * REPEATS + 1] * 4
+
+    w, count = slow_counter()
+    count()
+    assert last(jax.numpy.from_dlpack(w)).tolist() == [REPEATS] * 4
