@@ -34,6 +34,9 @@ class _Tiled(convolutions.ConvolutionPart):
         for name, spec in zip("XY", specs[::2], strict=True):
             steps = dense_strides(spec.shape, channels_last(spec.ndim))
             strides[name] = (*steps[:2], *(0,) * (5 - spec.ndim), *steps[2:])
+        x, w, y = specs
+        maps, channels = y.shape[1] // self.groups, w.shape[1]
+        fetched = [((x, channels), (w, channels)), ((y, maps), (w, channels)), ((x, channels), (y, maps))]
         headers = read_source("windows.cuh") + read_source("tiled_product.cuh")
         return Kernel(
             self.context,
@@ -42,8 +45,9 @@ class _Tiled(convolutions.ConvolutionPart):
             tiling.blocks,
             tiles.THREADS,
             T=self.context.dtype,
-            IN=specs[0].shape[1] // self.groups,
-            OUT=specs[2].shape[1] // self.groups,
+            IN=channels,
+            OUT=maps,
+            LANES=tuple(tiles.fetch_lanes(*operand) for operand in fetched[self.part]),
             **index_constants(*specs),
             **tiling.constants(),
             **window_constants(self.windows),

@@ -244,33 +244,7 @@ class Gpu(Memory):
             module.load(compiling.result())
             return module.get_function(name)
 
-        if "await_inputs();" in source and int(self.architecture.removeprefix("sm_")) >= 90:
-            return lambda *launch: self._launch_early(function(), *launch)
         return lambda *launch: function()(*launch)
-
-    def _launch_early(self, kernel: Any, grid: Dim3, block: Dim3, arguments: Sequence[Any]) -> None:
-        """A programmatic dependent launch, which hides the gap between two kernels of a graph."""
-        stream = self.stream
-        if not stream:
-            kernel(grid, block, arguments)
-            return
-        from cuda.bindings import driver
-
-        early = driver.CUlaunchAttribute()
-        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = block
-        config.hStream, config.attrs, config.numAttrs = driver.CUstream(stream), [early], 1
-        values = [
-            np.array(x.data.ptr, np.uint64) if isinstance(x, self._cupy.ndarray) else np.asarray(x)
-            for x in arguments
-        ]
-        pointers = np.array([value.ctypes.data for value in values], np.uint64)
-        (status,) = driver.cuLaunchKernelEx(config, kernel.ptr, pointers.ctypes.data, 0)
-        if status:
-            raise RuntimeError(f"a kernel's launch failed with {status.name}")
 
     def capture(self, tasks: Sequence[Task]) -> Callable[[], None]:
         """The tasks as one CUDA graph, in which only their stated order holds."""

@@ -17,10 +17,6 @@ _LINE_BYTES = 128
 #: Steps of a sweep whose loads are issued together, and that stay in registers between sweeps.
 _BATCH = 4
 _THREADS_PER_PROCESSOR = 1024
-_COLUMN_THREADS = 256
-_HEAVY = 2
-_LIGHT = 1
-_MIN_STEPS = 4
 # Below this a launch is all latency, and a second stage of reduction would only add to it.
 _SMALL_LOOP = 1 << 15
 
@@ -88,20 +84,9 @@ def _even(n: int) -> int:
 def block_threads(loops: tuple[Loop, ...]) -> int:
     """Large blocks leave a long reduction fewer partial results; small jobs spread out."""
     size = sum(loop.size for loop in loops)
-    if any(any(loop.reduced) for loop in loops):
-        return (
-            128
-            if len(loops) == 1 and loops[0].reduced[-1] and size < _SMALL_LOOP
-            else (
-                _COLUMN_THREADS
-                if len(loops) == 1
-                and not loops[0].reduced[-1]
-                and size > 16 * _SMALL_LOOP
-                and loops[0].real.itemsize == 4
-                else 256
-            )
-        )
-    return 256 if size > _SMALL_LOOP else 128
+    reduces = any(any(loop.reduced) for loop in loops)
+    rows_alone = len(loops) == 1 and loops[0].reduced[-1]
+    return 256 if size > _SMALL_LOOP or (reduces and not rows_alone) else 128
 
 
 def schedule(loop: Loop, threads: int, processors: int) -> Schedule:
@@ -125,8 +110,8 @@ def schedule(loop: Loop, threads: int, processors: int) -> Schedule:
     if len(loop.sweeps) > 1 or plan.steps <= 2 * _BATCH:
         return plan
     # No more blocks than run at once, so that none waits for a second wave.
-    resident = enough // threads // (_LIGHT if plan.reductions * len(loop.loads) <= 4 else _HEAVY)
-    return replace(plan, splits=max(1, min(resident // plan.kept_blocks, plan.steps // _MIN_STEPS)))
+    resident = enough // threads // 2
+    return replace(plan, splits=max(1, min(resident // plan.kept_blocks, plan.steps // _BATCH)))
 
 
 def _map(loop: Loop, lanes: int, threads: int, enough: int) -> Schedule:

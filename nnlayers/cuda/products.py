@@ -76,6 +76,7 @@ class SmallMatMulCuda(MatMul, extension="cuda"):
             T=a.dtype,
             A=(0, *a.strides)[-3:],
             B=(0, *b.strides)[-3:],
+            LANES=(_lanes(a, along=-1), _lanes(b, along=-2)),
             **index_constants(a, b, y),
             **tiling.constants(),
         )
@@ -84,3 +85,10 @@ class SmallMatMulCuda(MatMul, extension="cuda"):
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         operands = epilogue.epilogue_operands(self._finish, inputs[2:], self.context)
         self.kernel(*inputs[:2], *outputs, operands)
+
+
+def _lanes(x: Spec, along: int) -> int:
+    """The kernel reads along k, which is axis `along`, if that is contiguous, and else across."""
+    axis = (along if x.strides[along] == 1 else -3 - along) % x.ndim
+    steps = (step for other, step in enumerate(x.strides) if other != axis)
+    return tiles.fetch_lanes(x, x.shape[axis], *steps) if x.strides[axis] == 1 else 1

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from nnlayers.cuda.kernel import ceil_div, power_of_two_above
-from nnlayers.graph.spec import DType
+from nnlayers.graph.spec import DType, Spec
 
 THREADS = 256
+_FILL = 2
+_MIN_TILE = 256
+_SPLIT = 2
+_DEPTH = 16
 _SHARED_BYTES = 40 << 10
 
 
@@ -33,9 +38,14 @@ class Tiling(NamedTuple):
 
     def split(self, processors: int) -> Tiling:
         """Split over k until the GPU is full."""
-        wanted = max(1, 2 * processors // self.blocks)
+        wanted = max(1, _SPLIT * processors // self.blocks)
         steps = ceil_div(self.k, self.tile_k)
         return self._replace(splits=ceil_div(steps, ceil_div(steps, wanted)))
+
+
+def fetch_lanes(x: Spec, *lengths: int) -> int:
+    """How many neighbours one access takes, if `lengths` are multiples of every run and step."""
+    return math.gcd(4, x.alignment // x.dtype.itemsize, *lengths)
 
 
 def tiling(
@@ -45,7 +55,7 @@ def tiling(
     tile_n = min(64, max(8, power_of_two_above(n)))
     tile_m = min(4096 // tile_n, 128, max(16, power_of_two_above(m)))
     plan = Tiling(m, n, k, batches, tile_m, tile_n, 0)
-    while not can_split and plan.blocks < processors * 3 // 4 and plan.tile_m * plan.tile_n > 256:
+    while not can_split and plan.blocks < processors * _FILL and plan.tile_m * plan.tile_n > _MIN_TILE:
         if plan.tile_m * plan.tile_n * k <= 8 * 16 * THREADS:  # A thread has little enough to do.
             break
         shrinks_m = plan.tile_m >= plan.tile_n
@@ -54,7 +64,7 @@ def tiling(
         )
     slices = THREADS * 16 // (plan.tile_m * plan.tile_n)
     tile_k = max(
-        slices, THREADS // min(plan.tile_m, plan.tile_n), min(16 * slices, power_of_two_above(k))
+        slices, THREADS // min(plan.tile_m, plan.tile_n), min(_DEPTH * slices, power_of_two_above(k))
     )
     while (
         tile_k * (plan.tile_m + plan.tile_n + 8) * real.itemsize > _SHARED_BYTES or tile_k > THREADS

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from nnlayers.graph.extension import load_extension
 from nnlayers.plan.fused_loop import FusedLoop
 from nnlayers.plan.ir import Phase
 from nnlayers.plan.stage import Stage, hazards
@@ -13,12 +15,15 @@ from nnlayers.plan.stage import Stage, hazards
 # CUDA passes a kernel 4 KB of parameters.
 _MAX_OPERANDS = 440
 _SMALL_LOOP = 1 << 16
+_LARGE_BUNDLE = 1 << 22
+_URGENT_SHARE = 0.1
 
 
 def bundle(stages: Sequence[Stage]) -> list[Stage]:
     """Moves the loops that wait for no other kind of stage to the start of their phase."""
     levels: dict[int, int] = {}
-    for position, (stage, after) in enumerate(zip(stages, hazards(stages), strict=True)):
+    waits = hazards(stages)
+    for position, (stage, after) in enumerate(zip(stages, waits, strict=True)):
         same_phase = [other for other in after if stages[other].phase is stage.phase]
         if _can_move_up(stage) and all(other in levels for other in same_phase):
             levels[position] = 1 + max((levels[other] for other in same_phase), default=0)
@@ -26,7 +31,8 @@ def bundle(stages: Sequence[Stage]) -> list[Stage]:
     bundled: list[Stage] = []
     for _, numbered in itertools.groupby(enumerate(stages), key=lambda pair: pair[1].phase):
         phase = dict(numbered)
-        bundled += merge_by_level([(levels[i], s) for i, s in phase.items() if i in levels])
+        by_readiness = sorted(phase.keys() & levels, key=lambda i: (max(waits[i], default=-1), i))
+        bundled += merge_by_level([(levels[i], phase[i]) for i in by_readiness])
         bundled += [stage for i, stage in phase.items() if i not in levels]
     return bundled
 
@@ -37,7 +43,21 @@ def merge_by_level(loops: Sequence[tuple[int, Stage]]) -> list[Stage]:
     for level, stage in sorted(loops, key=lambda pair: pair[0]):
         key = (level, stage.extension, stage.memory, _loop(stage).real)
         alike.setdefault(key, []).append(stage)
-    return [merged for stages in alike.values() for merged in _merged(stages)]
+    parts = (part for stages in alike.values() for part in _off_critical_path(stages))
+    return [merged for part in parts for merged in _merged(part)]
+
+
+def _off_critical_path(stages: list[Stage]) -> list[list[Stage]]:
+    """Parts a large bundle, so that most of it runs beside the layers.
+
+    Only the first layers' copies hold up the forward pass, and only their updates must follow it all.
+    """
+    sizes = list(itertools.accumulate(_loop(stage).size for stage in stages))
+    if sizes[-1] < _LARGE_BUNDLE or not load_extension(stages[0].extension).overlaps:
+        return [stages]
+    share = 1 - _URGENT_SHARE if stages[0].phase is Phase.UPDATE else _URGENT_SHARE
+    cut = bisect.bisect(sizes, share * sizes[-1]) + (stages[0].phase is Phase.UPDATE)
+    return [part for part in (stages[:cut], stages[cut:]) if part]
 
 
 def _can_move_up(stage: Stage) -> bool:

@@ -43,7 +43,6 @@ template <typename T> T atomicAdd(T* at, T x) { const T old = *at; *at += x; ret
 template <typename T> T atomicMax(T* at, T x) { const T old = *at; *at = max(old, x); return old; }
 inline unsigned atomicInc(unsigned* at, unsigned top) { const unsigned old = *at; *at = old >= top ? 0 : old + 1; return old; }
 inline void __threadfence() {}
-inline void await_inputs() {}
 inline unsigned count_arrival(unsigned* at, unsigned last) { return atomicInc(at, last); }
 
 namespace emulator {

@@ -18,7 +18,7 @@ _LARGEST_ARRAY = 2**31 - 1
 
 
 class CudnnConvolution(CudnnCall, convolutions.ConvolutionPart):
-    candidates = 8
+    candidates = 30
 
     @staticmethod
     def suits(part: convolutions.ConvolutionPart, inputs: Specs) -> bool:

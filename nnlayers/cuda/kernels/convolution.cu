@@ -1,7 +1,6 @@
 // Convolution and its gradients as products whose operands are gathered on the fly, one batch for
-// each group. All arrays are channels-last; X and Y are five strides each.
-// A group has IN input channels
-// and OUT output channels, and along k, or m for the weights, channels vary fastest.
+// each group. All arrays are channels-last; X and Y are five strides each. A group has IN input
+// channels and OUT output channels, and along k, or m for the weights, channels vary fastest.
 
 #define AT(strides, outer, channel, point)                                                       \
   (Index(outer) * strides##_0 + Index(channel) * strides##_1 + Index((point).z) * strides##_2 + \

@@ -1,8 +1,7 @@
 // Writes each window of x, which has IN channels and strides X, as the OUT channels of one pixel.
 // One thread owns LANES channels.
-extern "C" __global__ void fold(const T* x, T* y) {
+extern "C" __global__ void fold(const T* __restrict__ x, T* __restrict__ y) {
   const Count at = (Count(blockIdx.x) * blockDim.x + threadIdx.x) * LANES;
-  await_inputs();
   if (at >= SIZE) return;
   const Count pixel = at / OUT;
   const Point o = output_point(pixel);

@@ -29,15 +29,6 @@ __device__ inline unsigned floats_to_bfloat16(float low, float high) {
 #endif
 }
 
-// A kernel that calls this, before it touches memory, may be launched while the one before it still
-// runs. Its inputs must not be `const __restrict__`, whose loads could move above the call.
-__device__ inline void await_inputs() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 // atomicInc that also publishes this block's earlier writes, and sees those of earlier callers.
 __device__ inline unsigned count_arrival(unsigned* arrivals, unsigned last) {
   unsigned before;

@@ -8,7 +8,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (blockIdx.x < FIRST_BLOCK[middle]) end = middle;
     else loop = middle;
   }
-  await_inputs();
   switch (BODY[loop]) {
     CASES(words.at + FIRST_ARRAY[loop], words.at + FIRST_NUMBER[loop],
           blockIdx.x - FIRST_BLOCK[loop], shared, fault)

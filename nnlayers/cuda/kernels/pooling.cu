@@ -36,9 +36,9 @@ __device__ inline void each_output(Index at, Visit visit) {
 
 #define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
 
-extern "C" __global__ void max_pool(const T* x, T* y, Tap* taps) {
+extern "C" __global__ void max_pool(const T* __restrict__ x, T* __restrict__ y,
+                                    Tap* __restrict__ taps) {
   const Index at = own_element();
-  await_inputs();
   if (at >= SIZE) return;
   real best[LANES];
   int winner[LANES];
@@ -57,9 +57,9 @@ extern "C" __global__ void max_pool(const T* x, T* y, Tap* taps) {
   store_pack(taps + at, winner);
 }
 
-extern "C" __global__ void spread_to_taps(const T* dy, const Tap* taps, T* dx) {
+extern "C" __global__ void spread_to_taps(const T* __restrict__ dy, const Tap* __restrict__ taps,
+                                          T* __restrict__ dx) {
   const Index at = own_element();
-  await_inputs();
   if (at >= SIZE) return;
   real total[LANES] = {};
   each_output(at, [&](int tap, Index element) {
@@ -70,9 +70,9 @@ extern "C" __global__ void spread_to_taps(const T* dy, const Tap* taps, T* dx) {
   store_pack(dx + at, total);
 }
 
-extern "C" __global__ void pick_taps(const T* x, const Tap* taps, T* y) {
+extern "C" __global__ void pick_taps(const T* __restrict__ x, const Tap* __restrict__ taps,
+                                     T* __restrict__ y) {
   const Index at = own_element();
-  await_inputs();
   if (at >= SIZE) return;
   const auto winners = load_pack<LANES>(taps + at);
   real picked[LANES] = {};
@@ -82,9 +82,8 @@ extern "C" __global__ void pick_taps(const T* x, const Tap* taps, T* y) {
   store_pack(y + at, picked);
 }
 
-extern "C" __global__ void sum_pool(const T* x, T* y) {
+extern "C" __global__ void sum_pool(const T* __restrict__ x, T* __restrict__ y) {
   const Index at = own_element();
-  await_inputs();
   if (at >= SIZE) return;
   real total[LANES] = {};
   each_input(at, [&](int, Index element) {
@@ -94,9 +93,8 @@ extern "C" __global__ void sum_pool(const T* x, T* y) {
   store_pack(y + at, total);
 }
 
-extern "C" __global__ void spread_to_windows(const T* dy, T* dx) {
+extern "C" __global__ void spread_to_windows(const T* __restrict__ dy, T* __restrict__ dx) {
   const Index at = own_element();
-  await_inputs();
   if (at >= SIZE) return;
   real total[LANES] = {};
   each_output(at, [&](int, Index element) {

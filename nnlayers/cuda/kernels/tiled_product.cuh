@@ -10,22 +10,21 @@ struct Element {
   bool exists;  // Otherwise it counts as 0.
 };
 
-// One operand's tile on its way to shared memory. Neighbouring threads fetch neighbours along k if
-// ALONG_K, and else along the tile's side.
-template <int SIDE, bool ALONG_K>
+// One operand's tile on its way to shared memory. Each access takes LANES neighbours, and the next
+// thread the next ones: along k if ALONG_K, and else along the tile's side.
+template <int SIDE, bool ALONG_K, int LANES>
 struct Fetcher {
-  static constexpr int COUNT = (SIDE * TILE_K + THREADS - 1) / THREADS;
-  T held[COUNT];
+  static constexpr int PACKS = SIDE * TILE_K / LANES, COUNT = (PACKS + THREADS - 1) / THREADS;
+  static constexpr int LINE = (ALONG_K ? TILE_K : SIDE) / LANES;
+  Pack<T, LANES> held[COUNT];
   bool present[COUNT];
 
-  __device__ static int side(int i) {
-    return ALONG_K ? threadIdx.x / TILE_K + i * (THREADS / TILE_K) : threadIdx.x % SIDE;
-  }
-  __device__ static int depth(int i) {
-    return ALONG_K ? threadIdx.x % TILE_K : threadIdx.x / SIDE + i * (THREADS / SIDE);
-  }
+  __device__ static int fast() { return threadIdx.x % LINE * LANES; }
+  __device__ static int slow(int i) { return threadIdx.x / LINE + i * (THREADS / LINE); }
+  __device__ static int side(int i) { return ALONG_K ? slow(i) : fast(); }
+  __device__ static int depth(int i) { return ALONG_K ? fast() : slow(i); }
   __device__ static bool in_tile(int i) {
-    return SIDE * TILE_K % THREADS == 0 || i * THREADS + threadIdx.x < SIDE * TILE_K;
+    return PACKS % THREADS == 0 || i * THREADS + threadIdx.x < PACKS;
   }
 
   // Every load is made, from offset 0 if need be, so that none waits behind a branch.
@@ -36,14 +35,21 @@ struct Fetcher {
       const Element element = locate(first + side(i), k + depth(i));
       present[i] = element.exists & in_tile(i) & (limit % SIDE == 0 | first + side(i) < limit) &
                    (K % TILE_K == 0 | k + depth(i) < K);
-      held[i] = array[present[i] ? element.offset : 0];
+      held[i] = load_pack<LANES>(array + (present[i] ? element.offset : 0));
     }
   }
 
   __device__ void share(real* tile) {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i)
-      if (in_tile(i)) tile[depth(i) * (SIDE + PADDING) + side(i)] = present[i] ? real(held[i]) : 0;
+    for (int i = 0; i < COUNT; ++i) {
+      if (!in_tile(i)) continue;
+      real values[LANES];
+#pragma unroll
+      for (int lane = 0; lane < LANES; ++lane) values[lane] = present[i] ? real(held[i].at[lane]) : 0;
+      real* first = tile + depth(i) * (SIDE + PADDING) + side(i);
+      if constexpr (ALONG_K) scatter_pack(first, values, SIDE + PADDING);
+      else store_pack(first, values);
+    }
   }
 };
 
@@ -66,15 +72,14 @@ __device__ inline void tiled_product(const T* a, A in_a, const T* b, B in_b, Sto
   const int row = threadIdx.x % TILE_THREADS / (TILE_N / 4) * 4;
   const int column = threadIdx.x % (TILE_N / 4) * 4;
 
-  Fetcher<TILE_M, A_ALONG_K> next_a;
-  Fetcher<TILE_N, B_ALONG_K> next_b;
+  Fetcher<TILE_M, A_ALONG_K, LANES_0> next_a;
+  Fetcher<TILE_N, B_ALONG_K, LANES_1> next_b;
   const auto fetch = [&](Count k) {
     next_a.fetch(a, first_m, M, k, [&](Count m, Count k) { return in_a(batch, m, k); });
     next_b.fetch(b, first_n, N, k, [&](Count n, Count k) { return in_b(batch, n, k); });
   };
 
   real total[4][4] = {};
-  await_inputs();
   fetch(split * RANGE);
 #pragma unroll 1
   for (Count k = split * RANGE; k < end; k += TILE_K) {
