@@ -1,6 +1,7 @@
 """nnlayers: write a layer once, and get its CPU and GPU kernels and every order of gradient."""
 
 import nnlayers.graph.builder
+import nnlayers.io.nnp
 import nnlayers.io.solver_states
 import nnlayers.plan.executor  # noqa: F401
 from nnlayers import (

@@ -1,1 +1,5 @@
-"""nnabla's import paths, and the names kept only for its scripts."""
+"""nnabla's import paths, and the names kept only for old scripts."""
+
+from nnlayers.compat.importer import install
+
+__all__ = ["install"]

@@ -27,6 +27,8 @@ def fetch(url: str, target: Path, max_bytes: int, check: Callable[[Path], None])
                     bar.update(file.write(chunk))
                     if max(file.tell(), total or 0) > max_bytes:
                         raise OSError(f"it is longer than {max_bytes:,} bytes")
+                if file.tell() < (total or 0):
+                    raise OSError(f"it was cut off after {file.tell():,} of {total:,} bytes")
             check(scratch)
     except (OSError, HTTPException, ValueError) as error:
         raise OSError(f"cannot download {url}: {error}") from error

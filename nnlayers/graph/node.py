@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nnlayers.graph.catalog import nnabla_arguments
+
 if TYPE_CHECKING:
     from nnlayers.graph.context import Context
     from nnlayers.graph.function import Function
@@ -31,7 +33,7 @@ edits = _Edits()
 class Info(NamedTuple):
     type_name: str
     args: dict[str, Any]
-    tags: list[str]
+    tags: dict[str, str]
 
 
 class Node:
@@ -93,7 +95,8 @@ class Node:
 
     @property
     def info(self) -> Info:
-        return Info(self.name, self.arguments, [])
+        """The type name, and `arguments` under nnabla's names and with its defaults filled in."""
+        return Info(self.name, nnabla_arguments(self), {})
 
     @property
     def need_grad(self) -> bool:

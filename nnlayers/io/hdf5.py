@@ -29,7 +29,7 @@ def _add(group: Any, name: str, values: np.ndarray, **attributes: Any) -> None:
 
 
 @contextlib.contextmanager
-def _datasets(file: File) -> Iterator[dict[str, Any]]:
+def _datasets(file: File, packed_size: int | None = None) -> Iterator[dict[str, Any]]:
     """Every dataset by its path, once all are known to be safe to read."""
     import h5py
 
@@ -47,7 +47,7 @@ def _datasets(file: File) -> Iterator[dict[str, Any]]:
     with reading(file, "HDF5", *_ERRORS) as stream, h5py.File(stream, "r") as root:
         root.visititems(collect)
         declared = sum(dataset.nbytes for dataset in found.values())
-        check_declared_size(name_of(file), declared, size_of(stream))
+        check_declared_size(name_of(file), declared, packed_size or size_of(stream))
         yield found
 
 
@@ -59,9 +59,10 @@ def write_parameters(path: Path, parameters: StoredParameters) -> None:
             _add(root, name, values, index=index, need_grad=bool(need_grad))
 
 
-def read_parameters(file: File) -> StoredParameters:
+def read_parameters(file: File, packed_size: int | None = None) -> StoredParameters:
+    """`packed_size` is that of the archive which `file` came from, and then sets the limit."""
     parameters = {}
-    with _datasets(file) as datasets:
+    with _datasets(file, packed_size) as datasets:
         for name in sorted(datasets, key=lambda n: int(datasets[n].attrs.get("index", 0))):
             dataset = datasets[name]
             if "need_grad" not in dataset.attrs:

@@ -153,3 +153,26 @@ def test_solver_hooks_run_once_for_each_touched_parameter():
         nn.unset_solver_post_hook("log")
     solver.update()
     assert log == [("before", 1), ("after", 0)]
+
+
+def test_info_has_nnablas_names_and_defaults():
+    x = nn.Variable((2, 3, 4, 4))
+    assert F.sum(x).parent.info.args == {"axes": [0, 1, 2, 3], "keep_dims": False}
+    assert F.softmax(x).parent.info.args == {"axis": 3}
+    assert (x - 1).parent.info.args == {"val": -1.0, "inplace": False}
+    assert F.max_pooling(x, (2, 2)).parent.info.args["stride"] == [2, 2]
+    assert PF.convolution(x, 2, (3, 3)).parent.info.args == {
+        "base_axis": 1,
+        "pad": [0, 0],
+        "stride": [1, 1],
+        "dilation": [1, 1],
+        "group": 1,
+        "channel_last": False,
+    }
+
+
+def test_every_node_of_a_gradient_has_its_info():
+    x = nn.Variable((2, 3, 4, 4), need_grad=True)
+    y = F.softmax(F.max_pooling(PF.convolution(x, 2, (3, 3)) * x[:, :1, :2, :2], (2, 2)))
+    (gradient,) = nn.grad(y + F.sum(x), x)
+    assert not gradient.visit_check(lambda f: f.info.type_name != f.name)

@@ -1,0 +1,106 @@
+"""Moves parameters, solver states and networks from one file format to another."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from nnlayers.graph.node import ordered_nodes
+from nnlayers.io import hdf5, parameters, protobuf
+from nnlayers.io.files import FileFormatError, atomic_write, by_extension
+from nnlayers.io.nnp import NnpNetwork, container
+from nnlayers.io.nnp.container import Contents
+from nnlayers.io.nnp.messages import messages
+from nnlayers.io.onnx import export_onnx
+from nnlayers.io.stored import StoredStates
+from nnlayers.parameter import parameter_scope
+
+_READABLE = {name: name for name in (".safetensors", ".h5", *container.EXTENSIONS)}
+_WRITABLE = _READABLE | {".onnx": ".onnx"}
+_STATE_FORMATS = {".h5": hdf5, ".protobuf": protobuf}
+
+
+def convert(sources: list[Path], target: Path, network: str | None = None) -> str:
+    """Write what `sources` hold together to `target`, and say what that was."""
+    kind = by_extension(_WRITABLE, target)
+    contents = Contents(messages().NNablaProtoBuf(), {})
+    for source in sources:
+        try:
+            found = _read(source)
+        except FileFormatError:
+            states = _read_states(source) if len(sources) == 1 else None
+            if states is None:
+                raise
+            return _write_states(states, target, kind)
+        contents.proto.MergeFrom(found.proto)
+        contents.parameters.update(found.parameters)
+
+    origin = ", ".join(map(str, sources))
+    networks = f"the networks {[n.name for n in contents.proto.network]}"
+    values = f"{len(contents.parameters)} parameters"
+    if kind in (".safetensors", ".h5") or (kind == ".protobuf" and not contents.proto.network):
+        if not contents.parameters:
+            raise ValueError(f"{origin} holds no parameters, and {kind} holds nothing else")
+        parameters.write_parameters(target, contents.parameters)
+        return values + (f", without {networks}" if contents.proto.network else "")
+    if not contents.proto.network:
+        raise ValueError(f"{origin} holds no network: also name an .nntxt or .nnp file that does")
+    if kind == ".onnx":
+        return _export(contents, target, network, origin)
+    if kind == ".nntxt":
+        constants = {name: p for name, p in contents.parameters.items() if name.startswith("@")}
+        container.write(target, Contents(contents.proto, constants))
+        return f"{networks}, without parameters"
+    container.write(target, contents)
+    return f"{networks} and {values}"
+
+
+def _read(source: Path) -> Contents:
+    if by_extension(_READABLE, source) in container.EXTENSIONS:
+        return container.read(source)
+    return Contents(messages().NNablaProtoBuf(), parameters.read_parameters(source))
+
+
+def _read_states(source: Path) -> StoredStates | None:
+    """The solver's states that `source` holds, if that is what it holds."""
+    module = _STATE_FORMATS.get(source.suffix.lower())
+    try:
+        return (module.read_states(source) or None) if module else None
+    except FileFormatError:
+        return None
+
+
+def _write_states(states: StoredStates, target: Path, kind: str) -> str:
+    if kind not in _STATE_FORMATS:
+        raise ValueError(f"a solver's state goes to .h5 or .protobuf, not to {kind}")
+    with atomic_write(target) as scratch:
+        _STATE_FORMATS[kind].write_states(scratch, states)
+    return f"a solver's state for {len(states)} parameters"
+
+
+def _export(contents: Contents, target: Path, name: str | None, origin: str) -> str:
+    networks = {network.name: network for network in contents.proto.network}
+    executors = [e for e in contents.proto.executor if name in (None, e.network_name)]
+    if name is None and (executors or len(networks) == 1):
+        name = executors[0].network_name if executors else next(iter(networks))
+    if name not in networks:
+        raise ValueError(f"{origin} has the networks {list(networks)}: choose one with --network")
+    stored = networks[name]
+    needed = {v.name for v in stored.variable if v.type == "Parameter"}
+    if missing := sorted(needed - contents.parameters.keys()):
+        raise ValueError(f"{origin} has no values for {missing}: also name a parameter file")
+
+    with parameter_scope("", {}):
+        parameters.check_fit(contents.parameters, origin)
+        parameters.restore(contents.parameters)
+        network = NnpNetwork(stored, origin=origin)
+    listed = [v.variable_name for e in executors[:1] for v in e.output_variable]
+    if unknown := [y for y in listed if y not in network.variables]:
+        raise FileFormatError(f"{origin}: an executor names the unknown outputs {unknown}")
+    outputs = {y: network.variables[y] for y in listed} or network.outputs
+    used = {x for node in ordered_nodes(outputs.values()) for x in node.inputs}
+    inputs = {key: x for key, x in network.inputs.items() if x in used}
+    shapes = {v.name: list(v.shape.dim) for v in stored.variable}
+    axes = {x: shapes[x].index(-1) if -1 in shapes[x] else None for x in inputs}
+    batched = any(axis is not None for axis in axes.values())
+    export_onnx(target, inputs, outputs, batch_axes=axes if batched else None)
+    return f"the network {name!r}, from {list(inputs)} to {list(outputs)}"

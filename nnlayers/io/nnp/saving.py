@@ -1,0 +1,205 @@
+"""`save`: graphs as Network messages."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from nnlayers.graph.catalog import catalog
+from nnlayers.graph.context import AUTO_FORWARD
+from nnlayers.graph.node import Node, ordered_nodes
+from nnlayers.graph.variable import Variable
+from nnlayers.io.files import File, by_extension
+from nnlayers.io.nnp import calls, container
+from nnlayers.io.nnp.messages import messages
+from nnlayers.io.nnp.substitutes import substitute
+from nnlayers.io.parameters import snapshot
+from nnlayers.parameter import get_parameters
+
+# The operations whose `shape` argument is that of their result.
+_SHAPED = {"Reshape", "Broadcast", "Constant", "Rand", "Randint", "Randn"}
+_TO_THE_END = 2**31 - 1
+
+
+def save(
+    filename: File,
+    contents: Mapping[str, Any],
+    include_params: bool = False,
+    variable_batch_size: bool = True,
+    extension: str = ".nnp",
+    parameters: Mapping[str, Variable] | None = None,
+    parameter_format: str = ".h5",
+    include_solver_state: bool = False,
+    solver_state_format: str = ".h5",
+) -> None:
+    """Write networks to an .nnp, .nntxt, .prototxt or .protobuf file. A failure keeps the old one.
+
+    Args:
+        contents: "networks" lists {"name", "batch_size", "outputs", "names"}, of which the last
+            two map names to Variables. "executors" lists {"name", "network", "data", "output"}.
+        include_params: also store the parameters, as an .nnp always does.
+        variable_batch_size: let a reader choose the batch size.
+        extension: the format, where `filename` does not name one.
+        parameters: by name; by default all under the current scope.
+    """
+    unsupported = sorted(contents.keys() - {"networks", "executors"})
+    if unsupported or include_solver_state:
+        raise ValueError(
+            f"save: nnlayers stores networks and executors, but not {unsupported or 'solvers'}: "
+            "use solver.save_states or nn.save_checkpoint for the state of training"
+        )
+    known = dict(get_parameters(grad_only=False) if parameters is None else parameters)
+    proto, constants = messages().NNablaProtoBuf(), {}
+    for description in contents.get("networks", ()):
+        _require(description, "a network", "name", "batch_size", "outputs")
+        recorder = _Recorder(proto.network.add(), description, known, variable_batch_size)
+        constants.update(recorder.constants)
+    if not proto.network:
+        raise ValueError("save: contents lists no network")
+    for description in contents.get("executors", ()):
+        _add_executor(proto, description)
+    whole = include_params or by_extension(container.EXTENSIONS, filename, extension) == ".nnp"
+    stored = snapshot(known | constants if whole else constants)
+    container.write(filename, container.Contents(proto, stored), extension, parameter_format)
+
+
+def _require(description: Mapping[str, Any], what: str, *keys: str) -> None:
+    if missing := [key for key in keys if key not in description]:
+        raise ValueError(f"save: {what} lacks {missing}")
+
+
+def _add_executor(proto: Any, description: Mapping[str, Any]) -> None:
+    _require(description, "an executor", "name", "network", "data", "output")
+    network = next((n for n in proto.network if n.name == description["network"]), None)
+    if network is None:
+        raise ValueError(f"save: an executor names the unknown network {description['network']!r}")
+    executor = proto.executor.add(name=description["name"], network_name=network.name)
+    executor.no_image_normalization = description.get("no_image_normalization", False)
+    types = {variable.name: variable.type for variable in network.variable}
+    for key, field in (("data", executor.data_variable), ("output", executor.output_variable)):
+        for name in description[key]:
+            if name not in types:
+                raise ValueError(f"save: network {network.name!r} has no variable {name!r}")
+            field.add(variable_name=name, data_name=name)
+    for name in (name for name, kind in types.items() if kind == "Parameter"):
+        executor.parameter_variable.add(variable_name=name)
+
+
+class _Recorder:
+    """Fills one Network message."""
+
+    def __init__(
+        self,
+        network: Any,
+        description: Mapping[str, Any],
+        parameters: Mapping[str, Variable],
+        variable_batch_size: bool,
+    ) -> None:
+        network.name, network.batch_size = description["name"], description["batch_size"]
+        self._network = network
+        self._batch = (network.batch_size,) if variable_batch_size else None
+        # By storage, since `fix_parameters` uses a parameter through an unlinked Variable.
+        self._parameters = {(p._data._storage, p.shape): name for name, p in parameters.items()}
+        outputs = description["outputs"]
+        named = {**description.get("names", {}), **outputs}
+        self._chosen: dict[Variable, str] = {x: name for name, x in named.items()}
+        self._taken = {*named, *parameters}
+        self._counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._names: dict[Any, str] = {}
+        #: Leaves that hold values and have no name, which are stored as parameters.
+        self.constants: dict[str, Variable] = {}
+
+        with AUTO_FORWARD.scope(False):
+            for node in ordered_nodes(outputs.values()):
+                self._record(node)
+            for name, y in outputs.items():
+                if self._name_of(y) != name:  # It is also known by another name.
+                    self._add_function("Identity", [self._name_of(y)], [self._buffer(name, y)])
+
+    def _fresh(self, stem: str) -> str:
+        names = (
+            f"@{self._network.name}/{stem}" + (f"_{n}" if n else "") for n in self._counts[stem]
+        )
+        return next(name for name in names if name not in self._taken)
+
+    def _declare(self, name: str, kind: str, shape: Sequence[int]) -> str:
+        variable = self._network.variable.add(name=name, type=kind)
+        variable.shape.SetInParent()
+        variable.shape.dim[:] = shape
+        self._taken.add(name)
+        return name
+
+    def _buffer(self, name: str, x: Variable) -> str:
+        batched = x.shape[:1] == self._batch
+        return self._declare(name, "Buffer", (-1, *x.shape[1:]) if batched else x.shape)
+
+    def _own_name(self, x: Variable) -> str | None:
+        return self._chosen.get(x) or (x.name if x.name and x.name not in self._taken else None)
+
+    def _name_of(self, x: Variable, reader: str = "") -> str:
+        if x._parent is not None:
+            return self._names[x._parent, x._parent._position(x)]
+        key = (x._data._storage, x.shape)
+        if key not in self._names:
+            if key in self._parameters:
+                name = self._declare(self._parameters[key], "Parameter", x.shape)
+            elif (own := self._own_name(x)) or not x._data._storage.has_value:
+                name = self._buffer(own or self._fresh(f"{reader}_in"), x)
+            else:
+                name = self._declare(self._fresh(f"{reader}_in"), "Parameter", x.shape)
+                self.constants[name] = x
+            self._names[key] = name
+        return self._names[key]
+
+    def _add_function(self, type_name: str, inputs: list[str], outputs: list[str]) -> Any:
+        name = self._fresh(type_name)
+        return self._network.function.add(name=name, type=type_name, input=inputs, output=outputs)
+
+    def _record(self, node: Node) -> None:
+        if not calls.is_storable(node):
+            raise ValueError(
+                f"save: {node.name}, built at {node._line[0]}:{node._line[1]}, is no named "
+                "operation, and a network file holds only those: save the parameters instead"
+            )
+        inputs = [self._name_of(x, node.name) for x in node.inputs]
+        if self._record_substitute(node, inputs):
+            return
+        for position, y in enumerate(node.outputs):
+            name = self._own_name(y) or self._fresh(f"{node.name}_out")
+            self._names[node, position] = self._buffer(name, y)
+        outputs = [self._name_of(y) for y in node.outputs]
+        message = self._add_function(node.name, inputs, outputs)
+        try:
+            calls.describe(node, message)
+        except ValueError as error:
+            raise ValueError(f"save: {node.name}: {error}") from error
+        self._follow_the_batch(node, message)
+
+    def _record_substitute(self, node: Node, names: list[str]) -> bool:
+        placeholders = [Variable(x.shape) for x in node.inputs]
+        results = substitute(node, placeholders)
+        if results is None:
+            return False
+        results = results if isinstance(results, tuple) else (results,)
+        for x, name in zip(placeholders, names, strict=True):
+            self._names[x._data._storage, x.shape] = name
+        for y, result in zip(node.outputs, results, strict=True):
+            self._chosen[result] = self._own_name(y) or ""
+        for part in ordered_nodes(results):
+            self._record(part)
+        self._names.update({(node, i): self._name_of(y) for i, y in enumerate(results)})
+        return True
+
+    def _follow_the_batch(self, node: Node, message: Any) -> None:
+        """Rewrite the arguments that hold the batch size, so that a reader can change it."""
+        shape = node.outputs[0].shape
+        batched = shape[:1] == self._batch
+        if node.name in _SHAPED:
+            dims = getattr(message, catalog()[node.name].field).shape.dim
+            dims[:] = (-1, *shape[1:]) if batched else shape
+        elif node.name == "Slice" and batched and node.inputs[0].shape[0] == shape[0]:
+            bounds = message.slice_param
+            if len(bounds.stop) == len(shape) and bounds.step[0] == 1:
+                bounds.stop[0] = _TO_THE_END

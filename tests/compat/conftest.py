@@ -1,0 +1,3 @@
+from nnlayers import compat
+
+compat.install()
