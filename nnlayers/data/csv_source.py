@@ -121,6 +121,12 @@ def _sample(
             raise table.error(row, f"{header.cells[positions[cells.index('')]]!r} has no value")
         if len(cells) == 1 and cells[0].lower().endswith(_FILES):
             values.append(table.path.parent / cells[0].replace("\\", "/"))
+        elif text := [cell for cell in cells if not is_number(cell)]:
+            raise table.error(
+                row,
+                f"{text[0]!r} is not a number, an image, a .npy or a .csv file: correct it, or skip "
+                "its column with a # before the heading",
+            )
         else:
             values.append(_compact([table.number(row, cell) for cell in cells]))
     return values
