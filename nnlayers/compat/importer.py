@@ -26,7 +26,9 @@ class _Facade(ModuleType):
 
     def _sources(self) -> list[Any]:
         sources = SOURCES[self.__name__]
-        return [pkgutil.resolve_name(s) if ":" in s else importlib.import_module(s) for s in sources]
+        return [
+            pkgutil.resolve_name(s) if ":" in s else importlib.import_module(s) for s in sources
+        ]
 
     def __getattr__(self, name: str) -> Any:
         if name == "__all__":

@@ -5,7 +5,6 @@ _FILES = "nnlayers.io.parameters"
 #: The objects, as "module" or "module:attribute", that are searched in turn for each module.
 SOURCES: dict[str, tuple[str, ...]] = {
     "nnabla": ("nnlayers.compat.top_level", "nnlayers"),
-    "nnabla.backward_functions": ("nnlayers.compat.backward_functions",),
     "nnabla.communicators": ("nnlayers.communicators",),
     "nnabla.config": ("nnlayers.compat.config",),
     "nnabla.context": ("nnlayers.compat.top_level", "nnlayers"),
@@ -14,7 +13,7 @@ SOURCES: dict[str, tuple[str, ...]] = {
     "nnabla.core": (),
     "nnabla.core.module": ("nnlayers",),
     "nnabla.ext_utils": ("nnlayers.compat.extensions", "nnlayers.ext_utils"),
-    "nnabla.function": ("nnlayers",),
+    "nnabla.function": ("nnlayers.function", "nnlayers"),
     "nnabla.functions": ("nnlayers.functions",),
     "nnabla.initializer": ("nnlayers.initializer",),
     "nnabla.lms": ("nnlayers.compat.lms",),

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import nnlayers.functions as F
+from nnlayers import random
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import (
@@ -30,7 +31,6 @@ from nnlayers.parametric_functions.weights import (
     channels_of,
     convolution_weights,
 )
-from nnlayers.random import prng
 
 __all__ = ["cpd3_convolution", "svd_affine", "svd_convolution"]
 
@@ -125,7 +125,7 @@ def _alternating_least_squares(
     w: np.ndarray, r: int, rounds: int, tolerance: float, ridge: float, rng: Rng
 ) -> list[np.ndarray]:
     """Three matrices of `r` columns, whose columns' outer products sum to about `w`."""
-    factors = [(rng or prng).standard_normal((n, r)) for n in w.shape]
+    factors = [(rng or random.prng).standard_normal((n, r)) for n in w.shape]
     error = math.inf
     for _ in range(rounds):
         for axis in range(3):

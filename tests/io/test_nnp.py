@@ -85,8 +85,10 @@ def test_every_operation_comes_back(case):
             reloaded(outputs, names)
         return
     changes = NnpNetworkPass()  # Some shapes depend on the values, which must be there in time.
-    for name, x in names.items():
-        changes.set_variable(name, x)
+    copies = {x: nn.Variable.from_numpy_array(x.d) for x in names.values()}  # Some are updated.
+    for name, x in (names | outputs).items():
+        if x in copies:
+            changes.set_variable(name, copies[x])
     network = reloaded(outputs, names, changes=changes, variable_batch_size=False)
     for graph in (network.variables, outputs):
         nn.seed(0)
