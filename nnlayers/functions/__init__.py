@@ -20,6 +20,7 @@ from nnlayers.functions.logic import *
 from nnlayers.functions.losses import *
 from nnlayers.functions.masks import *
 from nnlayers.functions.matrices import *
+from nnlayers.functions.motion import *
 from nnlayers.functions.multihead import *
 from nnlayers.functions.normalization import *
 from nnlayers.functions.norms import *
