@@ -17,7 +17,9 @@ from nnlayers.graph.extension import Extension, Task
 from nnlayers.graph.function import Function
 
 # A later subclass is asked first, so the special convolutions follow the general ones.
-_FAMILIES = "attention loops nests pooling products reduction rows convolutions depthwise winograd"
+_FAMILIES = (
+    "attention loops nests pooling products reduction rows scans convolutions depthwise winograd"
+)
 for _family in _FAMILIES.split():
     importlib.import_module(f"nnlayers.cpu.{_family}")
 
