@@ -20,6 +20,7 @@ from nnlayers.graph.extension import KernelsUnavailable
 SOURCES = Path(__file__).with_name("kernels")
 # No -ffast-math: inf, NaN and the order of sums are part of the results.
 _FLAGS = ("-std=gnu11", "-shared", "-fPIC", "-pipe", "-w", "-fno-math-errno", "-fno-trapping-math")
+ZIG = (sys.executable, "-m", "ziglang", "cc", "-fno-sanitize=undefined", "-g0")
 _ADVICE = "install gcc or clang, or run pip install 'nnlayers[cc]'; the variable CC names another"
 
 
@@ -28,18 +29,28 @@ def unavailable(reason: str, advice: str = _ADVICE) -> KernelsUnavailable:
 
 
 @functools.cache
-def command() -> tuple[str, ...]:
-    """`CC`, or else the system's compiler, or else the one in the ziglang package."""
-    if chosen := shlex.split(os.environ.get("CC", "")):
+def commands() -> list[tuple[str, ...]]:
+    """`CC` alone, or else the system's compiler and then the one in the ziglang package."""
+    try:
+        chosen = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise unavailable(f"CC is not a command ({error})") from None
+    if chosen:
         if (path := shutil.which(chosen[0])) is None:
             raise unavailable(f"CC names {chosen[0]}, which is not a program")
-        return (path, *chosen[1:])
-    for name in ("cc", "gcc", "clang"):
-        if path := shutil.which(name):
-            return (path,)
+        return [(path, *chosen[1:])]
+    found: list[tuple[str, ...]] = []
+    if path := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
+        found.append((path,))
     if importlib.util.find_spec("ziglang"):
-        return (sys.executable, "-m", "ziglang", "cc", "-fno-sanitize=undefined", "-g0")
-    raise unavailable("there is no C compiler")
+        found.append(ZIG)
+    if not found:
+        raise unavailable("there is no C compiler")
+    return found
+
+
+def command() -> tuple[str, ...]:
+    return commands()[0]
 
 
 @functools.cache
@@ -61,13 +72,17 @@ def _digest(name: str) -> str:
 
 
 def compile_library(source: str, flags: Sequence[str]) -> bytes:
+    """With the first compiler that works: a system's `cc` may be a stub, or lack its headers."""
     with tempfile.TemporaryDirectory() as folder:
         file, library = Path(folder, "kernels.c"), Path(folder, "kernels.so")
         file.write_text(source)
-        arguments = [*command(), *_FLAGS, f"-I{SOURCES}", str(file), *flags, "-o", str(library)]
-        done = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
-        if done.returncode or not library.exists():
-            lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
-            cause = next((line for line in lines if "error" in line), lines[0])
-            raise unavailable(f"the C compiler {command()[0]} failed ({cause.strip()})")
-        return library.read_bytes()
+        arguments = [*_FLAGS, f"-I{SOURCES}", str(file), *flags, "-o", str(library)]
+        for program in commands():
+            done = subprocess.run(
+                [*program, *arguments], capture_output=True, text=True, errors="replace"
+            )
+            if not done.returncode and library.exists():
+                return library.read_bytes()
+    lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+    cause = next((line for line in lines if "error" in line), lines[0])
+    raise unavailable(f"the C compiler {shlex.join(program)} failed ({cause.strip()})")

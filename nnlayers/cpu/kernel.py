@@ -18,6 +18,8 @@ FLOATS = (np.float32, np.float64)
 #: Operations that are worth handing to another thread.
 _TASK_WORK = 1 << 14
 _TASKS_PER_THREAD = 8
+#: Ctrl-C waits for the tasks that are running.
+_LONGEST_TASK_WORK = 1 << 28
 #: Below this many operations, optimising takes longer than a long run would gain.
 _TINY_WORK = 1 << 13
 # On Linux the process already has the C library, and linking it is a third of a small build.
@@ -55,7 +57,8 @@ def round_up(a: int, b: int) -> int:
 
 def task_count(items: int, work: int) -> int:
     """How many tasks should share `items` independent items that take `work` operations in all."""
-    return max(1, min(items, work // _TASK_WORK, _TASKS_PER_THREAD * thread_count()))
+    wanted = max(_TASKS_PER_THREAD * thread_count(), work // _LONGEST_TASK_WORK)
+    return max(1, min(items, work // _TASK_WORK, wanted))
 
 
 def defines(constants: Mapping[str, Any]) -> str:

@@ -16,8 +16,8 @@ from nnlayers.cpu.machine import thread_count
 from nnlayers.kernels import faults
 
 POOL = Unit('#include "pool.c"\n', ("-O1", "-pthread"))
-#: A phase of more operations than this is run in slices, between which Ctrl-C can stop it.
-_SLICE_WORK = 1 << 35
+#: With more operations for each thread, a phase runs in slices, between which Ctrl-C can stop it.
+_SLICE_WORK = 1 << 32
 _CALL_FIELDS = 6
 
 
@@ -55,7 +55,7 @@ class Program:
     def _add(self, launch: Launch) -> None:
         for name, tasks in launch.phases.items():
             head = (address(launch.unit, name), len(self._arrays), tasks)
-            slices = max(1, min(launch.work // _SLICE_WORK, tasks // thread_count()))
+            slices = max(1, min(launch.work // _SLICE_WORK, tasks) // thread_count())
             for first, end in itertools.pairwise(tasks * i // slices for i in range(slices + 1)):
                 self._calls.extend((*head, first, end, end < tasks))
         self._arrays += launch.arrays

@@ -81,8 +81,12 @@ def _trim(folder: Path) -> None:
 
 @functools.cache
 def _warn_unwritable(folder: Path, reason: str) -> None:
-    warnings.warn(
-        f"nnlayers cannot write its kernel cache {folder} ({reason}), so every run compiles "
-        "again: set NNLAYERS_CACHE to a writable folder",
-        stacklevel=2,
+    warn_in_one_line(
+        f"cannot write the kernel cache {folder} ({reason}), so every run compiles again: set "
+        "NNLAYERS_CACHE to a writable folder"
     )
+
+
+def warn_in_one_line(message: str) -> None:
+    """About the machine, so no line of source is shown with it."""
+    warnings.warn_explicit(message, UserWarning, "nnlayers", 0)

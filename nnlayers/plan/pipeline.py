@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from nnlayers.graph.extension import KernelsUnavailable
 from nnlayers.graph.storage import Storage
+from nnlayers.kernels.cache import warn_in_one_line
 from nnlayers.plan.allocate import Allocation, allocate
 from nnlayers.plan.bundle import bundle
 from nnlayers.plan.epilogue import absorb_epilogues, redirect_outputs
@@ -55,7 +55,7 @@ def make_plan(survey: Survey, native: bool, show: Callable[[str, Any], None] = _
             raise
         if not _warned.is_set():
             _warned.set()
-            warnings.warn(f"nnlayers runs on NumPy, which is slower, since {error}", stacklevel=2)
+            warn_in_one_line(f"running on NumPy, which is slower, since {error}")
     return _run_passes(survey, False, show)
 
 
