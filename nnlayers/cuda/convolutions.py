@@ -36,7 +36,11 @@ class _Tiled(convolutions.ConvolutionPart):
             strides[name] = (*steps[:2], *(0,) * (5 - spec.ndim), *steps[2:])
         x, w, y = specs
         maps, channels = y.shape[1] // self.groups, w.shape[1]
-        fetched = [((x, channels), (w, channels)), ((y, maps), (w, channels)), ((x, channels), (y, maps))]
+        fetched = [
+            ((x, channels), (w, channels)),
+            ((y, maps), (w, channels)),
+            ((x, channels), (y, maps)),
+        ]
         headers = read_source("windows.cuh") + read_source("tiled_product.cuh")
         return Kernel(
             self.context,

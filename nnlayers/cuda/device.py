@@ -113,6 +113,9 @@ class Gpu(Memory):
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
 
+    def holds(self, array: object) -> bool:
+        return isinstance(array, self._cupy.ndarray) and array.device.id == self._id
+
     def allocate(self, size: int, dtype: DType) -> Array:
         with self.current():
             return self._cupy.empty(size, dtype)
@@ -131,7 +134,10 @@ class Gpu(Memory):
             self.upload(array, np.full(array.shape, value, array.dtype))
         elif array.size:
             with self.current():
-                self._runtime.memsetAsync(array.data.ptr, 0, array.nbytes, self.stream)
+                self.memset(array.data.ptr, 0, array.nbytes)
+
+    def memset(self, target: int, byte: int, nbytes: int) -> None:
+        self._runtime.memsetAsync(target, byte, nbytes, self.stream)
 
     def copy(self, target: int, source: int, nbytes: int, stream: int | None = None) -> None:
         """Queue a copy between two addresses."""

@@ -35,4 +35,4 @@ class CudaExtension(Extension):
                 task.run()
 
     def record(self, tasks: Sequence[Task], context: Context) -> Callable[[], None]:
-        return Flow._of(tasks, context)._instantiate()
+        return Flow._of(tasks, context)._recorded()

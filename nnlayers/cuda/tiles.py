@@ -55,7 +55,9 @@ def tiling(
     tile_n = min(64, max(8, power_of_two_above(n)))
     tile_m = min(4096 // tile_n, 128, max(16, power_of_two_above(m)))
     plan = Tiling(m, n, k, batches, tile_m, tile_n, 0)
-    while not can_split and plan.blocks < processors * _FILL and plan.tile_m * plan.tile_n > _MIN_TILE:
+    while (
+        not can_split and plan.blocks < processors * _FILL and plan.tile_m * plan.tile_n > _MIN_TILE
+    ):
         if plan.tile_m * plan.tile_n * k <= 8 * 16 * THREADS:  # A thread has little enough to do.
             break
         shrinks_m = plan.tile_m >= plan.tile_n
@@ -64,7 +66,9 @@ def tiling(
         )
     slices = THREADS * 16 // (plan.tile_m * plan.tile_n)
     tile_k = max(
-        slices, THREADS // min(plan.tile_m, plan.tile_n), min(_DEPTH * slices, power_of_two_above(k))
+        slices,
+        THREADS // min(plan.tile_m, plan.tile_n),
+        min(_DEPTH * slices, power_of_two_above(k)),
     )
     while (
         tile_k * (plan.tile_m + plan.tile_n + 8) * real.itemsize > _SHARED_BYTES or tile_k > THREADS

@@ -63,6 +63,12 @@ class EmulatedGpu(Memory):
     def copy(self, target, source, nbytes):
         ctypes.memmove(target, source, nbytes)
 
+    def memset(self, target, byte, nbytes):
+        ctypes.memset(target, byte, nbytes)
+
+    def holds(self, array):
+        return isinstance(array, np.ndarray)
+
     def download(self, target, source):
         super().download(target, source)
         self.synchronize()
