@@ -92,14 +92,7 @@ class _Arenas:
     def __getitem__(self, memory: Memory) -> Array:
         if memory not in self._arrays:
             size = self.allocation.sizes[memory]
-            try:
-                self._arrays[memory] = memory.allocate(size, np.dtype(np.uint8))
-            except MemoryError as error:
-                raise MemoryError(
-                    f"this step needs {size / 2**20:,.0f} MiB of {memory.name} memory for its "
-                    "temporaries, more than is free: use a smaller batch, accumulate=, a 16-bit "
-                    "type_config or nn.recompute()"
-                ) from error
+            self._arrays[memory] = memory.allocate(size, np.dtype(np.uint8))
         return self._arrays[memory]
 
 
@@ -139,8 +132,7 @@ class Part:
     def run(self, hot: bool = False, inspector: Inspector | None = None) -> int:
         """Returns the time with which everything that it computed is stamped."""
         if self._segments is None:
-            for memory in self._memories:  # Before any storage changes, since this may fail.
-                self._arenas[memory]
+            self._reserve()
         arrays = [storage.read(memory) for storage, memory in self._reads]
         time = tick()
         spares = self._arrays[len(arrays) :]
@@ -157,6 +149,31 @@ class Part:
             if self._stamps:
                 storage.written = time
         return time
+
+    def _reserve(self) -> None:
+        """Get all the memory before any storage changes, since this may fail."""
+        spares = self._arrays[len(self._reads) :]
+        try:
+            for storage, memory in self._reads:
+                storage.read(memory)
+            for i, (storage, memory, dtype) in enumerate(self._writes):
+                if spares[i] is None and (memory not in storage.copies or storage.dtype != dtype):
+                    spares[i] = memory.allocate(storage.size, dtype)
+            for memory in self._memories:
+                self._arenas[memory]
+        except MemoryError as error:
+            spares.clear()  # The traceback would hold them.
+            raise MemoryError(self._needs(memory)) from error
+        self._arrays[len(self._reads) :] = spares
+
+    def _needs(self, memory: Memory) -> str:
+        temporaries = self._arenas.allocation.sizes.get(memory, 0)
+        stored = sum({b.slot: b.nbytes for b in self._buffers if b.memory is memory}.values())
+        return (
+            f"this step needs {(stored + temporaries) / 2**20:,.1f} MiB of {memory.name} memory, "
+            f"{temporaries / 2**20:,.1f} MiB of it for temporaries, and that much is not free: use "
+            "a smaller batch, accumulate=, a 16-bit type_config or nn.recompute()"
+        )
 
     def _undo_claims(self, arrays: list[Array]) -> None:
         """After an error, what was updated in place stays, and other outputs hold nothing."""

@@ -1,6 +1,7 @@
 import pytest
 
-from nnlayers.graph.extension import load_extension
+import nnlayers as nn
+from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.function import Function
 from nnlayers.plan import pipeline, runner
 
@@ -8,7 +9,7 @@ from nnlayers.plan import pipeline, runner
 @pytest.fixture
 def uncompiled_cpu(monkeypatch):
     """The `cpu` extension plans as for hot work, but every stage runs on its reference."""
-    load_extension("cpu")
+    nn.set_default_context(get_extension_context("cpu"))
     monkeypatch.setattr(Function, "_candidates", lambda self, chain: iter(()))
     monkeypatch.setattr(pipeline, "_plans", pipeline.Recent(64))
     monkeypatch.setattr(runner, "_WARM_RUNS", 0)
