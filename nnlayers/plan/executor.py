@@ -10,14 +10,14 @@ import numpy as np
 
 from nnlayers.graph import upcalls
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import next_serial, ordered_nodes
+from nnlayers.graph.node import Node, next_serial, ordered_nodes
 from nnlayers.graph.upcalls import Hook
 from nnlayers.graph.variable import Variable
 from nnlayers.plan import stepwise
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.pipeline import Recent
 from nnlayers.plan.runner import Runner
-from nnlayers.plan.survey import reached_by_backward
+from nnlayers.plan.survey import Survey, reached_by_backward
 
 _EAGER = Options(forward=Keep.ALL)
 _RUNNERS_PER_ROOT = 4
@@ -36,6 +36,8 @@ class _History:
         self.habit: tuple[Options, NdArray | None] | None = None
         #: The joint plan whose first half has just run.
         self.halfway: Runner | None = None
+        #: Set once the user has looked, before backward, at a value that a joint plan would drop.
+        self.watched = False
 
 
 def _history(root: Variable) -> _History:
@@ -115,8 +117,12 @@ def _seed(root: Variable, grad: Any, history: _History) -> NdArray | None:
     return history.seed
 
 
-def _habit(root: Variable, seed: NdArray | None, history: _History) -> tuple[Options, Any]:
-    reached = reached_by_backward(root, ordered_nodes([root]))
+def _habit(root: Variable, seed: NdArray | None, history: _History) -> tuple[Options, Any] | None:
+    nodes = ordered_nodes([root])
+    history.watched = history.watched or _was_watched(root, nodes)
+    if history.watched:
+        return None
+    reached = reached_by_backward(root, nodes)
     always_blank = all(x.grad._storage.blank for x in reached if x._parent is None) and (
         history.habit is None or history.habit[0].leaves is Leaves.OVERWRITE
     )
@@ -124,11 +130,21 @@ def _habit(root: Variable, seed: NdArray | None, history: _History) -> tuple[Opt
     return Options(Keep.NONE, Keep.NONE, leaves, split=True), seed
 
 
+def _was_watched(root: Variable, nodes: Sequence[Node]) -> bool:
+    """Whether `.d` was used, since the forward of `root`, on a value that nothing marks as kept."""
+    own = root._data._storage
+    seen = {a._storage for node in nodes for a in node._arrays if a._storage.exposed > own.written}
+    if seen <= {own}:
+        return False
+    survey = Survey(Job((root,), Options(forward=Keep.NONE)))
+    return not seen <= survey.kept
+
+
 def _finish_joint(root: Variable, seed: NdArray | None, history: _History, runner: Runner) -> bool:
     """Run the joint plan's backward, if it still does what is asked."""
     assert history.habit is not None
     options = history.habit[0]
-    if not runner.is_current(Job((root,), options, seed)):
+    if not runner.fits(Job((root,), options, seed)):
         return False
     gradients = runner.binding.gradients
     if options.leaves is Leaves.OVERWRITE and not all(storage.blank for storage in gradients):

@@ -26,12 +26,19 @@ class Runner:
 
     def __init__(self) -> None:
         self._made_for: object = None
-        self._key: object = None
+        self._key: tuple[object, bool, object] | None = None
         self._runs: Iterator[int] | None = None
         self._runs_needed = 0
 
     def is_current(self, job: Job) -> bool:
         return self._made_for == self._circumstances(job) and self._guard.holds()
+
+    def fits(self, job: Job) -> bool:
+        """Whether the binding does `job`. Edits may have been to other graphs."""
+        if self.is_current(job):
+            return True
+        survey = Survey(job)
+        return self._key in [(survey.key, native, list(survey.slots)) for native in (False, True)]
 
     def run(self, job: Job) -> int:
         """Run the job, or the first part of a split one."""
