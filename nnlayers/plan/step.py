@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from nnlayers.graph.context import Context
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import edits, ordered_nodes
+from nnlayers.graph.node import Node, edits, ordered_nodes
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.plan import report
@@ -55,7 +57,7 @@ class Step:
         self._calls = 0
         self._jobs: dict[tuple[bool, bool], tuple[Job, Runner]] = {}
         self._edits_seen = -1
-        self._trained: object = None
+        self._trained: tuple[dict[Storage, Storage], int] = ({}, -1)
 
     def __repr__(self) -> str:
         work = "forward" if self._options.backward is None else "forward and backward"
@@ -85,6 +87,9 @@ class Step:
             if trained != self._trained:
                 if self._settings.communicator is not None:
                     self._settings.communicator._start_alike(self._solver, self._roots)
+                if self._calls % self._accumulate:  # These have no part in the sums so far.
+                    for gradient in trained[0].keys() - self._trained[0].keys():
+                        gradient.fill(0)
                 self._trained, self._jobs = trained, {}
         self._edits_seen = edits.count
 
@@ -135,6 +140,14 @@ class Step:
         return profile
 
 
+def _lies_between(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, numbers.Real) and low < float(value) < high
+
+
+def _computes_in_half(node: Node) -> bool:
+    return node.context.type_config == "half"
+
+
 def compile(
     outputs: Variable | Sequence[Variable],
     *,
@@ -157,7 +170,8 @@ def compile(
         weight_decay: as `solver.weight_decay`, after clipping.
         clip_norm: scale all gradients down together, if their joint norm is above this.
         loss_scale: multiply the loss by this, and divide the gradients again. "dynamic" skips
-            updates that overflow and adapts the scale; it is the default under "half".
+            updates that overflow and adapts the scale; it is the default if any function
+            behind the loss computes in "half".
         accumulate: sum the gradients of this many calls, and update on the last.
         communicator: average the gradients over its ranks. The first call checks that they
             all have the same parameters, and gives them the values of rank 0.
@@ -171,27 +185,30 @@ def compile(
     skipped = frozenset([skip] if isinstance(skip, str) else skip)
     if unknown := skipped.difference(OPTIONAL_PASSES):
         raise ValueError(f"compile: skip has {sorted(unknown)}: choose from {OPTIONAL_PASSES}")
-    if not isinstance(accumulate, int) or accumulate < 1:
+    if solver is not None and not hasattr(solver, "_update_graph"):
+        raise TypeError(f"compile: solver must come from nnlayers.solvers, got {solver!r}")
+    if not isinstance(accumulate, numbers.Integral) or accumulate < 1:
         raise ValueError(f"compile: accumulate must be a positive integer, got {accumulate!r}")
-    if clip_norm is not None and not clip_norm > 0:
+    if weight_decay is not None and not _lies_between(weight_decay, -math.inf, math.inf):
+        raise ValueError(f"compile: weight_decay must be a finite number, got {weight_decay!r}")
+    if clip_norm not in (None, math.inf) and not _lies_between(clip_norm, 0, math.inf):
         raise ValueError(f"compile: clip_norm must be positive, got {clip_norm!r}")
-    if loss_scale not in (None, "dynamic") and (isinstance(loss_scale, str) or not loss_scale > 0):
+    if loss_scale not in (None, "dynamic") and not _lies_between(loss_scale, 0, math.inf):
         raise ValueError(f"compile: loss_scale must be positive or 'dynamic', got {loss_scale!r}")
     if communicator is not None and not hasattr(communicator, "_averaged"):
         raise TypeError(
             f"compile: communicator must come from nnlayers.communicators, got {communicator!r}"
         )
     settings = UpdateSettings(weight_decay, clip_norm, loss_scale, communicator)
-    parent = roots[0].parent
     if solver is None:
         if settings != UpdateSettings() or accumulate > 1:
             raise ValueError(
                 "compile: weight_decay, clip_norm, loss_scale, accumulate and communicator need "
                 "solver="
             )
-    elif parent is None:
+    elif roots[0].parent is None:
         raise ValueError("compile: the first output must be a computed loss, got a leaf")
-    elif loss_scale is None and parent.context.type_config == "half":
+    elif loss_scale is None and roots[0].visit_check(_computes_in_half):
         settings = settings._replace(loss_scale="dynamic")
     differentiates = backward or solver is not None
     options = Options(
