@@ -21,6 +21,7 @@ class SuppressCuda(Suppress, extension="cuda"):
             T=inputs[0].dtype,
             GROUPS=groups,
             COUNT=count,
+            GREEDY=self.greedy,
         )
         return super().setup(inputs)
 

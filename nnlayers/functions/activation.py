@@ -116,10 +116,15 @@ def selu(x: Expr, scale: float = 1.05070098735548, alpha: float = 1.673263242354
     return scale * s.where(x > 0, x, alpha * s.expm1(x))
 
 
+@elementwise
+def _negative_part(x: Expr) -> Expr:
+    return s.where(x > 0, 0, -x)
+
+
 @operation("CReLU")
 def crelu(x: Variable, axis: int = 1) -> Variable:
-    """`relu(x)` and `relu(-x)` joined along `axis`, whose size doubles."""
-    return concatenate(relu(x), relu(-x), axis=axis)
+    """`relu(x)` and `relu(-x)` joined along `axis`, whose size doubles. 0 counts as negative."""
+    return concatenate(relu(x), _negative_part(x), axis=axis)
 
 
 @operation("CELU")

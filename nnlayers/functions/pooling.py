@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -138,9 +139,10 @@ def _pool(
     def layer(images: Variable) -> Variable:
         sizes = zip(images.shape[2:], kernel, strides, pads, strict=True)
         output = tuple(
-            (n + 2 * p - k) // s + 1 if ignore_border else -(-(n + p) // s) for n, k, s, p in sizes
+            math.trunc((n + 2 * p - k) / s) + 1 if ignore_border else -(-(n + p) // s)
+            for n, k, s, p in sizes
         )
-        if min(output) < 1:
+        if min(*output, *images.shape[2:]) < 1:
             raise ValueError(f"kernel {kernel} is larger than the padded x {x.shape}")
         return pool(
             images, Windows(images.shape[2:], output, tuple(kernel), strides, pads, (1,) * count)
@@ -175,7 +177,8 @@ def max_pooling(
     """The maximum of each window over the last axes. Only its first occurrence has a gradient.
 
     `stride` defaults to `kernel`. An axis of size n becomes (n + 2 pad - kernel) // stride + 1,
-    or ceil((n + pad) / stride) without `ignore_border`.
+    or ceil((n + pad) / stride) without `ignore_border`. A kernel that is too large by less than a
+    stride gives one window, which is cut off.
     """
     return _pool(x, kernel, stride, ignore_border, pad, channel_last, lambda x, w: MaxPool(w)(x)[0])
 

@@ -198,7 +198,7 @@ def onnx_resize(
     `mode` is "nearest", "linear" or "cubic", whose `cubic_coeff_a` defaults to -0.75.
     `exclude_outside` drops the taps past an edge, and scales the others to sum to 1. For
     "tf_crop_and_resize", `roi` lists each axis's start and then each one's end, from 0 to 1, and
-    positions outside `x` give `extrapolation_value`.
+    positions outside `x` give `extrapolation_value`. Otherwise a scale of 1 leaves its axis alone.
     """
     check_choice("mode", mode, "nearest", "linear", "cubic")
     check_choice("nearest_mode", nearest_mode, *_ROUNDINGS)
@@ -214,6 +214,8 @@ def onnx_resize(
     for axis, n in reversed(list(enumerate(x.shape))):
         size = int(sizes[axis] if len(sizes) else np.float32(scales[axis]) * np.float32(n))
         scale = size / max(n, 1) if len(sizes) else scales[axis]
+        if scale == 1 and not crops:
+            continue
         span = roi[axis :: x.ndim] if crops else (0, 1)
         source = _onnx_sources(coordinate_transformation_mode, n, size, scale, span)
         if np.array_equal(source, np.arange(n)):

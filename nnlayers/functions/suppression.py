@@ -31,16 +31,24 @@ def _corners(boxes: np.ndarray, centred: bool) -> tuple[np.ndarray, np.ndarray]:
     return (a - b / 2, a + b / 2) if centred else (np.minimum(a, b), np.maximum(a, b))
 
 
-def _survivors(low: np.ndarray, high: np.ndarray, order: np.ndarray, limit: float) -> Iterator[int]:
-    """The boxes in `order` whose intersection over union with no earlier one exceeds `limit`."""
-    areas = (high - low).prod(-1)
+def _survivors(
+    low: np.ndarray, high: np.ndarray, order: np.ndarray, limit: float, greedy: bool = True
+) -> Iterator[int]:
+    """The boxes in `order` whose intersection over union with no earlier one exceeds `limit`.
+
+    With `greedy`, only the earlier ones that survive count.
+    """
+    areas, dropped = (high - low).prod(-1), np.zeros(len(low), bool)
     while len(order):
         best, order = order[0], order[1:]
-        yield int(best)
+        if not dropped[best]:
+            yield int(best)
         sides = np.minimum(high[order], high[best]) - np.maximum(low[order], low[best])
         shared = np.maximum(sides, 0).prod(-1)
         with np.errstate(invalid="ignore", divide="ignore"):
-            order = order[~(shared / (areas[order] + areas[best] - shared) > limit)]
+            dropped[order] |= shared / (areas[order] + areas[best] - shared) > limit
+        if greedy:
+            order = order[~dropped[order]]
 
 
 class Suppress(Function):
@@ -53,8 +61,8 @@ class Suppress(Function):
     roles = (Role.VALUE, Role.VALUE, Role.INDEX)
     reference_is_fast = True
 
-    def __init__(self, limit: float) -> None:
-        self.limit = limit
+    def __init__(self, limit: float, greedy: bool) -> None:
+        self.limit, self.greedy = limit, greedy
 
     def setup(self, inputs: Specs) -> Specs:
         return (Spec(inputs[1].shape, np.uint8),)
@@ -66,7 +74,8 @@ class Suppress(Function):
         for sample, group in np.ndindex(scores.shape[:2]):
             order = orders[sample, group]
             scored = order[scores[sample, group, order] != 0]
-            kept[sample, group, list(_survivors(low[sample], high[sample], scored, self.limit))] = 1
+            survivors = _survivors(low[sample], high[sample], scored, self.limit, self.greedy)
+            kept[sample, group, list(survivors)] = 1
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         return None, None, None
@@ -93,8 +102,9 @@ def nms_detection2d(
 
     `x` and the result are (B, N, 5 + C): a box's centre and size, its objectness, and its class
     probabilities, which come out multiplied by the objectness. A score under `thresh` (0.5) is
-    weak. A box whose intersection over union with a better one exceeds `nms` (0.45) loses that
-    class's score, or with `nms_per_class=False` is ranked by objectness and loses every score.
+    weak. A box whose intersection over union with a better one that stays exceeds `nms` (0.45)
+    loses that class's score. With `nms_per_class=False` the boxes are ranked by objectness, the
+    better one need not stay, and every score is lost.
     """
     if x.ndim != 3 or x.shape[-1] < 5:
         raise ValueError(f"x must be (B, N, 5 + classes), got shape {x.shape}")
@@ -105,7 +115,7 @@ def nms_detection2d(
         objectness = _from_threshold(part(x, 2, 4, 5), threshold=threshold)
         classes = _from_threshold(objectness * part(x, 2, 5, None), threshold=threshold)
         scores = swap_last(classes if per_class else objectness)
-        suppress = Suppress(0.45 if nms is None else float(nms))
+        suppress = Suppress(0.45 if nms is None else float(nms), greedy=bool(per_class))
         kept = swap_last(suppress(boxes, scores, ArgSort(descending=True)(scores)))
     objectness = objectness if per_class else _if_kept(objectness, kept)
     return concatenate(boxes, objectness, _if_kept(classes, kept))

@@ -12,7 +12,7 @@ def windows(shape, kernel, stride=None, pad=None, ignore_border=True):
     axes = zip(shape[::-1], kernel[::-1], (stride or kernel)[::-1], (pad or [0] * 3)[::-1])  # noqa: B905
     found = []
     for n, k, s, p in axes:
-        starts = range(-p, n + p - k + 1 if ignore_border else n, s)
+        starts = range(-p, max(n + p - k, -p) + 1 if ignore_border else n, s)
         found.insert(0, [(start, min(start + k, n + p)) for start in starts])
     return found
 
@@ -56,6 +56,7 @@ CASES = [
     case(F.average_pooling, np.mean, (2, 3, 7, 6), (3, 2), stride=(2, 1), pad=(1, 1)),
     case(F.average_pooling, np.mean, (2, 3, 7, 6), (3, 3), pad=(1, 1), including_pad=False),
     case(F.average_pooling, np.mean, (2, 3, 9), (4,), pad=(1,), ignore_border=False),
+    case(F.average_pooling, np.mean, (2, 3, 2, 5), (3, 7)),
     Case(F.global_average_pooling, lambda x: x.mean((2, 3), keepdims=True), [(2, 3, 5, 7)]),
     Case(
         F.max_pooling_backward,

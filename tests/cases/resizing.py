@@ -50,6 +50,16 @@ CASES = [
     ),
     Case(
         F.onnx_resize,
+        lambda x: x[:, [1, 1, 2, 2, 2, 2]],
+        [(2, 3)],
+        {
+            "scales": (1, 2),
+            "coordinate_transformation_mode": "tf_half_pixel_for_nn",
+            "nearest_mode": "ceil",
+        },
+    ),
+    Case(
+        F.onnx_resize,
         lambda x: np.where([0, 0, 1], 9, read(x, [0.75, 3], [2, 3.5, 5])),
         [(4, 5)],
         {

@@ -11,10 +11,11 @@ def overlap(a, b):
     return shared / (a[2:].prod() + b[2:].prod() - shared)
 
 
-def survivors(boxes, scores, least):
+def survivors(boxes, scores, least, greedy=True):
     kept = []
     for i in np.argsort(-scores):
-        if scores[i] >= least and all(overlap(boxes[i], boxes[j]) <= 0.3 for j in kept):
+        rivals = kept if greedy else np.flatnonzero(scores > scores[i])
+        if scores[i] >= least and all(overlap(boxes[i], boxes[j]) <= 0.3 for j in rivals):
             kept.append(i)
     return kept
 
@@ -26,7 +27,8 @@ def detection(per_class):
         y[..., 4:] *= y[..., 4:] >= 0.25
         for rows in y:
             for column in range(5, 8) if per_class else [4]:
-                dropped = ~np.isin(range(len(rows)), survivors(rows[:, :4], rows[:, column], 0.25))
+                kept = survivors(rows[:, :4], rows[:, column], 0.25, greedy=per_class)
+                dropped = ~np.isin(range(len(rows)), kept)
                 rows[dropped, column if per_class else slice(4, None)] = 0
         return y
 

@@ -99,6 +99,7 @@ EDGES = [
 STATED_GRADIENTS = [
     *(row(f, [STEPS], None, STEPS, incoming=STEPS) for f in (F.floor, F.ceil, F.round, F.sign)),
     row(F.abs, [[-1, 0]], None, [-1, 1]),
+    row(F.crelu, [[0]], None, [-3], incoming=[2, 3], axis=0),
     row(F.relu6, [[0, 3, 6]], None, [0, 1, 0]),
     row(F.hard_tanh, [[-2, -1, 1, 2]], None, [0, 1, 1, 0]),
     row(F.clip_by_value, [[0, 1, 2]], None, [0, 1, 0], min=0, max=2),

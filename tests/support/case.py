@@ -63,9 +63,9 @@ class Case:
         return [None if a is None else leaf(i, a) for i, a in enumerate(self.arrays())]
 
 
-def assert_close(actual, expected, tolerance=2e-5):
+def assert_close(actual, expected, tolerance=2e-5, label=""):
     """Equal shapes, and errors within `tolerance` of the largest expected value."""
     actual, expected = np.asarray(actual).astype(float), np.asarray(expected).astype(float)
-    assert actual.shape == expected.shape
+    assert actual.shape == expected.shape, label
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0.05)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, err_msg=label)

@@ -1,6 +1,6 @@
-// Greedy suppression among COUNT boxes (x, y, width, height). One block owns one of the GROUPS
-// groups of a sample, and goes through its boxes in `order`: each that is still kept drops the
-// later ones that overlap it.
+// Suppression among COUNT boxes (x, y, width, height). One block owns one of the GROUPS groups of
+// a sample, and goes through its boxes in `order`: each that has a score, and with GREEDY is still
+// kept, drops the later ones that overlap it.
 
 __device__ inline real shared_length(const T* a, const T* b, int axis) {
   const real a_half = real(a[axis + 2]) / 2, b_half = real(b[axis + 2]) / 2;
@@ -18,7 +18,8 @@ extern "C" __global__ void suppress(const T* __restrict__ boxes, const T* __rest
   __syncthreads();
 
   for (long long rank = 0; rank < COUNT; ++rank) {
-    if (!kept[order[rank]]) continue;  // Only later ranks change, so all threads agree.
+    // Only later ranks change, so all threads agree.
+    if (GREEDY ? !kept[order[rank]] : real(scores[order[rank]]) == 0) continue;
     const T* best = boxes + 4 * order[rank];
     for (long long later = rank + 1 + threadIdx.x; later < COUNT; later += blockDim.x) {
       if (!kept[order[later]]) continue;
