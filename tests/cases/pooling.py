@@ -51,6 +51,8 @@ CASES = [
     case(F.max_pooling, np.max, (2, 5, 7, 3), (2, 3), ignore_border=False, channel_last=True),
     case(F.max_pooling, np.max, (11,), (3,), stride=(1,)),
     case(F.max_pooling, np.max, (1, 2, 4, 5, 4), (2, 3, 2), stride=(1, 2, 2), pad=(0, 1, 1)),
+    case(F.max_pooling, np.max, (2, 3, 4, 5), (4, 5)),
+    case(F.sum_pooling, np.sum, (2, 3, 1, 1), (2, 2), stride=(1, 1), pad=(1, 1)),
     case(F.sum_pooling, np.sum, (2, 3, 4, 6), (2, 3)),
     case(F.sum_pooling, np.sum, (2, 3, 4, 5, 3), (2, 2, 3), stride=(1, 2, 1), channel_last=True),
     case(F.average_pooling, np.mean, (2, 3, 7, 6), (3, 2), stride=(2, 1), pad=(1, 1)),
