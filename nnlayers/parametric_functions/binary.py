@@ -6,14 +6,9 @@ from collections.abc import Sequence
 
 import nnlayers.functions as F
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import (
-    Rng,
-)
+from nnlayers.initializer import Rng
 from nnlayers.parameter import Initializer
-from nnlayers.parametric_functions.scoping import (
-    parametric_function_api,
-    untrainable,
-)
+from nnlayers.parametric_functions.scoping import parametric_function_api, untrainable
 from nnlayers.parametric_functions.weights import (
     Sizes,
     Weights,

@@ -10,17 +10,9 @@ from collections.abc import Sequence
 
 import nnlayers.functions as F
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import (
-    ConstantInitializer,
-    Rng,
-    UniformInitializer,
-)
+from nnlayers.initializer import ConstantInitializer, Rng, UniformInitializer
 from nnlayers.parameter import Initializer
-from nnlayers.parametric_functions.scoping import (
-    Transform,
-    parametric_function_api,
-    trainable,
-)
+from nnlayers.parametric_functions.scoping import Transform, parametric_function_api, trainable
 from nnlayers.parametric_functions.weights import (
     Sizes,
     Weights,

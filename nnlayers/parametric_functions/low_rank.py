@@ -16,14 +16,9 @@ import nnlayers.functions as F
 from nnlayers import random
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import (
-    Rng,
-)
+from nnlayers.initializer import Rng
 from nnlayers.parameter import Initializer, get_parameter
-from nnlayers.parametric_functions.scoping import (
-    parametric_function_api,
-    trainable,
-)
+from nnlayers.parametric_functions.scoping import parametric_function_api, trainable
 from nnlayers.parametric_functions.weights import (
     Sizes,
     Weights,

@@ -6,16 +6,10 @@ from collections.abc import Sequence
 
 import nnlayers.functions as F
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import (
-    ConstantInitializer,
-    Rng,
-)
+from nnlayers.initializer import ConstantInitializer, Rng
 from nnlayers.parameter import Initializer, get_parameter_or_create
 from nnlayers.parametric_functions.quantized import rounded, using
-from nnlayers.parametric_functions.scoping import (
-    parametric_function_api,
-    untrainable,
-)
+from nnlayers.parametric_functions.scoping import parametric_function_api, untrainable
 from nnlayers.parametric_functions.weights import (
     Sizes,
     affine_weights,

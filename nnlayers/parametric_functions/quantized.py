@@ -14,15 +14,9 @@ from typing import Any
 import nnlayers.functions as F
 from nnlayers.graph.context import AUTO_FORWARD
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import (
-    Rng,
-)
+from nnlayers.initializer import Rng
 from nnlayers.parameter import Initializer
-from nnlayers.parametric_functions.scoping import (
-    Transform,
-    parametric_function_api,
-    untrainable,
-)
+from nnlayers.parametric_functions.scoping import Transform, parametric_function_api, untrainable
 from nnlayers.parametric_functions.weights import (
     Sizes,
     Weights,

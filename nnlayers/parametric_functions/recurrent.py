@@ -8,19 +8,11 @@ import nnlayers.functions as F
 from nnlayers.functions.recurrent import parameter_shapes
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import (
-    Rng,
-)
+from nnlayers.initializer import Rng
 from nnlayers.parameter import Initializer
 from nnlayers.parametric_functions.linear import affine
-from nnlayers.parametric_functions.scoping import (
-    parametric_function_api,
-    trainable,
-)
-from nnlayers.parametric_functions.weights import (
-    glorot,
-    or_default,
-)
+from nnlayers.parametric_functions.scoping import parametric_function_api, trainable
+from nnlayers.parametric_functions.weights import glorot, or_default
 
 __all__ = ["LSTMCell", "gru", "lstm", "lstm_cell", "rnn"]
 

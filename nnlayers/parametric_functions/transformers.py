@@ -9,9 +9,7 @@ import nnlayers.functions as F
 from nnlayers.functions.multihead import check_sequences
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import (
-    Rng,
-)
+from nnlayers.initializer import Rng
 from nnlayers.parameter import Initializer, parameter_scope
 from nnlayers.parametric_functions.linear import affine
 from nnlayers.parametric_functions.normalization import layer_normalization
@@ -21,10 +19,7 @@ from nnlayers.parametric_functions.scoping import (
     parametric_function_api,
     trainable,
 )
-from nnlayers.parametric_functions.weights import (
-    glorot,
-    or_default,
-)
+from nnlayers.parametric_functions.weights import glorot, or_default
 
 __all__ = ["multi_head_attention", "transformer", "transformer_decode", "transformer_encode"]
 

@@ -8,16 +8,9 @@ from typing import NamedTuple
 
 from nnlayers.graph.spec import Shape, as_axis, as_shape
 from nnlayers.graph.variable import Variable
-from nnlayers.initializer import (
-    Rng,
-    UniformInitializer,
-    calc_uniform_lim_glorot,
-)
+from nnlayers.initializer import Rng, UniformInitializer, calc_uniform_lim_glorot
 from nnlayers.parameter import Initializer
-from nnlayers.parametric_functions.scoping import (
-    Transform,
-    trainable,
-)
+from nnlayers.parametric_functions.scoping import Transform, trainable
 
 Sizes = Sequence[int] | None
 
