@@ -2,6 +2,7 @@
 
 from nnlayers.data.arrays import *
 from nnlayers.data.caches import *
+from nnlayers.data.cifar import *
 from nnlayers.data.csv_source import *
 from nnlayers.data.digits import *
 from nnlayers.data.factories import *
