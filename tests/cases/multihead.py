@@ -42,7 +42,13 @@ def rotary(x, positions, base, interleaved):
 SEQUENCES = [(3, 2, 5), (4, 2, 3), (4, 2, 2)]
 PARAMETERS = [(5, 4), (3, 4), (2, 6), (6, 3), (4,), (4,), (6,), (3,), (1, 1, 4), (1, 1, 6)]
 CASES = [
-    Case(masked_attention, attention, [*SEQUENCES, *PARAMETERS, (3, 4)], domain=(-1, 1)),
+    Case(
+        masked_attention,
+        attention,
+        [*SEQUENCES, *PARAMETERS, (3, 4)],
+        domain=(-1, 1),
+        name="multi_head_attention",
+    ),
     Case(F.rotary_embedding, lambda x: rotary(x, np.arange(5), 1e4, False), [(2, 3, 5, 8)]),
     Case(
         F.rotary_embedding,
