@@ -33,7 +33,7 @@ def mpi() -> Any:
         ) from error
     if MPI.COMM_WORLD.size > 1:
         sys.excepthook = functools.partial(_report_and_abort, sys.excepthook)
-        sys.exit = functools.partial(_exit, sys.exit)  # type: ignore[assignment]
+        sys.exit = _exit
     return MPI
 
 
@@ -48,19 +48,18 @@ def _report_and_abort(report: Callable[..., object], *exception: Any) -> None:
         abort()
 
 
-def _exit(exit: Callable[..., NoReturn], status: object = None) -> NoReturn:
-    """`sys.exit`. Python tells no hook of it, and MPI would wait at exit for the other ranks."""
-    try:
-        exit(status)
-    except SystemExit as error:
-        if status not in (None, 0):
-            atexit.register(_abort_unless_caught, error)
-        raise
+class _Exit(SystemExit):
+    """Python tells no hook of an uncaught SystemExit, and MPI would wait for the other ranks."""
+
+    def __getattribute__(self, name: str) -> Any:
+        # Only the interpreter, on its way out, asks for the status with no frame on the stack.
+        if name == "code" and sys._getframe().f_back is None:
+            atexit.register(abort)
+        return super().__getattribute__(name)
 
 
-def _abort_unless_caught(error: SystemExit) -> None:
-    if error.__traceback__ is not None and error.__traceback__.tb_frame.f_back is None:
-        abort()
+def _exit(status: object = None, /) -> NoReturn:
+    raise (SystemExit if status in (None, 0) else _Exit)(status)
 
 
 def abort() -> None:
