@@ -59,7 +59,7 @@ class NormalInitializer(BaseInitializer):
     """Normal values with mean 0 and standard deviation `sigma`."""
 
     def __init__(self, sigma: float = 1.0, rng: Rng = None) -> None:
-        self.sigma, self.rng = sigma, rng or random.prng
+        self.sigma, self.rng = sigma, rng or random._generator()
 
     def __call__(self, shape: Sequence[int]) -> np.ndarray:
         return _floats(self.rng.standard_normal(as_shape(shape)) * self.sigma)
@@ -69,7 +69,7 @@ class UniformInitializer(BaseInitializer):
     """Uniform values between the two ends of `lim`."""
 
     def __init__(self, lim: tuple[float, float] = (-1, 1), rng: Rng = None) -> None:
-        self.lim, self.rng = lim, rng or random.prng
+        self.lim, self.rng = lim, rng or random._generator()
 
     def __call__(self, shape: Sequence[int]) -> np.ndarray:
         return _floats(self.rng.uniform(*self.lim, size=as_shape(shape)))
@@ -79,7 +79,7 @@ class UniformIntInitializer(BaseInitializer):
     """Uniform integers from `lim[0]` up to, but not including, `lim[1]`."""
 
     def __init__(self, lim: tuple[int, int] = (0, 10), rng: Rng = None) -> None:
-        self.lim, self.rng = lim, rng or random.prng
+        self.lim, self.rng = lim, rng or random._generator()
 
     def __call__(self, shape: Sequence[int]) -> np.ndarray:
         return np.asarray(self.rng.randint(*self.lim, size=as_shape(shape)))
@@ -101,7 +101,7 @@ class OrthogonalInitializer(BaseInitializer):
     """`gain` times a random matrix of `shape[0]` rows, whose rows or columns are orthonormal."""
 
     def __init__(self, gain: float = 1.0, rng: Rng = None) -> None:
-        self.gain, self.rng = gain, rng or random.prng
+        self.gain, self.rng = gain, rng or random._generator()
 
     def __call__(self, shape: Sequence[int]) -> np.ndarray:
         sizes = as_shape(shape)

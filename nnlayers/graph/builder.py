@@ -16,6 +16,7 @@ from nnlayers.graph.function import BUILDER, Function, as_variable
 from nnlayers.graph.keys import Key
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
+from nnlayers.graph.random import THREAD_STATE, UNSEEDED
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
 
@@ -50,7 +51,8 @@ class GraphBuilder:
         sources = inputs
         writes: tuple[int, ...] = ()
         if isinstance(function, Composite):
-            sources, writes = inputs + function._state, function._writes
+            state = tuple(THREAD_STATE.get() if x is UNSEEDED else x for x in function._state)
+            sources, writes = inputs + state, function._writes
             specs += tuple(Spec(sources[i].shape, sources[i].dtype) for i in writes)
         node = Node(call._copy(), function, sources, writes, len(inputs))
         node._key = Key(call)

@@ -122,7 +122,7 @@ class _Traceable:
         return isinstance(other, _Traceable) and other.key == self.key
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2048)
 def _cached_trace(traceable: _Traceable, inputs: Specs, context: Context) -> _Trace:
     return traceable.function._trace(inputs)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import secrets
+import threading
 import weakref
 from typing import Any
 
@@ -23,6 +24,7 @@ from nnlayers.kernels.expression import Expr, Int, apply
 
 # The arrays of one draw differ in the bits of the index above any array's size.
 _STREAM_SHIFT = 48
+_SEED_GAP = 0x1E3779B97F4A7C15  # Far from the seeds that people choose.
 
 
 def fresh_state(seed: int) -> np.ndarray:
@@ -30,8 +32,28 @@ def fresh_state(seed: int) -> np.ndarray:
     return np.array([int(seed) % 2**63, 0], np.int64)
 
 
-#: The generator of every random function that is given no seed.
-GLOBAL_STATE = Variable.from_numpy_array(fresh_state(secrets.randbits(63)))
+class _ThreadStates(threading.local):
+    """Each thread has a generator, so that none advances another's in the middle of a step."""
+
+    own: Variable | None = None
+    #: The seeds of threads that set none. They follow from the main thread's.
+    _seeds = itertools.count(secrets.randbits(63), _SEED_GAP)
+
+    def get(self) -> Variable:
+        if self.own is None:
+            self.own = Variable.from_numpy_array(fresh_state(next(self._seeds)))
+        return self.own
+
+    def seed(self, value: int) -> None:
+        self.get().d = fresh_state(value)
+        if threading.current_thread() is threading.main_thread():
+            _ThreadStates._seeds = itertools.count(int(value) + _SEED_GAP, _SEED_GAP)
+
+
+#: The generator of every random function that a thread calls with no seed.
+THREAD_STATE = _ThreadStates()
+#: Stands for that generator inside expansions, which threads share.
+UNSEEDED = Variable.from_numpy_array(fresh_state(0))
 #: The living generators of the nodes that have a seed of their own, oldest first.
 SEEDED_STATES: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
 
@@ -72,7 +94,7 @@ class Draws:
     """
 
     def __init__(self, seed: int = -1) -> None:
-        state = seed.state if isinstance(seed, Seed) else GLOBAL_STATE
+        state = seed.state if isinstance(seed, Seed) else UNSEEDED
         self._counter = [reshape(window(state, slice(i, i + 1)), ()) for i in range(2)]
         overwrite(state, _advance(state, Arange(2)()))
         self._streams = itertools.count()

@@ -18,7 +18,7 @@ import numpy as np
 
 import nnlayers.random
 from nnlayers.graph.ndarray import as_numeric
-from nnlayers.graph.random import GLOBAL_STATE, SEEDED_STATES
+from nnlayers.graph.random import SEEDED_STATES, THREAD_STATE
 from nnlayers.graph.variable import Variable
 from nnlayers.io import parameters, safetensors, solver_states
 from nnlayers.io.files import File, FileFormatError, atomic_write, name_of
@@ -198,15 +198,15 @@ class _Generators:
 
     def get_state(self) -> dict[str, Any]:
         return {
-            "functions": GLOBAL_STATE.data.get_data("r").tolist(),
+            "functions": THREAD_STATE.get().data.get_data("r").tolist(),
             "seeded": [state.data.get_data("r").tolist() for state in SEEDED_STATES.values()],
-            "initializers": nnlayers.random.prng.get_state(legacy=False),
+            "initializers": nnlayers.random._generator().get_state(legacy=False),
             "numpy": np.random.get_state(legacy=False),
             "python": random.getstate(),
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        GLOBAL_STATE.d = np.array(state["functions"], np.int64)
+        THREAD_STATE.get().d = np.array(state["functions"], np.int64)
         # Nodes with the same seed are matched from the newest, as older graphs may linger.
         draws = collections.defaultdict(list)
         for key, count in state["seeded"]:
@@ -214,7 +214,7 @@ class _Generators:
         for own in reversed(list(SEEDED_STATES.values())):
             if counts := draws[int(own.d[0])]:
                 own.d[1] = counts.pop()
-        nnlayers.random.prng.set_state(state["initializers"])
+        nnlayers.random._generator().set_state(state["initializers"])
         np.random.set_state(state["numpy"])
         version, words, gaussian = state["python"]
         random.setstate((version, tuple(words), gaussian))

@@ -120,7 +120,7 @@ def _alternating_least_squares(
     w: np.ndarray, r: int, rounds: int, tolerance: float, ridge: float, rng: Rng
 ) -> list[np.ndarray]:
     """Three matrices of `r` columns, whose columns' outer products sum to about `w`."""
-    factors = [(rng or random.prng).standard_normal((n, r)) for n in w.shape]
+    factors = [(rng or random._generator()).standard_normal((n, r)) for n in w.shape]
     error = math.inf
     for _ in range(rounds):
         for axis in range(3):
