@@ -10,7 +10,10 @@ import ctypes
 import functools
 import hashlib
 import tempfile
-from collections.abc import Iterable
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +22,7 @@ from nnlayers.cpu.machine import thread_count
 from nnlayers.kernels import cache
 
 _BATCH_CHARACTERS = 12_000
+_RECENT_UNITS = 512
 
 
 @dataclass(frozen=True)
@@ -35,32 +39,41 @@ class Unit:
         return hashlib.sha256(key.encode()).hexdigest()[:24]
 
 
-_by_unit: dict[Unit, ctypes.CDLL] = {}
-_by_name: dict[str, ctypes.CDLL] = {}
+# A library is unloaded once neither a recent unit nor a living program needs it.
+_recent: OrderedDict[Unit, ctypes.CDLL] = OrderedDict()
+_by_name: weakref.WeakValueDictionary[str, ctypes.CDLL] = weakref.WeakValueDictionary()
+_loading = threading.RLock()
 
 
-@functools.cache
-def address(unit: Unit, function: str) -> int:
-    """Where the function that `unit` defines with `TASK(function)` starts."""
-    found = ctypes.cast(library_of(unit)[f"{function}_{unit.name}"], ctypes.c_void_p).value
-    assert found is not None
-    return found
+def locate(unit: Unit, function: str) -> tuple[ctypes.CDLL, int]:
+    """Where the function that `unit` defines with `TASK(function)` starts.
+
+    The address is valid for as long as the caller holds the library.
+    """
+    library = library_of(unit)
+    return library, ctypes.addressof(ctypes.c_char.in_dll(library, f"{function}_{unit.name}"))
 
 
 def library_of(unit: Unit) -> ctypes.CDLL:
-    load([unit])
-    return _by_unit[unit]
+    with _loading:
+        load([unit])
+        return _recent[unit]
 
 
 def load(units: Iterable[Unit]) -> None:
     """Make all `units` callable, or raise KernelsUnavailable."""
-    try:
-        missing = [u for u in dict.fromkeys(units) if u not in _by_unit and not _load_cached(u)]
-        if missing:
-            _build(_batches(missing))
-    except OSError as error:
-        advice = "set CC to a working compiler and TMPDIR to a folder where programs may run"
-        raise compiler.unavailable(f"kernels cannot be built here ({error})", advice) from error
+    wanted = dict.fromkeys(units)
+    with _loading:
+        try:
+            if missing := [u for u in wanted if u not in _recent and not _load_cached(u)]:
+                _build(_batches(missing))
+        except OSError as error:
+            advice = "set CC to a working compiler and TMPDIR to a folder where programs may run"
+            raise compiler.unavailable(f"kernels cannot be built here ({error})", advice) from error
+        for unit in wanted:
+            _recent.move_to_end(unit)
+        while len(_recent) > max(_RECENT_UNITS, len(wanted)):
+            _recent.popitem(last=False)
 
 
 def source_of(batch: list[Unit]) -> str:
@@ -74,12 +87,13 @@ def _entry(kind: str, name: str) -> Path:
 
 def _load_cached(unit: Unit) -> bool:
     name = (cache.read(_entry("unit", unit.name)) or b"").decode()
-    if name not in _by_name:
+    library = _by_name.get(name)
+    if library is None:
         payload = cache.read(_entry("library", name))
         if payload is None:
             return False
-        _by_name[name] = _open(payload)
-    _by_unit[unit] = _by_name[name]
+        library = _by_name[name] = _open(payload)
+    _recent[unit] = library
     return True
 
 
@@ -105,7 +119,7 @@ def _build(batches: list[list[Unit]]) -> None:
         for batch, payload in zip(batches, workers.map(compiled, batches), strict=True):
             name = hashlib.sha256(payload).hexdigest()
             library = _by_name[name] = _open(payload)
-            _by_unit.update(dict.fromkeys(batch, library))
+            _recent.update(dict.fromkeys(batch, library))
             if cache.write(_entry("library", name), payload):
                 for unit in batch:
                     cache.write(_entry("unit", unit.name), name.encode())
@@ -116,4 +130,11 @@ def _open(payload: bytes) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, hashlib.sha256(payload).hexdigest() + ".so")
         path.write_bytes(payload)
-        return ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(path))
+    weakref.finalize(library, _close(), library._handle).atexit = False
+    return library
+
+
+@functools.cache
+def _close() -> Callable[[int], int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("dlclose", ctypes.CDLL(None)))

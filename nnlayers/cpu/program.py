@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnlayers.cpu.library import Unit, address, library_of
+from nnlayers.cpu.library import Unit, library_of, locate
 from nnlayers.cpu.machine import thread_count
 from nnlayers.kernels import faults
 
@@ -30,6 +30,7 @@ class Launch(NamedTuple):
 
 @functools.cache
 def _run_calls() -> Any:
+    """It holds the pool's library, whose threads never end."""
     function = library_of(POOL).run_calls
     function.restype = ctypes.c_long
     function.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_long] * 3
@@ -41,6 +42,7 @@ class Program:
 
     def __init__(self, stages: Iterable[Iterable[Launch]]) -> None:
         self._arrays: list[np.ndarray] = []
+        self._libraries: set[ctypes.CDLL] = set()
         self._calls = array.array("q")  # Rows of `struct call`.
         for launches in stages:
             for launch in launches:
@@ -54,7 +56,9 @@ class Program:
 
     def _add(self, launch: Launch) -> None:
         for name, tasks in launch.phases.items():
-            head = (address(launch.unit, name), len(self._arrays), tasks)
+            library, address = locate(launch.unit, name)
+            self._libraries.add(library)
+            head = (address, len(self._arrays), tasks)
             slices = max(1, min(launch.work // _SLICE_WORK, tasks) // thread_count())
             for first, end in itertools.pairwise(tasks * i // slices for i in range(slices + 1)):
                 self._calls.extend((*head, first, end, end < tasks))

@@ -34,6 +34,7 @@ _LARGEST_STAGED_BYTES = 256 << 20
 _OVERLAPPED_BYTES = 1 << 20
 _STAGING_SLOTS = 8
 _STAGING_LIMIT_BYTES = 512 << 20
+_IDLE_BYTES = 64 << 20
 
 
 class GpuUnavailableError(RuntimeError, ImportError):
@@ -117,8 +118,14 @@ class Gpu(Memory):
         return isinstance(array, self._cupy.ndarray) and array.device.id == self._id
 
     def allocate(self, size: int, dtype: DType) -> Array:
+        pool = self._cupy.get_default_memory_pool()
         with self.current():
-            return self._cupy.empty(size, dtype)
+            held = pool.total_bytes()
+            array = self._cupy.empty(size, dtype)
+            # Under growing shapes, the pool would keep every block that was ever too small.
+            if pool.total_bytes() > held and pool.free_bytes() > pool.used_bytes() + _IDLE_BYTES:
+                pool.free_all_blocks()
+        return array
 
     def release_unused(self) -> None:
         """Give the driver back what CuPy's pool holds for reuse."""

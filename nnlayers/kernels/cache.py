@@ -16,6 +16,9 @@ from pathlib import Path
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _LIMIT_BYTES = 1 << 30
+_BLOCK_BYTES = 4096  # The least that a file takes.
+#: What this process may still write to each folder before it trims that again.
+_allowances: dict[Path, int] = {}
 
 
 def directory() -> Path:
@@ -43,7 +46,7 @@ def write(path: Path, payload: bytes) -> bool:
     """Store an entry. If the folder cannot be written, say so once and return False."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        _trim(path.parent)
+        _make_room(path.parent, len(payload) + _BLOCK_BYTES)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             partial = Path(folder, "partial")
             partial.write_bytes(payload + hashlib.sha256(payload).digest())
@@ -64,18 +67,25 @@ def cached(build: Callable[[], bytes], *key: str) -> bytes:
     return payload
 
 
-@functools.cache
-def _trim(folder: Path) -> None:
-    """Once a process, remove the oldest entries past the limit."""
+def _make_room(folder: Path, nbytes: int) -> None:
+    allowance = _allowances.get(folder, 0)
+    if allowance < nbytes:
+        allowance = max(_LIMIT_BYTES // 16, nbytes)
+        _trim(folder, _LIMIT_BYTES - allowance)
+    _allowances[folder] = allowance - nbytes
+
+
+def _trim(folder: Path, limit: int) -> None:
+    """Remove the oldest entries past `limit` bytes."""
     entries = []
     for path in folder.glob("*.entry"):
         with contextlib.suppress(FileNotFoundError):
             status = path.stat()
-            entries.append((status.st_mtime, status.st_size, path))
+            entries.append((status.st_mtime, max(status.st_size, _BLOCK_BYTES), path))
     total = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size
-        if total > _LIMIT_BYTES:
+        if total > limit:
             path.unlink(missing_ok=True)
 
 

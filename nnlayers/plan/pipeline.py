@@ -100,26 +100,35 @@ def arrange(
 
 
 class Recent(Generic[T]):
-    """A mapping that forgets what was used least recently."""
+    """A mapping that forgets what was used least recently, once its weights pass `capacity`."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, weigh: Callable[[T], int] = lambda item: 1) -> None:
+        self._room, self._weigh = capacity, weigh
         self._items: OrderedDict[Hashable, T] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         with self._lock:
             found = self._items.pop(key, None)
-        if found is None:
-            found = make()
+            if found is not None:
+                self._items[key] = found
+                return found
+        made = make()
         with self._lock:
-            self._items[key] = found
-            if len(self._items) > self._capacity:
-                self._items.popitem(last=False)
+            found = self._items.setdefault(key, made)
+            if found is made:
+                self._room -= self._weigh(made)
+            while self._room < 0 and len(self._items) > 1:
+                self._room += self._weigh(self._items.popitem(last=False)[1])
         return found
 
 
-_plans: Recent[Plan] = Recent(512)
+def _weight(plan: Plan) -> int:
+    """There is room for 1,024 single calls, 256 small graphs, or 32,768 stages of large ones."""
+    return max(min(len(plan.stages), 4), len(plan.stages) // 32, 1)
+
+
+_plans: Recent[Plan] = Recent(1024, _weight)
 
 
 def plan_for(survey: Survey, native: bool) -> Plan:
