@@ -23,10 +23,10 @@ from nnlayers.graph.spec import Order, Spec, channels_last
 _FEW_CHANNELS = 8
 #: About this many pixels are multiplied by one panel before the next.
 _BLOCK_PIXELS = 512
-_MOST_PARTIAL_SUMS = 1 << 20
+MOST_PARTIAL_SUMS = 1 << 20
 
 
-class _Direct:
+class Direct:
     windows: Windows
     groups: int
 
@@ -39,9 +39,7 @@ class _Direct:
 
     def _padding(self, x: Spec) -> tuple[dict[str, int], dict[str, Any], Spec]:
         """The phase, constants and scratch that give the kernel a padded, channels-last x."""
-        sizes, outputs, kernel, strides, pads, dilations = self.windows
-        steps = zip(outputs, kernel, strides, dilations, strict=True)
-        spans = [(m - 1) * s + (k - 1) * d + 1 for m, k, s, d in steps]
+        sizes, pads, spans = self.windows.input, self.windows.pad, self.windows.spans
         padded = any(pads) or any(span > n for span, n in zip(spans, sizes, strict=True))
         if not padded and x.has_order(channels_last(x.ndim)):
             return {}, {"COPIES_X": False}, Spec((0,), x.dtype)
@@ -54,7 +52,7 @@ class _Direct:
         return phases, {"COPIES_X": True, **constants}, copy
 
 
-def _order_of_x(x: Spec) -> Order | None:
+def order_of_x(x: Spec) -> Order | None:
     return None if x.shape[1] <= _FEW_CHANNELS else channels_last(x.ndim)
 
 
@@ -65,10 +63,10 @@ def _block_count(pixels: int, panels: int, work: int) -> int:
     return ceil_div(pixels, _BLOCK_PIXELS * step) * step
 
 
-class ConvolutionForwardCpu(_Direct, Absorbing, ConvolutionForward, extension="cpu", dtypes=FLOATS):
+class ConvolutionForwardCpu(Direct, Absorbing, ConvolutionForward, extension="cpu", dtypes=FLOATS):
     def layouts(self, inputs: Specs) -> Layouts:
         x, w = inputs
-        return Layouts([_order_of_x(x), tuple(range(w.ndim))], [channels_last(x.ndim)])
+        return Layouts([order_of_x(x), tuple(range(w.ndim))], [channels_last(x.ndim)])
 
     def setup(self, inputs: Specs) -> Specs:
         (y,), (x, w) = super().setup(inputs), inputs
@@ -99,7 +97,7 @@ def _divisor(size: int, most: int) -> int:
 
 
 class ConvolutionInputGradCpu(
-    _Direct, Absorbing, ConvolutionInputGrad, extension="cpu", dtypes=FLOATS
+    Direct, Absorbing, ConvolutionInputGrad, extension="cpu", dtypes=FLOATS
 ):
     def layouts(self, inputs: Specs) -> Layouts:
         ndim = inputs[0].ndim
@@ -130,11 +128,11 @@ class ConvolutionInputGradCpu(
 
 
 class ConvolutionWeightGradCpu(
-    _Direct, Native, ConvolutionWeightGrad, extension="cpu", dtypes=FLOATS
+    Direct, Native, ConvolutionWeightGrad, extension="cpu", dtypes=FLOATS
 ):
     def layouts(self, inputs: Specs) -> Layouts:
         x, dy = inputs
-        return Layouts([_order_of_x(x), channels_last(dy.ndim)], [tuple(range(x.ndim))])
+        return Layouts([order_of_x(x), channels_last(dy.ndim)], [tuple(range(x.ndim))])
 
     def setup(self, inputs: Specs) -> Specs:
         (dw,), (x, dy) = super().setup(inputs), inputs
@@ -144,7 +142,7 @@ class ConvolutionWeightGradCpu(
         panels = self.groups * ceil_div(filters, tile.panel)
         # Parts of the pixels share no work but need their own sums; blocks of rows the reverse.
         wanted = ceil_div(task_count(pixels * rows, work // 8), panels)
-        affordable = _MOST_PARTIAL_SUMS // (panels * rows * tile.panel)
+        affordable = MOST_PARTIAL_SUMS // (panels * rows * tile.panel)
         parts = max(1, min(wanted, affordable, pixels // _BLOCK_PIXELS))
         blocks = min(ceil_div(wanted, parts), ceil_div(rows, 4 * tile.rows))
         phases, padding, padded = self._padding(x)

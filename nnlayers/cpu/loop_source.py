@@ -3,6 +3,8 @@
 That axis is cut into runs. Each reduction keeps an array of sums. If the axis is kept, there is
 one sum for each point of the run. If it is reduced, there is one for each vector lane, and they
 are folded at the end. Either way the source alone fixes the order of additions.
+
+A load that is contiguous along another axis is turned: transposed in registers, a band at a time.
 """
 
 from __future__ import annotations
@@ -21,6 +23,9 @@ _LONGEST_RUN = 4096
 _MOST_COLUMN_SUMS = 1024
 #: A transposing loop reads this many cache lines side by side.
 _TRANSPOSED_RUN = 32
+_TURNED_RUN = 128
+#: Turning has a fixed cost for each band, and is slow to compile.
+_FEWEST_TURNED_LINES, _FEWEST_TURNED_POINTS = 4, 1 << 15
 #: A reduction is split if it has fewer independent items than this, or chains this long.
 _ENOUGH_ITEMS = 32
 _LONGEST_CHAIN = 4096
@@ -39,6 +44,8 @@ class LoopSource:
         self._sums = {e: f"sum{i}" for i, e in enumerate(e for e in loop.nodes if e.op == "reduce")}
         self._kept = [axis for axis, flag in enumerate(loop.reduced) if not flag]
         self._reduced = [axis for axis, flag in enumerate(loop.reduced) if flag]
+        self._lanes = instruction_set().lanes(loop.real)
+        self._banded, self._turned = _turned_loads(loop)
         self._cut_innermost_axis()
         self.work = loop.size * (len(loop.nodes) + len(loop.stores))
         self._items = self._count(self._kept)
@@ -50,14 +57,17 @@ class LoopSource:
         lines = self._whole() if self._parts == 1 else self._partial() + self._combining()
         if self._parts > 1:
             self.phases["combine"] = task_count(self._items, self.partial_sums)
-        self.text = indented(lines)
+        self.text = indented(['#include "vector.h"'] * bool(self._turned) + lines)
 
     def _cut_innermost_axis(self) -> None:
-        loop, lanes = self._loop, instruction_set().lanes(self._loop.real)
+        loop, lanes = self._loop, self._lanes
         longest = _MOST_COLUMN_SUMS if self._sums and not self._by_rows else _LONGEST_RUN
         strided = [a.strides for a in loop.loads + loop.stores if abs(a.strides[-1]) >= lanes]
         across = [strides.index(1) for strides in strided if 1 in strides]
-        if across and not self._reduced:
+        if self._turned:
+            longest = _TURNED_RUN
+            self._kept.sort(key=lambda axis: axis == self._banded)
+        elif across and not self._reduced:
             longest = _TRANSPOSED_RUN
             self._kept.sort(key=lambda axis: axis == across[0])
         length = loop.shape[-1]
@@ -67,7 +77,8 @@ class LoopSource:
         self._width = folded if self._by_rows else self._run
 
     def _extent(self, axis: int) -> int:
-        return ceil_div(self._loop.shape[axis], self._run if axis == self._inner else 1)
+        step = self._run if axis == self._inner else self._lanes if axis == self._banded else 1
+        return ceil_div(self._loop.shape[axis], step)
 
     def _count(self, axes: Sequence[int]) -> int:
         return math.prod(map(self._extent, axes))
@@ -86,7 +97,26 @@ class LoopSource:
         lines = [f"FOR_SHARE(item, {self._items}L) {{", *self._located("item", self._kept)]
         for reductions, stores in self._loop.sweeps:
             lines += self._sweep(reductions, stores, "0", str(self._count(self._reduced)))
-        return self._task("sweep", [*lines, *self._last_stores(), "}"])
+        return self._task("sweep", [*lines, *self._over_band(self._last_stores()), "}"])
+
+    def _over_band(self, body: list[str]) -> list[str]:
+        if self._banded is None:
+            return body
+        index, pitch = self._indices[self._banded], round_up(self._run, self._lanes)
+        corner = [
+            {self._banded: "band", self._inner: "start"}.get(*i) for i in enumerate(self._indices)
+        ]
+        lines = [f"const long height = LEFT({self._loop.shape[self._banded]}, band, LANES);"]
+        for i in self._turned:
+            strides = self._loop.loads[i].strides
+            source = f"x{i} + {offset(corner, strides)}"
+            lines.append(f"real turned{i}[LANES][{pitch}];")
+            lines.append(f"turn(turned{i}[0], {pitch}, {source}, {strides[-1]}, count, height);")
+        lines += [
+            "for (long line = 0; line < height; line++) {",
+            f"const long {index} = band + line;",
+        ]
+        return [*lines, *body, "}"]
 
     def _partial(self) -> list[str]:
         ((reductions, stores),), steps = self._loop.sweeps, self._count(self._reduced)
@@ -145,6 +175,9 @@ class LoopSource:
         for position, axis in enumerate(axes):
             index = f"{flat} / {self._count(axes[position + 1 :])}"
             index += f" % {self._extent(axis)}" if position else ""
+            if axis == self._banded:
+                lines.append(f"const long band = {index} * LANES;")
+                continue
             if axis != self._inner:
                 lines.append(f"const long i{axis} = {index};")
                 continue
@@ -229,7 +262,24 @@ class LoopSource:
             position = self._loop.positions[e.payload - len(loads)]
             return f"{offset(self._indices, position.strides)} + {position.offset}"
         element = f"x{e.payload}[{offset(self._indices, loads[e.payload].strides)}]"
+        if e.payload in self._turned:
+            element = f"turned{e.payload}[line][lane]"
         return loaded(element, loads[e.payload].dtype, e.kind)
+
+
+def _turned_loads(loop: Loop) -> tuple[int | None, list[int]]:
+    """The axis that is taken in bands, and the loads that are contiguous along it."""
+    if any(loop.reduced) or loop.size < _FEWEST_TURNED_POINTS:
+        return None, []
+    axes = {
+        i: load.strides.index(1)
+        for i, load in enumerate(loop.loads)
+        if load.dtype == loop.real and abs(load.strides[-1]) > 1 and 1 in load.strides
+    }
+    banded = next(iter(axes.values()), None)
+    if banded is None or min(loop.shape[banded], loop.shape[-1]) < _FEWEST_TURNED_LINES:
+        return None, []
+    return banded, [i for i, axis in axes.items() if axis == banded]
 
 
 def _over_lanes(count: str, body: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Pooling, in C order or channels-last, whichever the input has."""
+"""Pooling, vectorised across the channels."""
 
 from __future__ import annotations
 
@@ -8,15 +8,20 @@ from typing import Any
 import numpy as np
 
 from nnlayers.cpu.kernel import FLOATS, Kernel, Native, task_count
+from nnlayers.cpu.pooled import from_pooled
 from nnlayers.cpu.windows import MAX_SPATIAL_AXES, window_constants
 from nnlayers.functions.pooling import MaxPool, PickTaps, SpreadToTaps, SpreadToWindows, SumPool
 from nnlayers.functions.windows import Windows
-from nnlayers.graph.function import Layouts, Specs
+from nnlayers.graph.function import Function, Layouts, Specs
 from nnlayers.graph.spec import Spec, channels_last
 
+#: With this many, transposing an image to channels-last costs less than it saves.
+_ENOUGH_CHANNELS = 4
 
-def _has_channels_last(x: Spec) -> bool:
-    return x.shape[1] > 1 and x.strides[1] == 1 and math.prod(x.shape[2:]) > 1
+
+def _suits_channels_last(x: Spec) -> bool:
+    lies_so = x.shape[1] > 1 and x.strides[1] == 1 and math.prod(x.shape[2:]) > 1
+    return lies_so or x.shape[1] >= _ENOUGH_CHANNELS
 
 
 class _Pool(Native):
@@ -29,7 +34,9 @@ class _Pool(Native):
 
     def layouts(self, inputs: Specs) -> Layouts:
         ndim = inputs[0].ndim
-        order = channels_last(ndim) if any(map(_has_channels_last, inputs)) else tuple(range(ndim))
+        order = (
+            channels_last(ndim) if any(map(_suits_channels_last, inputs)) else tuple(range(ndim))
+        )
         return Layouts([order] * len(inputs), [order] * (2 if self._kind == "MAXIMUM" else 1))
 
     def setup(self, inputs: Specs) -> Specs:
@@ -64,6 +71,9 @@ class PickTapsCpu(_Pool, PickTaps, extension="cpu", dtypes=FLOATS):
 
 class SpreadToTapsCpu(_Pool, SpreadToTaps, extension="cpu", dtypes=FLOATS):
     _kind = "PICK"
+
+    def bypass(self, reader: Function, inputs: Specs, position: int) -> tuple[Function, int] | None:
+        return from_pooled(self.windows, reader, inputs, position)
 
 
 class SumPoolCpu(_Pool, SumPool, extension="cpu", dtypes=FLOATS):

@@ -31,6 +31,12 @@ class Windows(NamedTuple):
     def taps(self) -> int:
         return math.prod(self.kernel)
 
+    @property
+    def spans(self) -> Shape:
+        """How much of the padded input they cover."""
+        axes = zip(self.output, self.kernel, self.stride, self.dilation, strict=True)
+        return tuple((m - 1) * s + (k - 1) * d + 1 for m, k, s, d in axes)
+
     def overlaps(self) -> Iterator[tuple[int, tuple[Any, ...], tuple[Any, ...]]]:
         """Each tap's number, with the outputs and the inputs that it joins, as NumPy indices."""
         per_axis = []

@@ -13,6 +13,7 @@ from nnlayers.graph.storage import Storage
 from nnlayers.kernels.cache import warn_in_one_line
 from nnlayers.plan.allocate import Allocation, allocate
 from nnlayers.plan.bundle import bundle
+from nnlayers.plan.bypass import bypass
 from nnlayers.plan.epilogue import absorb_epilogues, redirect_outputs
 from nnlayers.plan.fuse import fuse
 from nnlayers.plan.layout import lay_out
@@ -83,7 +84,7 @@ def arrange(
     graph = shown("differentiate", remove_dead(graph))
     computed_nodes = frozenset(op.origin.node for op in graph.ops if op.primal)
     if on("simplify"):
-        graph = shown("simplify", merge_common(graph))
+        graph = shown("simplify", bypass(merge_common(graph)))
     graph = shown("recompute", repeat_marked(graph))
     stages = shown("layout", lay_out(graph, options.split))
     stages = shown("transfer", insert_transfers(stages))

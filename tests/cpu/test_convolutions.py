@@ -3,6 +3,7 @@ import functools
 import pytest
 
 import nnlayers.functions as F
+from nnlayers.cpu.machine import thread_count
 from tests.cpu.compare import check, ran
 
 DIRECT = {
@@ -19,6 +20,38 @@ DIRECT = {
 def test_direct(name):
     x, w, options = DIRECT[name]
     check(lambda *inputs: F.relu(F.convolution(*inputs, **options)), x, w, w[:1])
+
+
+POOLED = {
+    "one channel": ((20, 1, 24, 23), (5, 1, 5, 5), {}, {"kernel": (2, 2)}),
+    "padded": (
+        (17, 35, 9, 22),
+        (7, 35, 3, 4),
+        {"pad": (2, 1), "stride": (1, 2)},
+        {"kernel": (3, 3), "stride": (2, 2)},
+    ),
+    "dilated": ((16, 3, 7, 9, 8), (4, 3, 2, 2, 3), {"dilation": (1, 2, 2)}, {"kernel": (2, 3, 1)}),
+}
+
+
+@pytest.mark.parametrize("name", POOLED)
+def test_gradients_skip_the_zeros_of_max_pooling(name):
+    x, w, options, pool = POOLED[name]
+
+    def layer(x, w, b):
+        return F.max_pooling(F.convolution(F.relu(x), w, b, **options), **pool)
+
+    functions = check(layer, x, w, w[:1])
+    assert ran(functions, "PooledWeightGradCpu")
+    if x[0] >= thread_count():
+        assert ran(functions, "PooledInputGradCpu") and not ran(functions, "SpreadToTapsCpu")
+
+
+def test_pooling_windows_in_the_padding_give_no_gradient():
+    def layer(x, w, b):
+        return F.tanh(F.max_pooling(F.convolution(x, w, b), (2, 2), pad=(2, 0)))
+
+    assert ran(check(layer, (2, 1, 5, 5), (2, 1, 2, 2), (2,)), "SpreadToTapsCpu")
 
 
 def test_float64():

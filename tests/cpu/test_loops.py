@@ -11,7 +11,8 @@ LOOPS = {
     "long rows": (lambda x: F.mean(x * x, axis=1), (2, 150_001)),
     "columns": (lambda x: x - F.mean(x, axis=0, keepdims=True), (9001, 37)),
     "wide columns": (lambda x: F.max(x, axis=0), (7, 2500)),
-    "transpose": (lambda x: F.transpose(x, (0, 2, 1)) * 2, (3, 71, 90)),
+    "transpose": (lambda x: F.transpose(x, (0, 2, 1)) * 2, (3, 71, 190)),
+    "own transpose": (lambda x: F.transpose(x, (1, 0)) * x, (203, 203)),
     "reversed steps": (lambda x: F.tanh(x[::-1, 1::3]), (50, 301)),
 }
 

@@ -91,6 +91,7 @@ def test_address_sanitizer():
 
 def every_kernel(x, first, second, depthwise, table, index):
     h = F.max_pooling(F.convolution(x, first, stride=(1, 2)), (2, 2))
+    h += F.convolution(x, first, stride=(2, 4))
     h = F.convolution(F.tanh(F.convolution(h, second, pad=(1, 1))), depthwise, group=17)
     h = F.scaled_dot_product_attention(h, h, h, causal=True)
     h = F.affine(F.cumsum(h, axis=1), F.embed(index, table), base_axis=3)
@@ -110,7 +111,7 @@ def test_cross_compiles_for_neon(monkeypatch):
     monkeypatch.setattr(
         compiler, "commands", lambda: [(*compiler.ZIG, "--target=aarch64-linux-gnu")]
     )
-    shapes = (2, 3, 26, 50), (17, 3, 3, 3), (17, 17, 3, 3), (17, 1, 3, 3), (4, 9), (10,)
+    shapes = (256, 3, 26, 50), (17, 3, 3, 3), (17, 17, 3, 3), (17, 1, 3, 3), (4, 9), (10,)
     inputs = [nn.Variable.from_numpy_array(x, need_grad=True) for x in draw(*shapes)]
     # With `after`, the plan is neither run nor kept.
     nn.compile(every_kernel(*inputs), backward=True).dump(after="fuse")

@@ -1,11 +1,10 @@
 // y from x and w. A tile's rows are output pixels, and its columns filters.
 #include "convolution.h"
+#include "tile.h"
 
 #define PIXELS (IMAGES * OUTPUT_PIXELS)
 #define PANELS CEIL_DIV(FILTERS, PANEL)
 #define PACKED ((real *)arrays[OUTPUT + 2])  // [group][panel][tap][channel][PANEL]
-// The taps along X make one contiguous run if nothing lies between them.
-#define RUN_TAPS (GROUPS == 1 && DILATION_X == 1 ? KERNEL_X : 1)
 
 TASK(pack) {
   FOR_SHARE(item, GROUPS * PANELS * TILE_VECTORS) {

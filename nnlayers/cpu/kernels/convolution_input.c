@@ -1,6 +1,7 @@
 // dx from dy and w. A task owns one panel of channels in a band of dx's lines. Tap by tap it lists
 // the pairs of pixels that meet in the band, so strides and padding cost no arithmetic.
 #include "convolution.h"
+#include "tile.h"
 
 #define LINES (IMAGES * INPUT_Z * INPUT_Y)
 #define PANELS CEIL_DIV(CHANNELS, PANEL)

@@ -2,6 +2,7 @@
 // sums one of PARTS parts of the pixels, for one panel and one of ROW_BLOCKS blocks of rows.
 #define OUTPUT 2
 #include "convolution.h"
+#include "tile.h"
 
 #define PIXELS (IMAGES * OUTPUT_PIXELS)
 #define PANELS CEIL_DIV(FILTERS, PANEL)

@@ -97,6 +97,15 @@ INLINE void load_columns(vec columns[LANES], const real *from, long stride, long
   transpose(columns);
 }
 
+// to[j * pitch + i] = from[i * stride + j], for i < `height` and j < `width`, which is at most LANES.
+INLINE void turn(real *to, long pitch, const real *from, long stride, long height, long width) {
+  for (long i = 0; i < height; i += LANES) {
+    vec columns[LANES];
+    load_columns(columns, from + i * stride, stride, height - i, width);
+    UNROLLED for (int j = 0; j < LANES; j++) store(to + j * pitch + i, columns[j]);
+  }
+}
+
 // The inverse of `load_columns`. It spoils `columns`.
 INLINE void store_columns(real *to, long stride, vec columns[LANES], long height, long width) {
   transpose(columns);
