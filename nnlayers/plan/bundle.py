@@ -10,7 +10,7 @@ from typing import Any
 from nnlayers.graph.extension import load_extension
 from nnlayers.plan.fused_loop import FusedLoop
 from nnlayers.plan.ir import Phase
-from nnlayers.plan.stage import Stage, hazards
+from nnlayers.plan.stage import Stage, hazards, share_only_pieces
 
 # CUDA passes a kernel 4 KB of parameters.
 _MAX_OPERANDS = 440
@@ -26,7 +26,8 @@ def bundle(stages: Sequence[Stage]) -> list[Stage]:
     for position, (stage, after) in enumerate(zip(stages, waits, strict=True)):
         same_phase = [other for other in after if stages[other].phase is stage.phase]
         if _can_move_up(stage) and all(other in levels for other in same_phase):
-            levels[position] = 1 + max((levels[other] for other in same_phase), default=0)
+            steps = (levels[j] + (not share_only_pieces(stages[j], stage)) for j in same_phase)
+            levels[position] = max(steps, default=1)
 
     bundled: list[Stage] = []
     for _, numbered in itertools.groupby(enumerate(stages), key=lambda pair: pair[1].phase):

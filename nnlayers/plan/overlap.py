@@ -10,7 +10,7 @@ from nnlayers.graph.function import Function
 from nnlayers.plan.bundle import merge_by_level
 from nnlayers.plan.fused_loop import FusedLoop
 from nnlayers.plan.ir import Phase
-from nnlayers.plan.stage import Stage, hazards
+from nnlayers.plan.stage import Stage, hazards, share_only_pieces
 
 
 def overlap_collectives(stages: Sequence[Stage]) -> list[Stage]:
@@ -83,14 +83,8 @@ def _launched_together(
     levels: dict[int, int] = {}
     for i in positions:
         waits = (
-            levels[j] + (not _side_by_side(stages[j], stages[i])) for j in after[i] & {*levels}
+            levels[j] + (not share_only_pieces(stages[j], stages[i]))
+            for j in after[i] & levels.keys()
         )
         levels[i] = max(waits, default=0)
     return merge_by_level([(levels[i], stages[i]) for i in positions])
-
-
-def _side_by_side(first: Stage, second: Stage) -> bool:
-    """Whether both only write pieces of one buffer. Pieces never overlap."""
-    outputs = first.outputs + second.outputs
-    whole = outputs[0].buffer
-    return all(ref.buffer is whole and ref.size < whole.size for ref in outputs)

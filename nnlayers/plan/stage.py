@@ -93,5 +93,17 @@ def hazards(stages: Sequence[Stage], in_turn: bool = True) -> list[set[int]]:
     return found
 
 
+def share_only_pieces(first: Stage, second: Stage) -> bool:
+    """Whether all that orders two stages is that each writes a piece of one buffer.
+
+    Pieces never overlap, so one launch can do both.
+    """
+    for writer, other in ((first, second), (second, first)):
+        whole = [ref for ref in other.outputs if ref.size == ref.buffer.size]
+        if {*map(_region, writer.outputs)} & {*map(_region, (*other.inputs, *whole))}:
+            return False
+    return True
+
+
 def _region(ref: Ref) -> Hashable:
     return ref.buffer if ref.buffer.slot is None else ref.buffer.slot

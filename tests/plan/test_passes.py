@@ -1,0 +1,108 @@
+"""What the optimising passes leave of a graph, as `dump` shows it."""
+
+import pytest
+
+import nnlayers as nn
+import nnlayers.functions as F
+import nnlayers.parametric_functions as PF
+import nnlayers.solvers as S
+from nnlayers.ext_utils import get_extension_context
+from tests.plan.models import stages
+from tests.support.emulator import CollectingGpu, standing_in
+
+
+@pytest.fixture(autouse=True)
+def planning_for_a_gpu(fresh_state):
+    """Nothing here runs, so no kernel is compiled."""
+    with standing_in(CollectingGpu()):
+        nn.set_default_context(get_extension_context("cuda", fallback=False))
+        yield
+
+
+def variable(*shape):
+    return nn.Variable(shape, need_grad=True)
+
+
+def test_work_that_nothing_reads_is_dropped():
+    x, w = nn.Variable((8, 8)), variable(8, 8)
+    step = nn.compile(F.sum(F.affine(F.sin(x), w)), backward=True)
+    assert "Sin" not in "".join(stages(step, "backward"))
+
+
+def test_constants_fold_into_the_loop_that_reads_them():
+    step = nn.compile(variable(8, 8) * F.exp(F.constant(2, (8, 8))))
+    assert len(stages(step)) == 1
+    assert "arena: empty" in step.dump()
+
+
+def test_a_repeated_call_is_computed_once_but_two_dropouts_are_two():
+    x, w = variable(8, 8), variable(8, 8)
+
+    def products(y, **options):
+        return "".join(stages(nn.compile(y, **options))).count("Affine")
+
+    twice = F.affine(x, w) * F.affine(x, w)
+    assert (products(twice), products(twice, skip=["simplify"])) == (1, 2)
+    assert products(F.affine(F.dropout(x), w) * F.affine(F.dropout(x), w)) == 2
+
+
+def test_reshapes_slices_and_transposes_copy_nothing():
+    view = F.transpose(F.reshape(variable(4, 6), (2, 2, 6)), (2, 0, 1))[::2, ::-1]
+    assert stages(nn.compile(F.sin(view), skip=["fuse"])) == ["FusedLoop(Sin)"]
+
+
+def test_a_chain_of_formulas_with_broadcasting_is_one_loop():
+    y = F.tanh(variable(8, 16) * variable(1, 16) + variable(8, 1)) / 2
+    assert len(stages(nn.compile(y))) == 1
+    assert len(stages(nn.compile(y, skip=["fuse"]))) == 4
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: F.sum(F.exp(x) * x, 0),
+        lambda x: F.mean((x - 1) ** 2),
+        lambda x: F.softmax(x * 2),
+        lambda x: F.layer_normalization(F.relu(x), None, None),
+    ],
+)
+def test_formulas_join_the_reductions_they_feed(build):
+    assert len(stages(nn.compile(build(variable(64, 32))))) == 1
+
+
+@pytest.mark.parametrize(
+    "layer", [lambda x: PF.affine(x, 16), lambda x: PF.convolution(x, 16, (3, 3))]
+)
+def test_bias_and_activation_join_the_layer(layer):
+    y = F.max(F.max_pooling(F.relu(layer(variable(8, 4, 6, 6))), (2, 2)))
+    for skip, in_a_loop in (((), False), (["epilogue"], True)):
+        (title,) = (title for title in stages(nn.compile(y, skip=skip)) if "ReLU" in title)
+        assert title.startswith("FusedLoop") == in_a_loop
+
+
+def trained(depth, solver, **options):
+    nn.clear_parameters()
+    h = nn.Variable((8, 16))
+    for layer in range(depth):
+        h = F.tanh(PF.affine(h, 16 + layer, name=str(layer)))
+    solver.set_parameters(nn.get_parameters())
+    return nn.compile(F.mean(h), solver=solver, **options)
+
+
+@pytest.mark.parametrize("solver", [S.Sgd, S.Momentum, S.Adam, S.AdamW, S.RMSprop])
+def test_decay_and_the_updates_of_all_parameters_take_at_most_two_launches(solver):
+    assert 1 <= len(stages(trained(10, solver(), weight_decay=0.1), "update")) <= 2
+    assert len(stages(trained(10, solver(), skip=["bundle"]), "update")) >= 20
+
+
+@pytest.mark.parametrize("options", [{"clip_norm": 1}, {"loss_scale": "dynamic"}])
+def test_a_look_at_all_gradients_adds_at_most_two_launches(options):
+    few, many = (stages(trained(depth, S.Adam(), **options), "update") for depth in (2, 10))
+    assert len(few) == len(many) <= 3
+
+
+def test_adding_up_gradients_takes_no_launch_of_its_own():
+    step = trained(3, S.Sgd(), accumulate=3)
+    overwriting = stages(step)
+    step()
+    assert len(stages(step)) == len(overwriting)
