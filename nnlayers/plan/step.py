@@ -185,8 +185,8 @@ def compile(
     skipped = frozenset([skip] if isinstance(skip, str) else skip)
     if unknown := skipped.difference(OPTIONAL_PASSES):
         raise ValueError(f"compile: skip has {sorted(unknown)}: choose from {OPTIONAL_PASSES}")
-    if solver is not None and not hasattr(solver, "_update_graph"):
-        raise TypeError(f"compile: solver must come from nnlayers.solvers, got {solver!r}")
+    if solver is not None and not hasattr(solver, "_revision"):
+        raise TypeError(f"compile: solver must be a solver such as S.Adam(), got {solver!r}")
     if not isinstance(accumulate, numbers.Integral) or accumulate < 1:
         raise ValueError(f"compile: accumulate must be a positive integer, got {accumulate!r}")
     if weight_decay is not None and not _lies_between(weight_decay, -math.inf, math.inf):

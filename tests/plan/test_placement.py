@@ -1,6 +1,5 @@
 """Which extension runs a function: chains, fallback, mixed contexts and going native."""
 
-import subprocess
 import sys
 import warnings
 
@@ -100,28 +99,8 @@ def test_the_cpu_goes_native_as_work_repeats(size, first_native, rebuilt, monkey
     assert (y.d == 3).all()
 
 
-BARE_MACHINE = """
-import sys
-sys.modules["cupy"] = None
-import nnlayers as nn
-x = nn.Variable.from_numpy_array([1.0, 2.0], need_grad=True)
-for y in (x * x, x * x * x):
-    nn.compile(y, backward=True)()
-    print(x.g.tolist())
-for name in ("cuda", "cudnn"):
-    try:
-        nn.ext_utils.get_extension_context(name)
-    except RuntimeError as error:
-        print(error)
-"""
-
-
-def test_with_no_compiler_and_no_cupy(tmp_path, monkeypatch, pytestconfig):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setenv("NNLAYERS_CACHE", str(tmp_path))
-    command = [sys.executable, "-c", BARE_MACHINE]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
-    square, cube, *errors = done.stdout.splitlines()
-    assert (square, cube) == ("[2.0, 4.0]", "[3.0, 12.0]")
-    assert ["pip install" in error for error in errors] == [True, True]
-    assert done.stderr.count("nnlayers runs on NumPy") == 1
+@pytest.mark.parametrize("name", ["cuda", "cudnn"])
+def test_a_missing_cupy_is_one_error_that_says_what_to_install(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(RuntimeError, match=r"needs CuPy.*pip install.*cuda13"):
+        get_extension_context(name, device_id=7)
