@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from nnlayers.functions import reduction
 from nnlayers.functions.windows import Windows, over_images, per_axis
 from nnlayers.graph import views
 from nnlayers.graph.composite import pull_back_through
-from nnlayers.graph.context import CONTEXT
+from nnlayers.graph.context import CONTEXT, widened
 from nnlayers.graph.elementwise import cast
 from nnlayers.graph.function import Arrays, Function, Gradients, Role, Specs, Variables
 from nnlayers.graph.operation import operation
@@ -240,7 +241,9 @@ def average_pooling(
             starts, margin = np.arange(m) * s - p, p if including_pad else 0
             counts.append(np.minimum(starts + k, n + margin) - np.maximum(starts, -margin))
         cells = np.maximum(functools.reduce(np.multiply.outer, counts), 1)
-        sums = _window_sums(images, windows)
+        # A sum may overflow float16 where the mean does not.
+        with widened() if CONTEXT.get().dtype == np.float16 else contextlib.nullcontext():
+            sums = _window_sums(images, windows)
         return sums * (1 / int(cells.flat[0]) if cells.min() == cells.max() else 1 / cells)
 
     return _pool(x, kernel, stride, ignore_border, pad, channel_last, average)

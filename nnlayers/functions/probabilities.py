@@ -151,7 +151,8 @@ def as_labels(x: Variable, target: Variable, axis: int) -> Variable:
 @elementwise
 def checked_label(label: Int, *, classes: int, what: str) -> Int:
     """`label`, which must be below `classes`. Any negative one becomes -1."""
-    return s.checked(s.maximum(label, -1), -1, classes, what)
+    # NaN and inf arrive as the least int64, and must not pass for "no label".
+    return s.checked(s.where(label < -(2**62), label, s.maximum(label, -1)), -1, classes, what)
 
 
 @elementwise

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from nnlayers.functions.moments import inverse_deviation
+from nnlayers.functions.gathering import choose
+from nnlayers.functions.logic import maximum_scalar
 from nnlayers.functions.normalization import other_axes, tensor_normalization
+from nnlayers.functions.norms import rescale
 from nnlayers.graph import views
 from nnlayers.graph.composite import overwrite
 from nnlayers.graph.context import widened
+from nnlayers.graph.formula import elementwise
 from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce
 from nnlayers.graph.spec import as_axis
 from nnlayers.graph.variable import Variable
+from nnlayers.kernels import scalar as s
+from nnlayers.kernels.expression import Expr
 
 __all__ = ["spectral_norm", "weight_normalization", "weight_standardization"]
 
@@ -24,8 +29,15 @@ def _along(w: Variable, dim: int, name: str, vector: Variable) -> Variable:
     return views.reshape(vector, [n if axis == dim else 1 for axis, n in enumerate(w.shape)])
 
 
+@elementwise
+def _unscaled_inverse(squares: Expr, scale: Expr, *, eps: float) -> Expr:
+    return 1 / (scale * s.sqrt(squares + eps / scale / scale))
+
+
 def _inverse_length(x: Variable, axes: tuple[int, ...], eps: float) -> Variable:
-    inverse: Variable = inverse_deviation(reduce("sum", x * x, axes), eps=eps)
+    # Scaled down, no square overflows. Any scale gives the same result, so it needs no gradient.
+    scale = maximum_scalar(reduce("max", abs(x), axes), 1)
+    inverse: Variable = _unscaled_inverse(reduce("sum", (x / scale) ** 2, axes), scale, eps=eps)
     return inverse
 
 
@@ -64,7 +76,7 @@ def spectral_norm(
 
     The singular vectors come from `itr` steps of power iteration from `u`, of that axis's size,
     and are constants to the gradient. Every forward stores the new `u`, unless `test` is set.
-    `output_u` also returns the `u` from before.
+    `output_u` also returns the `u` from before. Zero weights give zeros, and leave `u` as it is.
     """
     if itr < 1:
         raise ValueError(f"itr must be at least 1, got {itr}")
@@ -78,6 +90,7 @@ def spectral_norm(
             image = reduce("sum", w * right, columns)
             left = views.detach(image * _inverse_length(image, (dim,), eps))
         sigma = reduce("sum", left * image, (dim,))
-    if not test:
-        overwrite(u, views.reshape(left, u.shape))
-    return (w / sigma, before) if output_u else w / sigma
+        if not test:
+            overwrite(u, choose(views.reshape(sigma, ()), views.reshape(left, u.shape), before))
+    y = rescale(w, sigma)
+    return (y, before) if output_u else y

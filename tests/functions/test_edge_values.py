@@ -8,13 +8,15 @@ import pytest
 
 import nnlayers as nn
 import nnlayers.functions as F
-from nnlayers.ext_utils import get_extension_context
 from tests.support.evaluate import evaluate
 
 FAR = [-200, 200]
 HUGE = [3e20, 4e20]
 UNIT = [-1.2247, 0, 1.2247]
 STEPS = [-3, -0.7, -0.1, 0, 0.3, 1, 2.7, 3]
+# The first query sees no key, and the second sees only the first.
+PAIR, SEEN = [[[[1], [2]]]], np.array([[False, False], [True, False]])
+ONE_KEY = np.reshape([[0, 1], [0, 0], [0, 0], [1, 0]], (4, 1, 1, 2, 1))
 
 
 def label(*values):
@@ -54,6 +56,9 @@ EDGES = [
     row(F.norm_normalization, [[[0, 0], HUGE]], [[0, 0], [0.6, 0.8]], np.zeros((2, 2)), axes=1),
     row(F.clip_by_norm, [[[0, 0], HUGE]], [[0, 0], [0.6, 0.8]], clip_norm=1, axis=1),
     row(F.clip_by_norm, [[0, 0]], [0, 0], [1, 1], clip_norm=1),
+    row(F.weight_normalization, [[[0, 0], HUGE], [1, 1]], [[0, 0], [0.6, 0.8]]),
+    row(F.spectral_norm, [[HUGE], [1]], [[0.6, 0.8]]),
+    row(F.spectral_norm, [[[0, 0]], [1]], [[0, 0]], [[0, 0]]),
     row(F.elu, [FAR], [-1, 200], [0, 1]),
     row(F.selu, [FAR], [-1.7581, 210.14], [0, 1.0507]),
     row(F.celu, [FAR], [-1, 200, 200, -1], [-1, 1], axis=0),
@@ -63,6 +68,15 @@ EDGES = [
     row(F.softsign, [[-1e30, 1e30]], [-1, 1], [0, 0]),
     *(row(f, [[-1e15, *FAR]], [0, 0, 200], [0, 0, 1]) for f in (F.swish, F.mish, F.gelu)),
     row(F.sinc, [[0, 1e30]], [1, 0], [0, 0]),
+    row(F.tanh, [FAR], [-1, 1], [0, 0]),
+    row(F.erf, [[-1e30, 1e30]], [-1, 1], [0, 0]),
+    row(F.asinh, [[-1e30, 1e30]], [-69.7707, 69.7707], [0, 0]),
+    row(F.huber_loss, [[1e30], [0]], [2e30], [2], [-2]),
+    row(F.bool_fill, [[nan, 2], label(1, 0)], [0, 2], [0, 1]),
+    row(F.trilu, [[[1, 2], [nan, 3]]], [[1, 2], [0, 3]], [[1, 1], [0, 1]]),
+    row(F.matrix_diag, [[inf, 1]], [[inf, 0], [0, 1]], [1, 1]),
+    row(F.top_k_data, [[[-inf, 2]]], [[0, 2]], k=1, reduce=False),
+    row(F.interpolate, [[1, inf]], [1, inf, inf], output_size=(3,), align_corners=True),
     row(F.where, [label(1, 0), [1, nan], [inf, 2]], [1, 2], [1, 0], [0, 1]),
     row(F.reset_nan, [[nan, 2]], [0, 2], [0, 1]),
     row(F.reset_inf, [[-inf, 2]], [0, 2], [0, 1]),
@@ -73,6 +87,20 @@ EDGES = [
     *(row(f, [[1, nan, 2]], nan) for f in (F.max, F.min)),
     *(row(f, [[1, nan, 0], [1, 0, nan]], [1, nan, nan]) for f in (F.maximum2, F.minimum2)),
     *(row(f, [1, 1], 1, 0, 1) for f in (F.maximum2, F.minimum2)),
+    row(F.max_pooling, [[[3, 3], [3, 3]]], [[3]], [[1, 0], [0, 0]], kernel=(2, 2)),
+    row(F.max_pooling, [[-3e9, -2e9, 1, nan, nan, 1]], [-2e9, nan, nan], kernel=(2,)),
+    row(F.max_pooling, [[-inf, -inf]], [-inf], [1, 0], kernel=(4,), pad=(1,)),
+    row(F.top_k_data, [[[-3e9, -2e9, -2e9]]], [[-2e9]], [[0, 1, 0]], k=1),
+    row(F.top_k_data, [[[-inf, -inf, nan]]], [[nan, -inf]], [[1, 0, 1]], k=2),
+    row(F.sort, [[30, 10, 20]], [10, 20, 30], [3, 1, 2], incoming=[1, 2, 3]),
+    row(F.sort, [[nan, 1, 1, -inf]], [-inf, 1, 1, nan], [4, 2, 3, 1], incoming=[1, 2, 3, 4]),
+    row(F.clip_by_value, [[nan]], [nan], min=0, max=1),
+    row(F.log_softmax, [[1000, 0, -inf]], [0, -1000, -inf], [-2, 1, 1]),
+    row(F.softmax_cross_entropy, [[0, -inf], label(0)], [0], [0, 0]),
+    *(
+        row(F.scaled_dot_product_attention, [PAIR, PAIR, PAIR, mask], *ONE_KEY)
+        for mask in (SEEN, np.where(SEEN, 0, -inf))
+    ),
     row(F.softmax, [[[0, -inf, 0], [-inf] * 3]], [[0.5, 0, 0.5], [nan] * 3]),
     row(F.softmax_cross_entropy, [[1000, 0, -1000], label(2)], [2000], [1, 0, -1]),
     row(F.softmax_cross_entropy, [[1, 2, 3], label(-1)], [0], [0, 0, 0]),
@@ -95,6 +123,9 @@ EDGES = [
     row(F.mul2, [[[1], [2]], [[10, 20, 30]]], None, [[60], [60]], [[3, 3, 3]]),
     row(F.sum, [np.zeros((0, 3))], [0, 0, 0], axis=0),
 ]
+
+# Of [1, 2] convolved with weights that quantise to [1, -1].
+SIGNS = [[[[-1]]], [[[1, -1]]], [[[1, 2]]]]
 
 STATED_GRADIENTS = [
     *(row(f, [STEPS], None, STEPS, incoming=STEPS) for f in (F.floor, F.ceil, F.round, F.sign)),
@@ -161,6 +192,12 @@ STATED_GRADIENTS = [
         ema=True,
         ste_fine_grained=False,
     ),
+    row(F.top_k_data, [[[1, 2]]], [[0, 2]], [[1, 1]], k=1, reduce=False),
+    row(F.top_k_grad, [[[1, 2, 3]]], [[1, 2, 3]], [[0, 2, 1]], incoming=[-3, 2, 1], k=2),
+    row(F.top_k_grad, [[[1, 2, 3]]], None, [[-3, 0, 0]], incoming=[-3, 2, 1], k=1, abs=True),
+    row(F.binary_connect_convolution, [[[[1, 2]]], [[[3, -4]]], [[[0, 0]]]], *SIGNS),
+    row(F.binary_weight_convolution, [[[[1, 2]]], [[[1.5, -0.5]]], [[[0, 0]]], [0]], *SIGNS),
+    row(F.inq_convolution, [[[[1, 2]]], [[[0.9, -1.1]]], label([[1, 1]])], *SIGNS),
     row(F.prune, [[1, -2, 5, 3, 4]], [0, 0, 5, 3, 4], [1] * 5, rate=0.74),
     row(F.prune, [[1, -2]], [0, 0], [1, 1], rate=1),
     row(F.quantize_linear, [[-999, -5, 1, 999], 2, label(1)], [-128, -2, 2, 127], [0.5] * 4),
@@ -235,15 +272,6 @@ def test_powers_of_two_are_exact(context):
     np.testing.assert_array_equal(y, powers)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["softmax_cross_entropy", "categorical_cross_entropy", "top_n_error", "confusion_matrix"],
-)
-def test_label_past_the_classes(name, context):
-    with pytest.raises(ValueError, match=f"{name}: label 3 is out of range: expected -1 to 2"):
-        evaluate(getattr(F, name), [[0.2, 0.3, 0.5]], label([3]))
-
-
 def test_integers_never_pass_through_a_float(context):
     big = label(16_777_217)
     assert evaluate(F.mod2, big, label(2**25))[0] == big
@@ -258,6 +286,15 @@ def test_integers_never_pass_through_a_float(context):
     [
         (F.sum, 1, 4096),
         (F.mean, 32, 32),
+        (lambda x: F.sum_pooling(x, (4096,), pad=(1,))[0], 3, 3 * 4095),
+        (lambda x: F.average_pooling(x, (4096,))[0], 32, 32),
+        (lambda x: F.average_pooling(x, (4096,), pad=(1,), including_pad=False)[0], 32, 32),
+        (lambda x: F.global_average_pooling(x[None, None])[0, 0, 0], 32, 32),
+        (lambda x: F.affine(x[None], x[:, None])[0, 0], 1, 4096),
+        (lambda x: F.convolution(x[None, None], x[None, None])[0, 0, 0], 1, 4096),
+        (lambda x: F.scatter_add(x[:1] * 0, np.zeros(4096, int), x)[0], 1, 4096),
+        (lambda x: F.softmax(x)[0], 32, 1 / 4096),
+        (lambda x: F.rms_normalization(x)[0], 512, 1),
         (F.norm, 512, 512 * 64),
         (lambda x: F.cumsum(x)[-1], 1, 4096),
         (lambda x: F.add_n(x * 2048, x, x)[0], 1, 2050),
@@ -265,6 +302,8 @@ def test_integers_never_pass_through_a_float(context):
         (lambda x: F.weight_normalization(x[None], x[:1])[0, 0], 512, 8),
     ],
 )
-def test_half_precision_accumulates_in_float32(function, value, expected):
-    with nn.context_scope(get_extension_context("numpy", type_config="half")):
-        assert evaluate(function, np.full(4096, value, np.float16))[0] == expected
+@pytest.mark.parametrize("context", ["numpy", "cuda"], indirect=True)
+def test_half_precision_accumulates_in_float32(function, value, expected, context):
+    with nn.context_scope(context.replace(type_config="half")):
+        y, _ = evaluate(function, np.full(4096, value, np.float16))
+    assert y == pytest.approx(expected, rel=4e-4)

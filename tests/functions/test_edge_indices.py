@@ -1,0 +1,100 @@
+"""Indices that repeat or lie out of range, and inputs with no elements, on every backend."""
+
+from functools import partial
+from math import inf, nan
+
+import numpy as np
+import pytest
+
+import nnlayers.functions as F
+from tests.support.evaluate import evaluate
+
+THREE = np.float32([1, 2, 3])
+
+# Each reads or writes one of three places.
+INDEXED = {
+    "embed": lambda i: F.embed(i, THREE[:, None]),
+    "gather": lambda i: F.gather(THREE, i),
+    "gather_nd": lambda i: F.gather_nd(THREE, i[None]),
+    "scatter_nd": lambda i: F.scatter_nd(THREE[:1], i[None], (3,)),
+    "scatter_add": lambda i: F.scatter_add(THREE, i, THREE[:1]),
+    "one_hot": lambda i: F.one_hot(i, (3,)),
+    "softmax_cross_entropy": partial(F.softmax_cross_entropy, THREE),
+    "categorical_cross_entropy": partial(F.categorical_cross_entropy, THREE),
+    "top_n_error": partial(F.top_n_error, THREE),
+    "confusion_matrix": partial(F.confusion_matrix, THREE),
+}
+
+
+@pytest.mark.parametrize("name", INDEXED)
+def test_an_index_out_of_range_is_named_exactly(name, context):
+    for index in (3, 16_777_217, 2**40):
+        message = rf"{name}: (index|label) {index} is out of range: expected (-\d|0) to 2"
+        with pytest.raises(ValueError, match=message):
+            evaluate(INDEXED[name], np.array([index]))
+
+
+@pytest.mark.parametrize("name", INDEXED)
+@pytest.mark.parametrize("context", ["numpy", "cuda"], indirect=True)
+def test_a_float_index_must_be_finite(name, context):
+    for index in (nan, inf, 1e30):
+        with pytest.raises(ValueError, match=f"{name}: .* is out of range"):
+            evaluate(INDEXED[name], [index])
+
+
+def test_a_box_names_an_image_that_exists(context):
+    with pytest.raises(ValueError, match="roi_align: image 2 is out of range: expected 0 to 1"):
+        evaluate(partial(F.roi_align, output_size=(1, 1)), np.ones((2, 1, 2, 2)), [[2, 0, 0, 1, 1]])
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x, i: F.embed(i, x), F.gather, lambda x, i: F.gather_nd(x, i[None])]
+)
+def test_repeated_reads_add_their_gradients(read, context):
+    assert evaluate(read, [[1], [2], [3]], np.array([1, 1, 0, 1]))[1].tolist() == [[1], [3], [0]]
+
+
+@pytest.mark.parametrize(
+    ("write", "result", "gradient"),
+    [
+        (lambda x, i: F.scatter_add(np.zeros(3), i, x), [3, 3, 0], [1, 1, 1]),
+        (lambda x, i: F.scatter_nd(x, i[None], (3,), add=True), [3, 3, 0], [1, 1, 1]),
+        (lambda x, i: F.scatter_nd(x, i[None], (3,)), [3, 2, 0], [0, 1, 1]),
+    ],
+)
+def test_repeated_writes(write, result, gradient, context):
+    assert [a.tolist() for a in evaluate(write, THREE, np.array([1, 1, 0]))] == [result, gradient]
+
+
+ROWS, IMAGES, LABELS = np.zeros((0, 3)), np.zeros((0, 2, 4, 4)), np.zeros((0, 1), int)
+FILTERS, CHANNELS = np.ones((2, 2, 3, 3)), np.ones((1, 2, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "shape"),
+    [
+        (F.affine, [ROWS, np.ones((3, 2)), np.ones(2)], (0, 2)),
+        (F.batch_matmul, [ROWS.T, ROWS], (3, 3)),
+        (F.convolution, [IMAGES, FILTERS, np.ones(2)], (0, 2, 2, 2)),
+        (F.deconvolution, [IMAGES, FILTERS], (0, 2, 6, 6)),
+        (F.depthwise_convolution, [IMAGES, FILTERS[0]], (0, 2, 2, 2)),
+        (partial(F.max_pooling, kernel=(2, 2)), [IMAGES], (0, 2, 2, 2)),
+        (partial(F.interpolate, scale=(1.5, 2)), [IMAGES], (0, 2, 6, 8)),
+        (
+            partial(F.batch_normalization, mean=None, variance=None),
+            [IMAGES, CHANNELS, CHANNELS],
+            IMAGES.shape,
+        ),
+        (F.layer_normalization, [IMAGES, CHANNELS, CHANNELS], IMAGES.shape),
+        (F.scaled_dot_product_attention, [IMAGES] * 3, IMAGES.shape),
+        (F.softmax_cross_entropy, [ROWS, LABELS], (0, 1)),
+        (F.embed, [LABELS, np.ones((3, 2))], (0, 1, 2)),
+        (F.sort, [ROWS], (0, 3)),
+        (F.mul2, [ROWS, np.ones((1, 3))], (0, 3)),
+        (partial(F.norm, axis=0), [ROWS], (3,)),
+    ],
+)
+def test_an_empty_batch_gives_only_zeros(function, inputs, shape, context):
+    y, *gradients = evaluate(function, *inputs)
+    assert y.shape == shape
+    assert not any(array.any() for array in (y, *gradients))
