@@ -42,7 +42,7 @@ class _Pool(Native):
     def setup(self, inputs: Specs) -> Specs:
         outputs: Specs = super().setup(inputs)  # type: ignore[misc]
         y, windows = outputs[0], self.windows
-        channels = y.shape[1] if any(map(_has_channels_last, inputs)) else 1
+        channels = y.shape[1] if any(map(_suits_channels_last, inputs)) else 1
         work = y.shape[0] * y.shape[1] * math.prod(windows.output) * windows.taps * 4
         taps = next((s.dtype for s in inputs + outputs if s.dtype != y.dtype), np.dtype(np.uint8))
         options: dict[str, Any] = {"SPREADS": 1} if self.spreads else {}
