@@ -10,7 +10,7 @@ from nnlayers.cpu.tiles import choose_tile
 from nnlayers.functions.attention import Attention
 from nnlayers.graph.function import Function, Gradients, Layouts, Specs, Variables
 from nnlayers.graph.fused import Fused
-from nnlayers.graph.spec import Order, Spec
+from nnlayers.graph.spec import Order, Shape, Spec, dense_strides
 
 # (B, T, H, D) in memory, so that joining the heads moves nothing.
 _HEADS_TOGETHER: Order = (0, 2, 1, 3)
@@ -31,30 +31,41 @@ class _AttentionGradient(Function):
 class _EitherWay(Native):
     causal: bool
     scale: float
-    #: How many matrix products it makes, and how many results.
+    #: How many matrix products it makes, and the kernel's names for its inputs and its results.
     _products: int
-    _results: int
+    _inputs: tuple[str, ...]
+    _results: tuple[str, ...]
+    _redirected: tuple[tuple[str, Shape], ...] = ()
 
     def layouts(self, inputs: Specs) -> Layouts:
         """Reads slices of a packed QKV where they lie."""
         orders = [None if x.strides[-1] == 1 else _HEADS_TOGETHER for x in inputs]
-        return Layouts(orders, [_HEADS_TOGETHER] * self._results)
+        return Layouts(orders, [_HEADS_TOGETHER] * len(self._results))
+
+    def redirect(self, position: int, output: Spec) -> bool:
+        """Writes the gradients of a packed QKV where they belong."""
+        fits = output.strides[-1] == 1
+        self._redirected += ((self._results[position], output.strides),) * fits
+        return fits
 
     def flops(self, inputs: Specs, outputs: Specs) -> int:
         q, k, _ = inputs[-3:]
         return 2 * self._products * q.size * k.shape[2] // (1 + self.causal)
 
-    def _prepare(self, inputs: Specs) -> Spec:
-        """Make the kernel, and return its scratch."""
+    def _prepare(self, inputs: Specs, outputs: Specs) -> Specs:
+        """Make the kernel, and return the outputs and its scratch."""
         q, k, v = inputs[-3:]
         (batch, heads, queries, depth), keys, width = q.shape, k.shape[2], v.shape[3]
         tile = choose_tile(keys, max(depth, width), q.dtype, most_vectors=4)
-        blocks = ceil_div(queries, tile.panel) if self._results == 1 else 1
+        blocks = ceil_div(queries, tile.panel) if len(outputs) == 1 else 1
         work = self.flops(inputs, ())
+        laid = [x.strides for x in inputs]
+        laid += [dense_strides(y.shape, _HEADS_TOGETHER) for y in outputs]
+        named = dict(zip(self._inputs + self._results, laid, strict=True)) | dict(self._redirected)
         strides = {
             f"{axis}_{name}": step
-            for name, x in zip(("V", "K", "Q", "DY"), reversed(inputs), strict=False)
-            for axis, step in zip(("BATCH", "HEAD", "LINE"), x.strides, strict=False)
+            for name, steps in named.items()
+            for axis, step in zip(("BATCH", "HEAD", "LINE"), steps, strict=False)
         }
         self.kernel = Kernel(
             "attention.c",
@@ -72,18 +83,19 @@ class _EitherWay(Native):
             **(strides | tile.constants),
         )
         widest = round_up(max(depth, width), tile.panel)
-        return Spec((thread_count(), 2 * keys * tile.panel + (keys + tile.panel) * widest), q.dtype)
+        own = 2 * keys * tile.panel + (keys + tile.panel) * widest
+        return (*outputs, Spec((thread_count(), own), q.dtype))
 
 
 class AttentionCpu(_EitherWay, Attention, extension="cpu", dtypes=FLOATS):
-    _products, _results = 2, 1
+    _products, _inputs, _results = 2, ("Q", "K", "V"), ("Y",)
 
     def accepts(self, inputs: Specs) -> bool:
         enough = inputs[0].shape[2] >= _FEWEST_QUERIES and all(x.size for x in inputs)
         return enough and math.isfinite(self.scale)
 
     def setup(self, inputs: Specs) -> Specs:
-        return (*super().setup(inputs), self._prepare(inputs))
+        return self._prepare(inputs, super().setup(inputs))
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         fused = Fused(_AttentionGradient(self.causal, self.scale), reference=super().backward)
@@ -91,7 +103,7 @@ class AttentionCpu(_EitherWay, Attention, extension="cpu", dtypes=FLOATS):
 
 
 class AttentionGradientCpu(_EitherWay, _AttentionGradient, extension="cpu", dtypes=FLOATS):
-    _products, _results = 5, 3
+    _products, _inputs, _results = 5, ("DY", "Q", "K", "V"), ("DQ", "DK", "DV")
 
     def setup(self, inputs: Specs) -> Specs:
-        return (*super().setup(inputs), self._prepare(inputs))
+        return self._prepare(inputs, super().setup(inputs))

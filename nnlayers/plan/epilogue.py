@@ -77,9 +77,9 @@ def redirect_outputs(stages: Sequence[Stage]) -> list[Stage]:
             and source.slot is None
         ):
             at, position = producers[source]
-            # An earlier writer of the target may be the fill that this piece covers.
+            # A writer of the target that follows the kernel may be the fill that this piece covers.
             first_writer = producers.get(stage.outputs[0].buffer, (at,))[0]
-            moved = _redirected(kept[at], position, stage) if first_writer >= at else None
+            moved = _redirected(kept[at], position, stage) if first_writer <= at else None
             if moved is not None:
                 kept[at] = moved
                 continue

@@ -16,6 +16,15 @@ def test_matches_the_composition(queries, keys, depth, width, causal):
     assert ran(functions, "AttentionCpu") and ran(functions, "AttentionGradientCpu")
 
 
+def test_the_gradients_of_a_packed_operand_are_written_in_place():
+    def attend(x):
+        q, k, v = (F.transpose(part, (0, 2, 1, 3)) for part in F.split(F.tanh(x), axis=2))
+        return F.scaled_dot_product_attention(q, k, v)
+
+    functions = check(attend, (2, 9, 3, 2, 5))
+    assert any(len(getattr(function, "_redirected", ())) == 3 for function in functions)
+
+
 def test_packed_operands_and_second_order():
     def penalised(packed):
         q, k, v = (F.transpose(packed[:, :, i], (0, 2, 1, 3)) for i in range(3))

@@ -69,7 +69,7 @@ def test_address_sanitizer():
     if not Path(runtime).is_absolute():
         pytest.skip("needs libasan")
     variables = {
-        "CC": "gcc -fsanitize=address",
+        "CC": "env -u LD_PRELOAD gcc -fsanitize=address",
         "LD_PRELOAD": runtime,
         "ASAN_OPTIONS": "detect_leaks=0",
     }

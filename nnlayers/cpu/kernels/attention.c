@@ -1,7 +1,7 @@
 // Attention of QUERIES by DEPTH, KEYS by DEPTH and KEYS by WIDTH, for HEADS heads in each of BATCH.
 // Scores are kept for one panel of queries at a time, with a row for each key, so that the softmax
 // runs down the lanes. The gradient computes them again. Operand Q has the strides BATCH_Q, HEAD_Q
-// and LINE_Q, and so on; the results lie as (batch, line, head, feature).
+// and LINE_Q, and so do the other operands and the results.
 #include "scalar.h"
 #include "tile.h"
 
@@ -12,10 +12,7 @@ enum { DY, Q, K, V, DQ, DK, DV, SCRATCH };
 #else
 enum { Q, K, V, Y, SCRATCH };
 #endif
-#define OPERAND(x, head) \
-  ((const real *)arrays[x] + head / HEADS * BATCH_##x + head % HEADS * HEAD_##x)
-#define RESULT(i, head, lines, features) \
-  ((real *)arrays[i] + (head / HEADS * lines * HEADS + head % HEADS) * features)
+#define OPERAND(x, head) ((real *)arrays[x] + head / HEADS * BATCH_##x + head % HEADS * HEAD_##x)
 #define FOR_LANES(j) INDEPENDENT for (long j = 0; j < PANEL; j++)
 
 struct scratch {
@@ -56,12 +53,12 @@ static void softmax(real *weights, long keys, long first) {
 INLINE long visible_keys(long end) { return CAUSAL ? min(end, KEYS) : KEYS; }
 
 // to[query] = the sum of factors[key][query] * keyed[key].
-INLINE void mix_keys(real *to, const real *factors, const real *keyed, long first, long count,
-                     long features) {
+INLINE void mix_keys(real *to, long line, const real *factors, const real *keyed, long first,
+                     long count, long features) {
   for (long f = 0; f < features; f += PANEL)
     for (long i = 0; i < count; i += TILE_ROWS)
-      multiply_panel(to + (first + i) * HEADS * features + f, HEADS * features, factors + i, 1,
-                     PANEL, keyed + f * KEYS, min(TILE_ROWS, count - i), LEFT(features, f, PANEL),
+      multiply_panel(to + (first + i) * line + f, line, factors + i, 1, PANEL, keyed + f * KEYS,
+                     min(TILE_ROWS, count - i), LEFT(features, f, PANEL),
                      visible_keys(first + min(i + TILE_ROWS, count)), 0);
 }
 
@@ -77,17 +74,17 @@ TASK(attend) {
     score(own->weights, OPERAND(K, head), LINE_K, OPERAND(Q, head) + first * LINE_Q, LINE_Q, keys,
           count, DEPTH, own->block);
     softmax(own->weights, keys, first);
-    mix_keys(RESULT(Y, head, QUERIES, WIDTH), own->weights, own->keyed, first, count, WIDTH);
+    mix_keys(OPERAND(Y, head), LINE_Y, own->weights, own->keyed, first, count, WIDTH);
   }
 }
 
 #else
 // to[key] += the sum of factors[key][query] * queried[query].
-INLINE void mix_queries(real *to, const real *factors, const real *queried, long stride, long keys,
-                        long count, long features, real *block) {
+INLINE void mix_queries(real *to, long line, const real *factors, const real *queried, long stride,
+                        long keys, long count, long features, real *block) {
   pack_lines(block, queried, stride, count, features);
   for (long f = 0; f < features; f += PANEL)
-    multiply_panel(to + f, HEADS * features, factors, PANEL, 1, block + f * count, keys,
+    multiply_panel(to + f, line, factors, PANEL, 1, block + f * count, keys,
                    LEFT(features, f, PANEL), count, 1);
 }
 
@@ -104,10 +101,10 @@ static void through_softmax(real *slopes, const real *weights, long keys) {
 TASK(attend) {
   struct scratch *own = (struct scratch *)arrays[SCRATCH] + thread;
   FOR_SHARE(head, BATCH * HEADS) {
-    real *dk = RESULT(DK, head, KEYS, DEPTH), *dv = RESULT(DV, head, KEYS, WIDTH);
+    real *dk = OPERAND(DK, head), *dv = OPERAND(DV, head);
     for (long key = 0; key < KEYS; key++) {
-      clear(dk + key * HEADS * DEPTH, DEPTH);
-      clear(dv + key * HEADS * WIDTH, WIDTH);
+      clear(dk + key * LINE_DK, DEPTH);
+      clear(dv + key * LINE_DV, WIDTH);
     }
     pack_lines(own->keyed, OPERAND(K, head), LINE_K, KEYS, DEPTH);
     for (long first = 0; first < QUERIES; first += PANEL) {
@@ -115,11 +112,11 @@ TASK(attend) {
       const real *q = OPERAND(Q, head) + first * LINE_Q, *dy = OPERAND(DY, head) + first * LINE_DY;
       score(own->weights, OPERAND(K, head), LINE_K, q, LINE_Q, keys, count, DEPTH, own->block);
       softmax(own->weights, keys, first);
-      mix_queries(dv, own->weights, dy, LINE_DY, keys, count, WIDTH, own->block);
+      mix_queries(dv, LINE_DV, own->weights, dy, LINE_DY, keys, count, WIDTH, own->block);
       score(own->slopes, OPERAND(V, head), LINE_V, dy, LINE_DY, keys, count, WIDTH, own->block);
       through_softmax(own->slopes, own->weights, keys);
-      mix_queries(dk, own->slopes, q, LINE_Q, keys, count, DEPTH, own->block);
-      mix_keys(RESULT(DQ, head, QUERIES, DEPTH), own->slopes, own->keyed, first, count, DEPTH);
+      mix_queries(dk, LINE_DK, own->slopes, q, LINE_Q, keys, count, DEPTH, own->block);
+      mix_keys(OPERAND(DQ, head), LINE_DQ, own->slopes, own->keyed, first, count, DEPTH);
     }
   }
 }
