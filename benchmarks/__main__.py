@@ -5,75 +5,20 @@ Each side runs in its own process. They take turns, and the medians of their rou
 
 import argparse
 import contextlib
-import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks.process import SIDES, Process
 from benchmarks.workloads import WORKLOADS
 
-#: Each side's framework, its mode, and the sides that it is compared with.
-SIDES = {
-    "nnlayers": ("ours", "compiled", ("torch.compile", "torch", "jax")),
-    "nnlayers-fed": ("ours", "fed", ()),
-    "nnlayers-loop": ("ours", "loop", ("nnlayers-fed", "torch-loop")),
-    "nnlayers-eager": ("ours", "eager", ("torch-loop",)),
-    "torch.compile": ("pytorch", "compiled", ()),
-    "torch": ("pytorch", "eager", ()),
-    "torch-loop": ("pytorch", "loop", ()),
-    "jax": ("jax", "compiled", ()),
-}
 #: The largest relative error allowed between two sides' gradients. ReLU and max pooling turn
 #: rounding into a few wholly different terms, so these lie above the types' own precision.
 TOLERANCES = {"float": 0.02, "tf32": 0.05, "bfloat16": 0.5}
 ROUND_SECONDS = 0.15
-
-
-class Process:
-    def __init__(self, side, workload, options, cache):
-        framework, mode, _ = SIDES[side]
-        python = sys.executable if framework == "ours" else options.peer_python
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(
-                filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
-            )
-        }
-        if framework != "ours":  # Keeps freed memory, which makes the peers faster on a CPU.
-            environment |= dict.fromkeys(
-                ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 32)
-            )
-        if cache is not None:
-            for name in (
-                "NNLAYERS_CACHE",
-                "TORCHINDUCTOR_CACHE_DIR",
-                "TRITON_CACHE_DIR",
-                "CUDA_CACHE_PATH",
-            ):
-                environment[name] = f"{cache}/{side}/{name}"
-        self.side = side
-        self._process = subprocess.Popen(
-            [python, "-m", "benchmarks.worker", json.dumps([framework, *workload, mode])],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=environment,
-        )
-
-    def ask(self, *request):
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-        answer = self._process.stdout.readline()
-        if not answer:
-            raise SystemExit(f"{self.side} failed; its error is above")
-        return json.loads(answer)
-
-    def close(self):
-        self._process.communicate()
 
 
 def compare_gradients(processes, type_config, folder):
