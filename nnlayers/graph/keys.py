@@ -12,6 +12,7 @@ from nnlayers.graph.context import Context
 from nnlayers.graph.spec import Spec
 from nnlayers.kernels.expression import Expr
 
+_COMMONEST = frozenset((int, str, type(None), type))
 _PLAIN = (int, str, bytes, type(None), type, enum.Enum, np.dtype, range, Spec, Context)
 
 
@@ -47,8 +48,10 @@ class Key:
         return isinstance(other, Key) and other._parts == self._parts
 
     def _freeze(self, value: Any) -> object:
-        if type(value) is int:
+        if type(value) in _COMMONEST:
             return value
+        if type(value) is tuple:
+            return tuple([x if type(x) in _COMMONEST else self._freeze(x) for x in value])
         if isinstance(value, (float, bool, np.generic)):
             return (type(value), repr(value))
         if hasattr(value, "_identity") and not isinstance(value, type):
