@@ -7,8 +7,8 @@ from typing import Any
 
 import nnlayers.functions as F
 from nnlayers.graph.variable import Variable
-from nnlayers.parametric_functions.normalization import Initializers, batch_parameters
-from nnlayers.parametric_functions.scoping import parametric_function_api
+from nnlayers.parametric_functions.normalization import batch_parameters
+from nnlayers.parametric_functions.scoping import Initializers, parametric_function_api
 
 __all__ = ["sync_batch_normalization"]
 

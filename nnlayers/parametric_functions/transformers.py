@@ -61,7 +61,7 @@ def multi_head_attention(
         return trainable(name, shape, initializer, fix_parameters)
 
     q, k, v, out = (parameter(f"{n}_weight", size, glorot(*size, rng)) for n, size in sizes.items())
-    extras = {}
+    extras: dict[str, Variable] = {}
     if with_bias:
         extras |= {f"{n}_bias": parameter(f"{n}_bias", size[1:]) for n, size in sizes.items()}
     if add_attn_bias:

@@ -83,7 +83,7 @@ class Solver:
         for name, value in info.items():
             if not isinstance(value, (numbers.Real, np.bool_)):
                 raise TypeError(f"{self.name}: {name} must be a number, got {value!r}")
-            if name in ("beta1", "beta2") and not 0 <= value < 1:
+            if name in ("beta1", "beta2") and not 0 <= float(value) < 1:
                 raise ValueError(f"{self.name}: {name} must be at least 0 and below 1, got {value}")
         self._context = CONTEXT.get().widened()
         self._settings = dict(info)
