@@ -7,6 +7,7 @@ import contextlib
 import functools
 import io
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -31,20 +32,25 @@ def mpi() -> Any:
         raise ImportError(
             "running under mpiexec needs mpi4py and an MPI library: pip install mpi4py mpich"
         ) from error
-    if MPI.COMM_WORLD.size > 1:
-        sys.excepthook = functools.partial(_report_and_abort, sys.excepthook)
-        sys.exit = _exit
+    _end_all_on_failure(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
     return MPI
 
 
-def _report_and_abort(report: Callable[..., object], *exception: Any) -> None:
-    everyone, text = mpi().COMM_WORLD, io.StringIO()
+@functools.cache
+def _end_all_on_failure(rank: int, size: int) -> None:
+    if size > 1:
+        sys.excepthook = functools.partial(_report_and_abort, rank, size, sys.excepthook)
+        sys.exit = _exit
+
+
+def _report_and_abort(rank: int, size: int, report: Callable[..., object], *exception: Any) -> None:
+    text = io.StringIO()
     try:
         with contextlib.redirect_stderr(text):
             report(*exception)
     finally:
         # In one write, so that the reports of several ranks do not interleave.
-        sys.stderr.write(f"Rank {everyone.rank} of {everyone.size} failed:\n{text.getvalue()}")
+        sys.stderr.write(f"Rank {rank} of {size} failed:\n{text.getvalue()}")
         abort()
 
 
@@ -63,10 +69,17 @@ def _exit(status: object = None, /) -> NoReturn:
 
 
 def abort() -> None:
-    """End every rank, with status 1."""
+    """End every rank, with a status that means failure."""
     sys.stdout.flush()
     sys.stderr.flush()
     if not is_launched():
         raise SystemExit(1)
     time.sleep(_SECONDS_TO_FORWARD_OUTPUT)  # The launcher drops what it has not yet read.
+    if "mpi4py.MPI" not in sys.modules:
+        signal.raise_signal(signal.SIGTERM)  # The launcher answers this by ending the others.
     mpi().COMM_WORLD.Abort(1)
+
+
+# MPICH's launcher lets the others wait for ever for a rank that fails before it has joined them.
+if "PMI_RANK" in os.environ and "PMI_SIZE" in os.environ:
+    _end_all_on_failure(int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"]))

@@ -204,6 +204,8 @@ def failure(comm):
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "failure_before_joining" and os.environ["PMI_RANK"] == "1":
+        raise OSError("the disk is full")
     nn.set_default_context(get_extension_context("numpy"))
     communicator = nn.communicators.world()
     for program in sys.argv[1:]:

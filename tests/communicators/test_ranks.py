@@ -15,13 +15,15 @@ pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
 
 def launch(ranks, *programs):
     command = [sys.executable, "-m", "tests.communicators.programs", *programs]
-    return subprocess.run(
+    job = subprocess.run(
         [MPIEXEC, "-n", str(ranks), *command],
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
-        timeout=240,
+        env=os.environ | {"MPIEXEC_TIMEOUT": "240"},  # It then ends the ranks too.
     )
+    assert "TIMED OUT" not in (job.stdout + job.stderr).upper(), job.stderr
+    return job
 
 
 @pytest.mark.parametrize(
@@ -38,8 +40,9 @@ def test_ranks_agree_with_one_process(ranks, programs):
     assert job.stdout.count(" passed") == ranks * len(programs.split())
 
 
-def test_an_exception_on_one_rank_ends_the_job_with_its_traceback():
-    job = launch(2, "failure")
+@pytest.mark.parametrize("program", ["failure", "failure_before_joining"])
+def test_an_exception_on_one_rank_ends_the_job_with_its_traceback(program):
+    job = launch(2, program)
     assert job.returncode != 0
     assert "Rank 1 of 2 failed:\nTraceback" in job.stderr
     assert "OSError: the disk is full" in job.stderr
