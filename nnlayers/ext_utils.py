@@ -1,9 +1,9 @@
 """Choosing the extension that runs a graph."""
 
 from nnlayers.graph.context import Context
-from nnlayers.graph.extension import list_extensions, load_extension
+from nnlayers.graph.extension import Extension, list_extensions, load_extension
 
-__all__ = ["get_extension_context", "list_extensions"]
+__all__ = ["Extension", "get_extension_context", "list_extensions"]
 
 
 def get_extension_context(

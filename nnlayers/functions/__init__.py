@@ -1,5 +1,8 @@
 """Every operation on Variables, under nnabla's names. Import it as `F`."""
 
+import typing as _typing
+
+from nnlayers.functions import plugins as _plugins
 from nnlayers.functions.activation import *
 from nnlayers.functions.arithmetic import *
 from nnlayers.functions.attention import *
@@ -48,3 +51,6 @@ from nnlayers.functions.trigonometry import *
 from nnlayers.functions.validation import *
 from nnlayers.functions.warping import *
 from nnlayers.functions.weights import *
+
+if not _typing.TYPE_CHECKING:  # A type checker would then accept any name.
+    __getattr__ = _plugins.find
