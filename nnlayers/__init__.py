@@ -17,6 +17,7 @@ from nnlayers import (
     random,
     solvers,
 )
+from nnlayers.custom.samples import Sample
 from nnlayers.custom.source import kernel_source
 from nnlayers.custom.specs import load_functions
 from nnlayers.derivatives import hvp, jacobian, jvp
@@ -87,6 +88,7 @@ __all__ = [
     "NdArray",
     "NestBuilder",
     "Role",
+    "Sample",
     "Sequential",
     "Spec",
     "Variable",

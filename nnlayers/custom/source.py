@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, Context
+from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.variable import Variable
@@ -36,6 +37,7 @@ def kernel_source(
     else:
         raise ValueError(f"kernel_source: language must be 'c' or 'cuda', got {language!r}")
 
+    load_extension(context.extension)  # Its subclasses must be known before the graph is built.
     inputs = [Variable._blank(Variable(shape).shape, context.dtype) for shape in shapes]
     with CONTEXT.scope(context), AUTO_FORWARD.scope(False):
         returned = function(*(x.apply(need_grad=backward) for x in inputs))

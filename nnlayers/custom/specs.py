@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import re
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,15 @@ from nnlayers.functions.vocabulary import vocabulary
 from nnlayers.graph.context import COMPUTE_TYPES, CONTEXT
 from nnlayers.graph.formula import Formula
 from nnlayers.graph.spec import DType
-from nnlayers.kernels.expression import Expr, FormulaError, argument, substitute, wrap
+from nnlayers.kernels.expression import (
+    Expr,
+    FormulaError,
+    Kind,
+    argument,
+    convert,
+    substitute,
+    wrap,
+)
 from nnlayers.kernels.nests.program import with_inputs
 from nnlayers.kernels.parsing import Functions, parse_formula, suggestion
 
@@ -43,6 +52,25 @@ class Entry:
     #: A formula's `gradient`, or a nest's keywords for `loop_nest`.
     options: dict[str, Any]
     function: Any
+
+    @property
+    def is_nest(self) -> bool:
+        return not isinstance(self.function, Formula)
+
+    @property
+    def results(self) -> tuple[Expr, ...]:
+        """A formula's trees, whose arguments are its inputs and then its numbers."""
+        return tuple(convert(e, Kind.FLOAT) for e in self.function._body.results)
+
+    @property
+    def launch_numbers(self) -> list[str]:
+        """The arguments that a kernel takes at launch. A nest's integers are compiled in."""
+        return [k for k, v in self.arguments.items() if isinstance(v, float) or not self.is_nest]
+
+    @property
+    def calls(self) -> set[str]:
+        """The names of the functions that it calls."""
+        return set(re.findall(r"(\w+)\s*\(", f"{self.text}\n{self.options.get('gradient', '')}"))
 
 
 class Loaded(types.SimpleNamespace):
@@ -105,7 +133,7 @@ def read_entries(path: Path) -> list[Entry]:
         if entry.name in entries:
             raise item.error(f"{entry.name} is defined twice: rename one")
         entries[entry.name] = entry
-        if isinstance(entry.function, Formula):
+        if not entry.is_nest:
             functions[entry.name] = entry.function
     return list(entries.values())
 
@@ -180,14 +208,18 @@ def _dtype(text: str, item: Item) -> DType:
     return _DTYPES[text.lower()]
 
 
+def _bound(name: str, item: Item) -> str | tuple[str, ...]:
+    ends = tuple(end.text(f"the bound of {name}") for end in item.items())
+    return ends[0] if len(ends) == 1 else ends
+
+
 def _nest_options(fields: dict[str, Item]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if "reduce" in fields:
         options["reduce"] = fields["reduce"].text("reduce").lower()
     if "bounds" in fields:
         options["bounds"] = {
-            key: tuple(end.text(f"the bound of {key}") for end in ends.items())
-            for key, ends in fields["bounds"].mapping("bounds").items()
+            key: _bound(key, ends) for key, ends in fields["bounds"].mapping("bounds").items()
         }
     if padding := fields.get("padding"):
         options["padding"] = (

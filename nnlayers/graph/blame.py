@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import traceback
 from collections.abc import Iterator
@@ -37,11 +38,14 @@ def blaming(name: str) -> Iterator[None]:
 
 
 def _with_mend(error: Exception) -> str:
+    built_in = {getattr(function, "__name__", "") for function in OPERATIONS.values()}
     if isinstance(error, NameError):
-        built_in = {getattr(function, "__name__", "") for function in OPERATIONS.values()}
         return f"{error}: write F.{error.name}" if error.name in built_in else str(error)
     if isinstance(error, AttributeError) and isinstance(error.obj, Expr):
         return f"a traced value is one number, with no .{error.name}: call a function of F on it"
+    if isinstance(error, AttributeError) and "'nnlayers.functions'" in str(error):
+        close = difflib.get_close_matches(str(error.name), built_in, n=1)
+        return f"F has no {error.name}" + "".join(f": did you mean F.{name}?" for name in close)
     if "ufunc" in str(error):
         return "NumPy cannot compute with a traced value: use F.sin, F.exp and the like"
     if "not subscriptable" in str(error) or "not iterable" in str(error):

@@ -31,7 +31,7 @@ def show(value: Expr) -> str:
     return f"{text} (with {'; '.join(steps)})" if steps else text
 
 
-def show_in_steps(value: Expr) -> tuple[list[str], str]:
+def show_in_steps(value: Expr, longest_repeat: float = _LONGEST_REPEAT) -> tuple[list[str], str]:
     """Assignments of the parts that `value` repeats, and `value` in terms of those."""
     order = walk([value])
     uses = Counter(arg for e in order for arg in (e.args[:1] if e.op == "stated" else e.args))
@@ -39,7 +39,7 @@ def show_in_steps(value: Expr) -> tuple[list[str], str]:
     texts: dict[Expr, tuple[str, int]] = {}
     for e in order:
         texts[e] = _text(e, [texts[arg] for arg in e.args])
-        if uses[e] > 1 and e.args and len(texts[e][0]) > _LONGEST_REPEAT:
+        if uses[e] > 1 and e.args and len(texts[e][0]) > longest_repeat:
             name = f"_{len(steps) + 1}"
             steps.append(f"{name} = {texts[e][0]}")
             texts[e] = (name, _ATOM)
