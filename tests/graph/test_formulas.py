@@ -1,0 +1,151 @@
+import math
+
+import numpy as np
+import pytest
+
+import nnlayers as nn
+import nnlayers.functions as F
+from nnlayers.kernels import cache
+from tests.support.case import assert_close
+
+X = np.array([-1.5, -0.25, 0.5, 2.0])
+
+
+def leaf(values):
+    return nn.Variable.from_numpy_array(np.asarray(values, np.float32), need_grad=True)
+
+
+def value(y):
+    y.forward()
+    return y.d
+
+
+@nn.elementwise
+def snake(x, a, *, eps=1e-9):
+    return x + F.sin(a * x) ** 2 / (a + eps)
+
+
+def test_several_inputs_and_outputs_broadcast(context):
+    @nn.elementwise
+    def mix(a, b, c):
+        return a * b + c, F.where((a > 0) & ~(b >= 2), a, c), a == c
+
+    a, b, c = X, np.array([[1.0], [3.0]]), np.array(0.5)
+    inputs = [leaf(a), leaf(b), leaf(c)]
+    first, second, third = mix(*inputs)
+    nn.compile([F.sum(first + second), first, second, third], backward=True)()
+    chosen = (a > 0) & (b < 2)
+    assert_close(first.d, a * b + c)
+    assert_close(second.d, np.where(chosen, a, c))
+    assert_close(third.d, np.broadcast_to(a == c, (2, 4)))
+    assert_close(inputs[0].g, b.sum() + chosen.sum(0))
+    assert_close(inputs[2].g, 8 + (~chosen).sum())
+
+
+def test_a_changed_number_compiles_nothing(backend, monkeypatch):
+    sources = []
+
+    def spy(*key):
+        sources.append(key)
+        return entry_path(*key)
+
+    entry_path = cache.entry_path
+    monkeypatch.setattr(cache, "entry_path", spy)
+    for eps in (0.25, 3, 1.0):
+        earlier = set(sources)
+        y = snake(leaf(X[:3]), leaf([2.0]), eps=eps)
+        assert_close(value(y), X[:3] + np.sin(2 * X[:3]) ** 2 / (2 + eps))
+        assert eps == 0.25 or set(sources) == earlier
+    assert sources
+
+
+@pytest.mark.parametrize("language", ["c", "cuda"])
+def test_the_source_has_no_number_and_no_repeated_work(language):
+    @nn.elementwise
+    def twice(x, *, k=1.0):
+        return F.atan(x * k) + 2 / F.atan(x * k)
+
+    def source(function):
+        return nn.kernel_source(function, (1,), language=language)
+
+    assert source(lambda x: twice(x, k=0.3)) == source(lambda x: twice(x, k=7.0))
+    assert source(twice).count("atan") == source(F.atan).count("atan") > 0
+
+
+def test_a_formula_calls_another_and_stays_one_node():
+    @nn.elementwise
+    def outer(x, *, eps=0.5):
+        return F.tanh(snake(x, 2, eps=eps))
+
+    x = leaf(X)
+    y = outer(x)
+    assert_close(value(y), np.tanh(X + np.sin(2 * X) ** 2 / 2.5))
+    assert list(y.parent.inputs) == [x]
+
+
+def test_a_stated_gradient_holds_inside_other_formulas_and_at_higher_orders():
+    @nn.elementwise
+    def steps(x, *, slope=1.0):
+        return x // 1
+
+    @steps.gradient
+    def _(dy, x, *, slope):
+        return dy * slope * x * x
+
+    x = leaf(X)
+    y = nn.elementwise(lambda x: 2 * steps(x, slope=3))(x)
+    (first,) = nn.grad(y, [x])
+    (second,) = nn.grad(first, [x])
+    assert_close(value(y), 2 * np.floor(X))
+    assert_close(value(first), 6 * X * X)
+    assert_close(value(second), 12 * X)
+
+
+def test_it_needs_no_source_file():
+    names = {"nn": nn}
+    exec(compile("@nn.elementwise\ndef typed(x): return x * x\n", "<stdin>", "single"), names)
+    assert_close(value(names["typed"](leaf(X))), X * X)
+
+
+def branches(x):
+    if x > 0:
+        return x
+    return 0
+
+
+@pytest.mark.parametrize(
+    ("body", "place", "mend"),
+    [
+        (branches, "if x > 0:", "F.where(condition, a, b)"),
+        (lambda x: max(x, 0), "max(x, 0)", "F.where"),
+        (lambda x: math.sin(x), "math.sin(x)", "F.sin"),
+        (lambda x: np.exp(x), "np.exp(x)", "F.exp"),
+        (lambda x: tanh(x), "tanh(x)", "write F.tanh"),  # noqa: F821
+        (lambda x: F.tanhh(x), "F.tanhh(x)", "did you mean F.tanh?"),
+        (lambda x: F.softmax(x), "F.softmax(x)", "apply this one outside it"),
+        (lambda x: x[0], "x[0]", "nn.loop_nest"),
+    ],
+)
+def test_an_error_shows_the_line_and_the_mend(body, place, mend):
+    with pytest.raises(nn.FormulaError) as caught:
+        nn.elementwise(body)(leaf(X))
+    message, _, line = str(caught.value).partition("\n")
+    assert mend in message
+    assert __file__ in line
+    assert place in line
+
+
+def test_a_formula_past_a_limit_is_refused():
+    def deep(x):
+        for _ in range(2001):
+            x = x * 1.5
+        return x
+
+    def endless(x):
+        while True:
+            x = x * 1.5
+
+    with pytest.raises(nn.FormulaError, match="2,000 operations deep"):
+        nn.elementwise(deep)(leaf(X))
+    with pytest.raises(nn.FormulaError, match="20,000 operations"):
+        nn.elementwise(endless)(leaf(X))
