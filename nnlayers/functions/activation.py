@@ -38,7 +38,7 @@ __all__ = [
 
 @formula("ReLU")
 def relu(x: Expr, inplace: bool = False) -> Expr:
-    """`max(x, 0)`. The gradient at 0 is 0."""
+    """`max(x, 0)`, in the shape of `x`. The gradient at 0 is 0."""
     return s.maximum(x, 0)
 
 
@@ -50,13 +50,13 @@ def _relu_gradient(dy: Expr, x: Expr, inplace: bool) -> Expr:
 
 @formula("Tanh")
 def tanh(x: Expr) -> Expr:
-    """The hyperbolic tangent."""
+    """`sinh(x) / cosh(x)`, in the shape of `x`."""
     return s.tanh(x)
 
 
 @formula("Sigmoid")
 def sigmoid(x: Expr) -> Expr:
-    """`1 / (1 + exp(-x))`."""
+    """`1 / (1 + exp(-x))`, in the shape of `x`."""
     return 1 / (1 + s.exp(-x))
 
 
@@ -68,7 +68,10 @@ def _sigmoid_gradient(dy: Expr, x: Expr) -> Expr:
 
 @formula("GELU")
 def gelu(x: Expr, approximate: bool = True) -> Expr:
-    """`x * P(X <= x)` for a standard normal X: by the tanh approximation, or else exactly."""
+    """`x * P(X <= x)` for a standard normal X, in the shape of `x`.
+
+    With `approximate` it is `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))`.
+    """
     if approximate:
         return 0.5 * x * (1 + s.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return 0.5 * x * (1 + s.erf(x * math.sqrt(0.5)))
@@ -76,7 +79,7 @@ def gelu(x: Expr, approximate: bool = True) -> Expr:
 
 @formula("LeakyReLU")
 def leaky_relu(x: Expr, alpha: float = 0.1, inplace: bool = False) -> Expr:
-    """`x` above 0, and else `alpha * x`."""
+    """`x` above 0, and else `alpha * x`, in the shape of `x`."""
     return s.where(x > 0, x, alpha * x)
 
 
@@ -100,19 +103,19 @@ def prelu(x0: Variable, x1: Variable, base_axis: int = 1) -> Variable:
 
 @formula("ReLU6")
 def relu6(x: Expr) -> Expr:
-    """`min(max(x, 0), 6)`. The gradient at 0 and at 6 is 0."""
+    """`min(max(x, 0), 6)`, in the shape of `x`. The gradient at 0 and at 6 is 0."""
     return s.clip(x, 0, 6)
 
 
 @formula("ELU")
 def elu(x: Expr, alpha: float = 1.0) -> Expr:
-    """`x` from 0 up, and else `alpha * (exp(x) - 1)`."""
+    """`x` from 0 up, and else `alpha * (exp(x) - 1)`, in the shape of `x`."""
     return s.where(x >= 0, x, alpha * s.expm1(x))
 
 
 @formula("SELU")
 def selu(x: Expr, scale: float = 1.05070098735548, alpha: float = 1.673263242354377) -> Expr:
-    """`scale * x` above 0, and else `scale * alpha * (exp(x) - 1)`."""
+    """`scale * x` above 0, and else `scale * alpha * (exp(x) - 1)`, in the shape of `x`."""
     return scale * s.where(x > 0, x, alpha * s.expm1(x))
 
 
@@ -135,13 +138,13 @@ def celu(x: Variable, alpha: float = 1.0, axis: int = 1) -> Variable:
 
 @formula("HardSigmoid")
 def hard_sigmoid(x: Expr) -> Expr:
-    """`0.2 * x + 0.5` from -2.5 to 2.5, with 0 below and 1 above."""
+    """`0.2 * x + 0.5` from -2.5 to 2.5, with 0 below and 1 above, in the shape of `x`."""
     return s.where(x < -2.5, 0, s.where(x > 2.5, 1, (x + 2.5) * 0.2))
 
 
 @formula("HardTanh")
 def hard_tanh(x: Expr) -> Expr:
-    """`x` from -1 to 1, with -1 below and 1 above. The gradient at both ends is 1."""
+    """`x` from -1 to 1, with -1 below and 1 above, in the shape of `x`. Both ends have slope 1."""
     return s.minimum(1, s.maximum(-1, x))
 
 
@@ -158,21 +161,21 @@ def _log_one_plus_exp_gradient(dy: Expr, x: Expr) -> Expr:
 
 @formula("SoftPlus")
 def softplus(x: Expr, beta: float = 1.0) -> Expr:
-    """`log(1 + exp(beta * x)) / beta`, without overflow."""
+    """`log(1 + exp(beta * x)) / beta`, without overflow, in the shape of `x`."""
     y: Expr = _log_one_plus_exp(beta * x)
     return y / beta
 
 
 @formula("LogSigmoid")
 def log_sigmoid(x: Expr) -> Expr:
-    """`-log(1 + exp(-x))`, without overflow."""
+    """`-log(1 + exp(-x))`, without overflow, in the shape of `x`."""
     y: Expr = _log_one_plus_exp(-x)
     return -y
 
 
 @formula("SoftSign")
 def softsign(x: Expr) -> Expr:
-    """`x / (1 + |x|)`."""
+    """`x / (1 + |x|)`, in the shape of `x`."""
     return x / (1 + abs(x))
 
 
@@ -184,18 +187,18 @@ def _softsign_gradient(dy: Expr, x: Expr) -> Expr:
 
 @formula("Swish")
 def swish(x: Expr) -> Expr:
-    """`x * sigmoid(x)`."""
+    """`x * sigmoid(x)`, in the shape of `x`."""
     gate: Expr = sigmoid(x)
     return x * gate
 
 
 @formula("Mish")
 def mish(x: Expr) -> Expr:
-    """`x * tanh(softplus(x))`."""
+    """`x * tanh(softplus(x))`, in the shape of `x`."""
     return x * s.tanh(_log_one_plus_exp(x))
 
 
 @formula("TanhShrink")
 def tanh_shrink(x: Expr) -> Expr:
-    """`x - tanh(x)`."""
+    """`x - tanh(x)`, in the shape of `x`."""
     return x - s.tanh(x)

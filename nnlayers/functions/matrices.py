@@ -52,7 +52,10 @@ def matrix_diag_part(x: Variable) -> Variable:
 
 @operation("Trilu")
 def trilu(x: Variable, k: int = 0, upper: bool = True) -> Variable:
-    """`x[..., i, j]` where `j - i >= k`, or without `upper` where `j - i <= k`, and else 0."""
+    """`x[..., i, j]` where `j - i >= k`, or without `upper` where `j - i <= k`, and else 0.
+
+    `x` and the result are (*B, M, N).
+    """
     return band(x, k, None) if upper else band(x, None, k)
 
 

@@ -43,13 +43,19 @@ def _gradient_unless(blocked: Scalar, value: Scalar, x: Expr) -> Expr:
 
 @formula("BinarySigmoid")
 def binary_sigmoid(x: Expr) -> Expr:
-    """1 above 0, and else 0. The gradient is taken as 0.5 where `|x| < 1`, and else 0."""
+    """1 above 0, and else 0, in the shape of `x`.
+
+    The gradient is taken as 0.5 where `|x| < 1`, and else 0.
+    """
     return _gradient_unless(abs(x) >= 1, s.where(x != x, x, x > 0), 0.5 * x)
 
 
 @formula("BinaryTanh")
 def binary_tanh(x: Expr) -> Expr:
-    """1 above 0, and else -1. The gradient is taken as 1 where `|x| < 1`, and else 0."""
+    """1 above 0, and else -1, in the shape of `x`.
+
+    The gradient is taken as 1 where `|x| < 1`, and else 0.
+    """
     return _gradient_unless(abs(x) >= 1, s.where(x > 0, 1, s.where(x <= 0, -1, x)), x)
 
 
@@ -73,7 +79,7 @@ def fixed_point_quantize(
     """The nearest multiple of `delta` that fits `n` bits, of which `sign` takes one.
 
     The gradient is taken as 1, but with `ste_fine_grained` as 0 outside that range. Without
-    `quantize`, the result is `x`.
+    `quantize`, the result is `x`. The shape stays.
     """
     if not delta > 0:
         raise ValueError(f"fixed_point_quantize: delta must be positive, got {delta}")
@@ -108,7 +114,7 @@ def pow2_quantize(
     `sign` and `with_zero` take one bit each. What is too small, or negative without `sign`, becomes
     0 with `with_zero`, and else the least power. The gradient is taken as 1, but with
     `ste_fine_grained` as 0 above the greatest power and at such negatives. Without `quantize`, the
-    result is `x`.
+    result is `x`. The shape stays.
     """
     if not quantize:
         return x

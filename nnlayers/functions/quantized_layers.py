@@ -72,7 +72,10 @@ def binary_connect_affine(
     base_axis: int = 1,
     quantize_zero_to: float = 1.0,
 ) -> Variable:
-    """`affine(x, sign(weight), bias)`. Every forward stores the signs in `binary_weight`."""
+    """`affine(x, sign(weight), bias)`, with its shapes.
+
+    Every forward stores the signs in `binary_weight`. That of 0 is `quantize_zero_to`.
+    """
     return affine(x, _signs(weight, binary_weight, quantize_zero_to), bias, base_axis)
 
 
@@ -89,7 +92,10 @@ def binary_connect_convolution(
     group: int = 1,
     quantize_zero_to: float = 1.0,
 ) -> Variable:
-    """`convolution(x, sign(weight), bias)`. Every forward stores the signs in `binary_weight`."""
+    """`convolution(x, sign(weight), bias)`, with its shapes.
+
+    Every forward stores the signs in `binary_weight`. That of 0 is `quantize_zero_to`.
+    """
     signs = _signs(weight, binary_weight, quantize_zero_to)
     return convolution(x, signs, bias, base_axis, pad, stride, dilation, group)
 
@@ -106,7 +112,7 @@ def binary_weight_affine(
 ) -> Variable:
     """`affine(x, alpha * sign(weight), bias)`, where `alpha` is each output's mean `|weight|`.
 
-    Every forward stores the signs in `binary_weight`, and the means in `alpha`.
+    Every forward stores the signs in `binary_weight`, of the same shape, and the means in `alpha`.
     """
     scaled = _scaled_signs(weight, binary_weight, alpha, quantize_zero_to, [0])
     return affine(x, scaled, bias, base_axis)
@@ -128,7 +134,7 @@ def binary_weight_convolution(
 ) -> Variable:
     """`convolution(x, alpha * sign(weight), bias)`, where `alpha` is each filter's mean `|weight|`.
 
-    Every forward stores the signs in `binary_weight`, and the means in `alpha`.
+    Every forward stores the signs in `binary_weight`, of the same shape, and the means in `alpha`.
     """
     scaled = _scaled_signs(weight, binary_weight, alpha, quantize_zero_to, range(1, weight.ndim))
     return convolution(x, scaled, bias, base_axis, pad, stride, dilation, group)

@@ -35,7 +35,10 @@ def _drop(x: Expr, draw: Expr, *, p: float, scale: float) -> Expr:
 
 @operation("Dropout")
 def dropout(x: Variable, p: float = 0.5, seed: int = -1) -> Variable:
-    """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`. Always on."""
+    """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`.
+
+    The result has the shape of `x`. It is always on, so leave it out of a graph for testing.
+    """
     if not 0 <= p < 1:
         raise ValueError(f"p must be at least 0 and below 1, got {p}")
     y: Variable = _drop(x, uniform(x.shape, seed), p=p, scale=1 / (1 - p)) if p else x
