@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from nnlayers.graph.context import CONTEXT, Context
+from nnlayers.graph.context import CONTEXT, Context, Mode
 from nnlayers.graph.function import (
     Arrays,
     Function,
@@ -23,6 +23,9 @@ from nnlayers.graph.spec import Shape, Spec
 from nnlayers.graph.variable import Variable
 
 __all__ = ["PythonFunction"]
+
+#: By name, rules that build a PythonFunction's gradients as graph, in place of `backward_impl`.
+_GRAPH_RULES: Mode[Mapping[str, Callable[..., Gradients]]] = Mode("graph_rules", {})
 
 
 class PythonFunction:
@@ -127,6 +130,8 @@ class _Forward(_HostCall):
             np.copyto(output, result.data.get_data("r"), casting="unsafe")
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        if rule := _GRAPH_RULES.get().get(self.name):
+            return rule(self._call.function, grads, inputs, outputs)
         wanted = self._call.wanted()
         if not any(wanted):
             return (None,) * len(inputs)

@@ -103,8 +103,10 @@ class _Log:
 
 
 def _values(value: Any) -> np.ndarray:
+    """As float64, unless they are bytes."""
     array = value.data if isinstance(value, Variable) else value
-    return np.asarray(array.get_data("r") if isinstance(array, NdArray) else array, np.float64)
+    array = np.asarray(array.get_data("r") if isinstance(array, NdArray) else array)
+    return array if array.dtype == np.uint8 else array.astype(np.float64)
 
 
 class MonitorSeries:
@@ -171,13 +173,14 @@ def _stretched(x: np.ndarray) -> np.ndarray:
 
 
 def _pixels(images: np.ndarray) -> np.ndarray:
-    """Images (N, C, H, W) in [0, 1] as bytes. Two channels get a third, of ones."""
+    """Images (N, C, H, W), of bytes or in [0, 1], as bytes. Two channels get a full third."""
     if images.ndim != 4 or not 1 <= images.shape[1] <= 4:
         raise ValueError(f"images must be (N, C, H, W) with 1 to 4 channels, got {images.shape}")
+    if images.dtype != np.uint8:
+        images = (np.nan_to_num(images).clip(0, 1) * 255).astype(np.uint8)
     if images.shape[1] == 2:
-        images = np.concatenate([images, np.ones_like(images[:, :1])], axis=1)
-    pixels: np.ndarray = (np.nan_to_num(images).clip(0, 1) * 255).astype(np.uint8)
-    return pixels
+        images = np.concatenate([images, np.full_like(images[:, :1], 255)], axis=1)
+    return images
 
 
 def save_tiles(path: FilePath, images: Any, captions: Sequence[str] | None = None) -> None:
@@ -204,7 +207,7 @@ class MonitorImage:
 
     Args:
         interval: write at index 0, and at the last index of every `interval`.
-        normalize_method: maps the batch to [0, 1]; by default its range is stretched to that.
+        normalize_method: maps them to bytes or [0, 1]; by default their range is stretched to that.
     """
 
     def __init__(
@@ -233,7 +236,7 @@ class MonitorImage:
             return
         images = _values(var)
         images = images[None] if images.ndim == 3 else images
-        pixels = _pixels(np.asarray(self.normalize_method(images.copy())))[: self.num_images]
+        pixels = _pixels(np.asarray(self.normalize_method(images[: self.num_images].copy())))
         self._write(index, pixels)
         if self._monitor._events:
             tiles = np.atleast_3d(tile_images(pixels))

@@ -75,6 +75,13 @@ def test_colour_images(folder, channels, colour):
     assert iio.imread(folder / "a/000000-000.png").tolist() == [[colour] * 3] * 2
 
 
+def test_only_the_shown_images_are_normalized_and_bytes_are_kept(folder):
+    images = np.uint8([10, 20, 250]).reshape(3, 1, 1, 1)
+    M.MonitorImage("a", M.Monitor(folder), num_images=2).add(0, images)
+    M.MonitorImage("b", M.Monitor(folder), normalize_method=lambda x: x).add(0, images)
+    assert [iio.imread(folder / name / "000000-001.png").item() for name in "ab"] == [255, 20]
+
+
 def test_captions(tmp_path):
     M.save_tiles(tmp_path / "a.png", np.zeros((1, 1, 2, 4)), ["7"])
     seven = [[255, 255, 255]] + [[0, 0, 255]] * 4

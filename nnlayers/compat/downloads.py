@@ -11,10 +11,11 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from nnlayers.compat import images
+from nnlayers.data.caches import read_npy
 from nnlayers.data.download import fetch
-from nnlayers.io.files import File
+from nnlayers.io.files import File, reading
 
-__all__ = ["download", "get_data_home", "load_image"]
+__all__ = ["download", "get_data_home", "load_image", "load_npy"]
 
 
 def get_data_home() -> str:
@@ -57,3 +58,9 @@ def load_image(
         image = images.imread(file, channels == 1, (width, height), num_channels=wanted)
     image = np.atleast_3d(image).transpose(2, 0, 1)
     return image.astype(np.float32) / np.iinfo(image.dtype).max if normalize else image
+
+
+def load_npy(path: File, shape: object = None, normalize: bool = False) -> np.ndarray:
+    """The array in a .npy file. As in nnabla, `shape` and `normalize` change nothing."""
+    with reading(path, "NumPy", ValueError, EOFError) as file:
+        return read_npy(file)

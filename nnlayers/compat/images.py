@@ -10,7 +10,7 @@ import numpy as np
 
 from nnlayers.io.files import File, atomic_write, name_of, reading
 
-__all__ = ["imload", "imread", "imresize", "imsave", "imwrite"]
+__all__ = ["imload", "imread", "imresize", "imsave", "imwrite", "set_backend"]
 
 _FILTERS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 _COLOUR_MODES = {3: "RGB", 4: "RGBA"}
@@ -43,6 +43,7 @@ def imread(
     channel_first: bool = False,
     as_uint16: bool = False,
     num_channels: int = -1,
+    return_palette_indices: bool = False,
     **kwargs: Any,
 ) -> np.ndarray:
     """(height, width, channels), or (height, width) if grey. `num_channels` -1 keeps the file's."""
@@ -54,6 +55,8 @@ def imread(
     with reading(path, "picture", *errors) as stream, pillow.open(stream) as picture:
         if picture.mode.startswith("I") and num_channels not in _COLOUR_MODES:  # 16-bit grey
             image = np.array(picture).astype(np.uint16)
+        elif picture.mode == "P" and return_palette_indices:
+            image = np.array(picture)
         else:
             own = {"P": "RGB", "PA": "RGBA", "1": "L"}.get(picture.mode, picture.mode)
             mode = "L" if grayscale else _COLOUR_MODES.get(num_channels, own)
@@ -106,13 +109,13 @@ def imsave(
         if not auto_scale:
             raise ValueError(f"imsave: without auto_scale img must be {dtype}, got {image.dtype}")
         if image.dtype in (np.uint8, np.uint16):
-            image = image / np.iinfo(image.dtype).max
+            image = (image + 1e-6) / np.iinfo(image.dtype).max  # So that truncation loses no level.
         elif not 0 <= image.min() <= image.max() <= 1:
             raise ValueError(
                 f"imsave: {image.dtype} pixels must lie between 0 and 1, got {image.min()} to "
                 f"{image.max()}"
             )
-        image = (image * float(np.iinfo(dtype).max)).round().astype(dtype)
+        image = (image * float(np.iinfo(dtype).max)).astype(dtype)
     image = image[..., 0] if image.shape[2:] == (1,) else image
     if image.ndim == 3 and (as_uint16 or image.shape[2] > 4):
         raise ValueError(f"imsave: cannot write {dtype} pixels with {image.shape[2]} channels")
@@ -121,6 +124,10 @@ def imsave(
         raise ValueError(f"imsave: {name_of(path)} does not end in a picture's extension")
     with atomic_write(path) as scratch:
         pillow.fromarray(image).save(scratch, pillow.registered_extensions()[suffix])
+
+
+def set_backend(backend: str) -> None:
+    """Changes nothing: Pillow does all the work."""
 
 
 imload, imwrite = imread, imsave

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from nnlayers.compat.paths import SOURCES
+from nnlayers.log import logger
 
 _ROOTS = ("nnabla", "nnabla_ext")
 _MISSING = object()
@@ -19,6 +21,10 @@ _MISSING = object()
 
 def _not_covered(name: str) -> str:
     return f"{name} is not covered by nnlayers: docs/from-nnabla.md lists what is"
+
+
+def _public_names(source: Any) -> list[str]:
+    return getattr(source, "__all__", [name for name in dir(source) if not name.startswith("_")])
 
 
 class _Facade(ModuleType):
@@ -32,7 +38,7 @@ class _Facade(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         if name == "__all__":
-            listed = (key for source in self._sources() for key in getattr(source, "__all__", ()))
+            listed = (key for source in self._sources() for key in _public_names(source))
             return [key for key in listed if hasattr(self, key)]
         path = f"{self.__name__}.{name}"
         if path in SOURCES:
@@ -86,3 +92,4 @@ def install() -> None:
             raise RuntimeError(f"{root} is already imported: call install() before importing it")
     if _IMPORTER not in sys.meta_path:
         sys.meta_path.insert(0, _IMPORTER)
+    logging.Logger.manager.loggerDict.setdefault("nnabla", logger)  # For `getLogger("nnabla")`.

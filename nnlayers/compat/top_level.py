@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import nnlayers
-from nnlayers.graph.context import recompute as recompute_fn
+from nnlayers.compat.backward_functions import grad
 
 __all__ = [
     "add_available_context",
     "array_classes",
     "available_contexts",
+    "grad",
     "prefer_cached_array",
-    "recompute_fn",
     "reset_array_preference",
 ]
 

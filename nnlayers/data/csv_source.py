@@ -124,8 +124,8 @@ def _sample(
         elif text := [cell for cell in cells if not is_number(cell)]:
             raise table.error(
                 row,
-                f"{text[0]!r} is not a number, an image, a .npy or a .csv file: correct it, or skip "
-                "its column with a # before the heading",
+                f"{text[0]!r} is not a number, an image, a .npy or a .csv file: correct it, or "
+                "skip its column with a # before the heading",
             )
         else:
             values.append(_compact([table.number(row, cell) for cell in cells]))

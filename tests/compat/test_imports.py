@@ -28,7 +28,11 @@ def test_both_names_are_one_thing():
     assert nnabla.__version__ == "1.39.0"
     names = {}
     exec("from nnabla.initializer import *", names)
+    exec("from nnabla.utils.data_iterator import *", names)
     assert names["UniformInitializer"] is nn.initializer.UniformInitializer
+    assert names["data_iterator_simple"] is nn.data.data_iterator_simple
+    assert nnabla.function.PythonFunction is nn.function.PythonFunction
+    assert nnabla._variable.Variable is nn.Variable
 
 
 def test_replacing_the_generator_of_weights(monkeypatch):
@@ -44,7 +48,7 @@ def test_every_way_to_the_logger(capsys):
     from nnabla.logger import logger as third
 
     assert first is second is third is nnabla.logger
-    assert isinstance(first, logging.Logger)
+    assert first is logging.getLogger("nnabla")
     first.info("step %d", 3)
     assert capsys.readouterr().out.endswith("[INFO]: step 3\n")
 

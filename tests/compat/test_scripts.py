@@ -36,7 +36,9 @@ def test_a_script_that_draws_random_numbers_learns():
 
 
 def test_a_script_gets_its_arguments_neighbours_children_and_exit_status(tmp_path):
-    (tmp_path / "neighbour.py").write_text("import nnabla as nn\nSHAPE = nn.Variable((2,)).shape")
+    (tmp_path / "neighbour.py").write_text(
+        "import nnabla as nn, numpy as np\nSHAPE = nn.Variable((np.int(2),)).shape"
+    )
     (tmp_path / "main.py").write_text(
         "import multiprocessing, sys, neighbour\n"
         "if __name__ == '__main__':\n"

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nnabla.utils.data_source_loader import download, get_data_home, load_image
+from nnabla.utils.data_source_loader import download, get_data_home, load_image, load_npy
 from nnabla.utils.image_utils import imread, imresize, imsave
 from nnabla.utils.profiler import GraphProfiler, GraphProfilerCsvWriter
 from numpy.testing import assert_array_equal
+from PIL import Image
 
 import nnlayers as nn
 import nnlayers.functions as F
@@ -123,3 +124,16 @@ def test_the_profiler_lists_each_node():
     assert [row[1] for row in rows[8:11]] == ["Split", "Mul2", "Mean"]
     assert rows[-1][0] == "training_n_run"
     assert float(profiler.get_result()["backward"][0].mean_time) > 0
+
+
+def test_a_palette_gives_colours_or_labels(tmp_path):
+    picture = Image.new("P", (2, 1), 1)
+    picture.putpalette([0, 0, 0, 10, 20, 30])
+    picture.save(path := tmp_path / "labels.png")
+    assert imread(path).tolist() == [[[10, 20, 30]] * 2]
+    assert imread(path, return_palette_indices=True).tolist() == [[1, 1]]
+
+
+def test_load_npy(tmp_path):
+    np.save(tmp_path / "a.npy", [1, 2])
+    assert load_npy(tmp_path / "a.npy").tolist() == [1, 2]

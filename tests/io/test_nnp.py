@@ -144,7 +144,6 @@ def test_a_refused_save_keeps_the_old_file(tmp_path):
     executor = {"name": "e", "network": "n", "data": ["z"], "output": []}
     for bad, message in [
         (contents({"y": nn.elementwise(lambda a: a)(x)}, {}), r"test_nnp.py:\d+, is no named"),
-        (good | {"optimizers": []}, "optimizers"),
         (good | {"executors": [executor]}, "no variable 'z'"),
         ({"networks": [{"name": "n"}]}, "lacks"),
         ({}, "no network"),
@@ -159,6 +158,15 @@ def changed(change):
     changes = NnpNetworkPass()
     change(changes)
     return NnpLoader(NNP).get_network("main", callback=changes)
+
+
+def test_a_training_set_up_is_left_out_with_a_warning(tmp_path):
+    described = contents({"y": F.relu(nn.Variable((4, 2)))}, {}) | {"optimizers": []}
+    with pytest.warns(UserWarning, match="optimizers"):
+        save(tmp_path / "a.nnp", described)
+    assert NnpLoader(tmp_path / "a.nnp").get_network_names() == ["n"]
+    with pytest.raises(ValueError, match="save_states"):
+        save(tmp_path / "a.nnp", described, include_solver_state=True)
 
 
 def test_use_up_to_and_fix_parameters():

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from nnlayers import compat
+from nnlayers.compat.old_numpy import restore_numpy_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +24,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"nnlayers run: {problem}", file=sys.stderr)
         return 2
     compat.install()
+    restore_numpy_names()
     # The shims serve the Python processes that the script starts.
     shims = str(Path(compat.__file__).with_name("shims"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [shims, os.getenv("PYTHONPATH")]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -44,11 +45,15 @@ def save(
         extension: the format, where `filename` does not name one.
         parameters: by name; by default all under the current scope.
     """
-    unsupported = sorted(contents.keys() - {"networks", "executors"})
-    if unsupported or include_solver_state:
+    if include_solver_state:
         raise ValueError(
-            f"save: nnlayers stores networks and executors, but not {unsupported or 'solvers'}: "
-            "use solver.save_states or nn.save_checkpoint for the state of training"
+            "save: nnlayers stores networks and executors, but not solvers: use "
+            "solver.save_states or nn.save_checkpoint for the state of training"
+        )
+    if unsupported := sorted(contents.keys() - {"networks", "executors"}):
+        # A script often saves last, when an error would lose its training.
+        warnings.warn(
+            f"save: only networks and executors are stored, not {unsupported}", stacklevel=2
         )
     known = dict(get_parameters(grad_only=False) if parameters is None else parameters)
     proto, constants = messages().NNablaProtoBuf(), {}

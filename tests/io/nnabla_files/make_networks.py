@@ -1,4 +1,4 @@
-"""Run under nnabla 1.39, this writes network.nnp, network.protobuf and network.npz beside itself."""
+"""Run under nnabla 1.39, this writes network.{nnp,protobuf,npz} beside itself."""
 
 from pathlib import Path
 
