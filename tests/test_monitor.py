@@ -61,8 +61,9 @@ def test_images(folder):
             each.add(i, images)
     names = ["000000-000.png", "000000-001.png", "000002-000.png", "000002-001.png"]
     assert sorted(path.name for path in (folder / "each").iterdir()) == names
+    shown = (np.arange(12, 24) / 23 * 255).astype(int)
     pixels = (np.arange(36) / 35 * 255).astype(int).reshape(3, 3, 4)
-    np.testing.assert_array_equal(iio.imread(folder / "each" / names[1]), pixels[1])
+    np.testing.assert_array_equal(iio.imread(folder / "each" / names[1]), shown.reshape(3, 4))
     tiles = iio.imread(folder / "all/000002.png")
     assert tiles.shape == (8, 10) and not tiles[4:, 5:].any()
     np.testing.assert_array_equal(tiles[4:7, :4], pixels[2])

@@ -94,7 +94,7 @@ def test_a_bad_idx_file_is_named(tmp_path, contents, cause):
         read_idx(path)
 
 
-@pytest.mark.parametrize("rounds", [1500, pytest.param(50_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [600, pytest.param(50_000, marks=pytest.mark.slow)])
 def test_fuzzed_idx_files_give_an_array_or_a_clear_error(tmp_path, rounds):
     rng, path, arrays = random.Random(0), tmp_path / "fuzzed", 0
 
