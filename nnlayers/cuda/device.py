@@ -17,6 +17,7 @@ import numpy as np
 
 from nnlayers.cuda import compiler
 from nnlayers.cuda.no_gpu import NO_DEVICE, NO_GPU
+from nnlayers.cuda.capture import Graph
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Task
 from nnlayers.graph.memory import Memory
@@ -261,38 +262,11 @@ class Gpu(Memory):
 
     def capture(self, tasks: Sequence[Task]) -> Callable[[], None]:
         """The tasks as one CUDA graph, in which only their stated order holds."""
-        cuda = self._cupy.cuda
         with self.current():
-            origin = cuda.Stream(non_blocking=True)
-            origin.begin_capture(self._runtime.streamCaptureModeRelaxed)
-            try:
-                self._queue(tasks, origin)
-            finally:
-                graph = origin.end_capture()
+            graph = Graph(self._cupy, tasks)
 
         def launch() -> None:
             with self.current():
-                graph.launch()
+                graph.launch(self.stream)
 
         return launch
-
-    def _queue(self, tasks: Sequence[Task], origin: Any) -> None:
-        """A task continues the stream of one that it follows, or else starts a new stream."""
-        cuda = self._cupy.cuda
-        start = origin.record(cuda.Event(disable_timing=True))
-        finished: list[Any] = []
-        tails: dict[int, Any] = {}
-        try:
-            for position, task in enumerate(tasks):
-                previous = max((i for i in task.after if i in tails), default=-1)
-                stream = tails.pop(previous, None) or cuda.Stream(non_blocking=True)
-                tails[position] = stream
-                others = [finished[i] for i in task.after if i != previous]
-                for event in others if task.after else [start]:
-                    stream.wait_event(event)
-                with stream:
-                    task.run()
-                finished.append(stream.record(cuda.Event(disable_timing=True)))
-        finally:
-            for stream in tails.values():
-                origin.wait_event(stream.record(cuda.Event(disable_timing=True)))

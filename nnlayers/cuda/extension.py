@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import nnlayers.cuda
 from nnlayers.cuda import device
+from nnlayers.cuda.capture import staggered
 from nnlayers.cuda.flow import Flow
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Extension, Task
@@ -35,4 +36,4 @@ class CudaExtension(Extension):
                 task.run()
 
     def record(self, tasks: Sequence[Task], context: Context) -> Callable[[], None]:
-        return Flow._of(tasks, context)._recorded()
+        return Flow._of(staggered(tasks), context)._recorded()

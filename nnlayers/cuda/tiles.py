@@ -9,7 +9,7 @@ from nnlayers.cuda.kernel import ceil_div, power_of_two_above
 from nnlayers.graph.spec import DType, Spec
 
 THREADS = 256
-_FILL = 2
+_FILL = .75
 _MIN_TILE = 256
 _SPLIT = 2
 _DEPTH = 16
@@ -65,11 +65,7 @@ def tiling(
             tile_m=plan.tile_m // (1 + shrinks_m), tile_n=plan.tile_n // (2 - shrinks_m)
         )
     slices = THREADS * 16 // (plan.tile_m * plan.tile_n)
-    tile_k = max(
-        slices,
-        THREADS // min(plan.tile_m, plan.tile_n),
-        min(_DEPTH * slices, power_of_two_above(k)),
-    )
+    tile_k = max(8, slices, min(_DEPTH * slices, power_of_two_above(k)))
     while (
         tile_k * (plan.tile_m + plan.tile_n + 8) * real.itemsize > _SHARED_BYTES or tile_k > THREADS
     ):

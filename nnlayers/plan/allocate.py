@@ -17,7 +17,7 @@ from nnlayers.plan.stage import Buffer, Ref, Stage, hazards
 # buffers are not worth that, and large ones rest for a few stages first.
 _SMALL_BYTES = 4 << 20
 _SMALL_ALLOWANCE = 32 << 20
-_REST_STAGES = 2
+_REST_STAGES = 6
 
 
 class Allocation(NamedTuple):

@@ -10,32 +10,31 @@ struct Element {
   bool exists;  // Otherwise it counts as 0.
 };
 
-// One operand's tile on its way to shared memory. Each access takes LANES neighbours, and the next
-// thread the next ones: along k if ALONG_K, and else along the tile's side.
+// One operand's tile on its way to shared memory. Each access takes LANES neighbours: along k if
+// ALONG_K, and else along the tile's side. Along k, only runs of 8 are fetched by neighbouring
+// threads, so that a warp's stores fall in different banks.
 template <int SIDE, bool ALONG_K, int LANES>
 struct Fetcher {
   static constexpr int PACKS = SIDE * TILE_K / LANES, COUNT = (PACKS + THREADS - 1) / THREADS;
-  static constexpr int LINE = (ALONG_K ? TILE_K : SIDE) / LANES;
   Pack<T, LANES> held[COUNT];
   bool present[COUNT];
 
-  __device__ static int fast() { return threadIdx.x % LINE * LANES; }
-  __device__ static int slow(int i) { return threadIdx.x / LINE + i * (THREADS / LINE); }
-  __device__ static int side(int i) { return ALONG_K ? slow(i) : fast(); }
-  __device__ static int depth(int i) { return ALONG_K ? fast() : slow(i); }
-  __device__ static bool in_tile(int i) {
-    return PACKS % THREADS == 0 || i * THREADS + threadIdx.x < PACKS;
+  __device__ static unsigned element(int i) { return (threadIdx.x % THREADS + i * THREADS) * LANES; }
+  __device__ static int side(int i) { return (ALONG_K ? element(i) / 8 : element(i)) % SIDE; }
+  __device__ static int depth(int i) {
+    return ALONG_K ? element(i) / (8 * SIDE) * 8 + element(i) % 8 : element(i) / SIDE;
   }
+  __device__ static bool in_tile(int i) { return PACKS % THREADS == 0 || element(i) < SIDE * TILE_K; }
 
   // Every load is made, from offset 0 if need be, so that none waits behind a branch.
   template <typename Locate>
   __device__ void fetch(const T* array, Count first, Count limit, Count k, Locate locate) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      const Element element = locate(first + side(i), k + depth(i));
-      present[i] = element.exists & in_tile(i) & (limit % SIDE == 0 | first + side(i) < limit) &
+      const Element found = locate(first + side(i), k + depth(i));
+      present[i] = found.exists & in_tile(i) & (limit % SIDE == 0 | first + side(i) < limit) &
                    (K % TILE_K == 0 | k + depth(i) < K);
-      held[i] = load_pack<LANES>(array + (present[i] ? element.offset : 0));
+      held[i] = load_pack<LANES>(array + (present[i] ? found.offset : 0));
     }
   }
 
