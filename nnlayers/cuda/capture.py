@@ -33,7 +33,7 @@ def staggered(tasks: Sequence[Task]) -> list[Task]:
     spare = slack(tasks)
     return [
         task._replace(after=(*task.after, i - 1))
-        if max(task.after, default=None) == i - 2 and spare[i] > spare[i - 1]
+        if task.after and max(task.after) in tasks[i - 1].after and spare[i] > spare[i - 1]
         else task
         for i, task in enumerate(tasks)
     ]

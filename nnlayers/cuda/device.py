@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from nnlayers.cuda import compiler
-from nnlayers.cuda.no_gpu import NO_DEVICE, NO_GPU
 from nnlayers.cuda.capture import Graph
+from nnlayers.cuda.no_gpu import NO_DEVICE, NO_GPU
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Task
 from nnlayers.graph.memory import Memory

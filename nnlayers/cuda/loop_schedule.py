@@ -14,6 +14,7 @@ from nnlayers.cuda.kernel import VECTOR_BYTES, WARP, ceil_div, power_of_two_abov
 from nnlayers.kernels.loop import Access, Loop
 
 _LINE_BYTES = 128
+_LARGE_BYTES = 8 << 20
 #: Steps of a sweep whose loads are issued together, and that stay in registers between sweeps.
 _BATCH = 4
 _THREADS_PER_PROCESSOR = 1024
@@ -51,6 +52,14 @@ class Schedule:
         axes = zip(load.strides, self.loop.reduced, strict=True)
         shared = self.by_rows and self.kept_count > 1 and not any(s for s, r in axes if not r)
         return self.loop.is_swept(load.strides) and not shared
+
+    def gives_up_cache(self, load: Access) -> bool:
+        """Whether it is large and read once, so that the cache should keep the result instead."""
+        loop = self.loop
+        large = all(load.strides) and loop.size * load.dtype.itemsize >= _LARGE_BYTES
+        once = len(loop.sweeps) < 2 or self.steps == self.batch
+        whole = self.lanes * load.dtype.itemsize == VECTOR_BYTES
+        return large and once and whole and any(all(store.strides) for store in loop.stores)
 
     @property
     def batch(self) -> int:

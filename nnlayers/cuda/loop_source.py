@@ -62,6 +62,8 @@ class _Writer:
     def write(self) -> list[str]:
         self._declare_operands()
         plan = self.plan
+        if not self._reductions:  # From the end, which a library's kernel leaves in the L2 cache.
+            self.line(f"block = {plan.blocks - 1} - block;")
         slow, fast = ("kept", "sweep") if plan.by_rows else ("sweep", "kept")
         width = plan.sweep_threads if plan.by_rows else plan.kept_threads
         self.line(f"const Count {fast}_thread = threadIdx.x % {width};")
@@ -126,7 +128,8 @@ class _Writer:
         access = self.loop.loads[k]
         address, lanes = f"in{k} + ({self._offset(access.strides)})", self._lanes_of(access)
         if self._is_packed(access):
-            return f"load_pack<{lanes}>({address})"
+            kind = "stream" if self.plan.gives_up_cache(access) else "load"
+            return f"{kind}_pack<{lanes}>({address})"
         return f"gather_pack<{lanes}>({address}, Index({access.strides[-1]}))"
 
     def _load_unswept(self) -> None:
@@ -180,8 +183,7 @@ class _Writer:
             if not self._reductions and plan.steps % plan.batch:
                 inside += f" && {first} + step < {plan.steps}"
             with self.scope(f"if (active && {inside})"):
-                # From the end, which the previous kernel left in the L2 cache. The next one
-                # then finds the start there.
+                # From the end, which the previous kernel left in the L2 cache.
                 backwards = self._reductions and plan.splits > 1 and not plan.by_rows
                 self._coordinates(
                     f"({plan.sweep_count - 1} - along)" if backwards else "along", reduced=True

@@ -9,10 +9,9 @@ from nnlayers.cuda.kernel import ceil_div, power_of_two_above
 from nnlayers.graph.spec import DType, Spec
 
 THREADS = 256
-_FILL = .75
-_MIN_TILE = 256
-_SPLIT = 2
-_DEPTH = 16
+#: One block cannot hide the latency of its loads, so each processor should have several.
+_BLOCKS_PER_PROCESSOR = 4
+_STEPS_PER_SLICE = 8
 _SHARED_BYTES = 40 << 10
 
 
@@ -38,7 +37,7 @@ class Tiling(NamedTuple):
 
     def split(self, processors: int) -> Tiling:
         """Split over k until the GPU is full."""
-        wanted = max(1, _SPLIT * processors // self.blocks)
+        wanted = max(1, 2 * processors // self.blocks)
         steps = ceil_div(self.k, self.tile_k)
         return self._replace(splits=ceil_div(steps, ceil_div(steps, wanted)))
 
@@ -55,9 +54,8 @@ def tiling(
     tile_n = min(64, max(8, power_of_two_above(n)))
     tile_m = min(4096 // tile_n, 128, max(16, power_of_two_above(m)))
     plan = Tiling(m, n, k, batches, tile_m, tile_n, 0)
-    while (
-        not can_split and plan.blocks < processors * _FILL and plan.tile_m * plan.tile_n > _MIN_TILE
-    ):
+    wanted = 0 if can_split else processors * _BLOCKS_PER_PROCESSOR
+    while plan.blocks < wanted and plan.tile_m * plan.tile_n > THREADS:
         if plan.tile_m * plan.tile_n * k <= 8 * 16 * THREADS:  # A thread has little enough to do.
             break
         shrinks_m = plan.tile_m >= plan.tile_n
@@ -65,7 +63,7 @@ def tiling(
             tile_m=plan.tile_m // (1 + shrinks_m), tile_n=plan.tile_n // (2 - shrinks_m)
         )
     slices = THREADS * 16 // (plan.tile_m * plan.tile_n)
-    tile_k = max(8, slices, min(_DEPTH * slices, power_of_two_above(k)))
+    tile_k = max(8, slices, min(_STEPS_PER_SLICE * slices, power_of_two_above(k)))
     while (
         tile_k * (plan.tile_m + plan.tile_n + 8) * real.itemsize > _SHARED_BYTES or tile_k > THREADS
     ):

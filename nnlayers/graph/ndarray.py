@@ -108,7 +108,7 @@ class NdArray(Operand):
                 raise ValueError(
                     f"cannot assign values of shape {values.shape} to shape {self._shape}"
                 ) from None
-        self._storage.overwrite(dtype).reshape(self._shape)[...] = values
+        self._storage.assign(values, dtype)
 
     def get_data(self, mode: str = "rw", dtype: DTypeLike | None = None) -> np.ndarray:
         """A host view. Mode "r" is read-only, and spares the next copy to the device."""

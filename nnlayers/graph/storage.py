@@ -12,6 +12,7 @@ from nnlayers.graph.spec import Array, DType
 #: Orders writes, across all storages.
 tick = itertools.count(1).__next__
 _FLOAT32 = np.dtype(np.float32)
+_LARGE_BYTES = 1 << 16
 
 
 class ClearedError(RuntimeError):
@@ -92,6 +93,15 @@ class Storage:
         """The host's copy, which the user is about to fill."""
         return self.write(HOST, dtype, tick())
 
+    def assign(self, values: np.ndarray, dtype: DType) -> None:
+        """Copy `values` in. A large batch goes straight to the device that used the last one."""
+        device = self.current[-1] if self.current else HOST
+        same = values.dtype == dtype == self.dtype and values.flags.c_contiguous
+        if device is HOST or self.lent or not same or values.nbytes < _LARGE_BYTES:
+            self.overwrite(dtype).reshape(values.shape)[...] = values
+        else:
+            device.upload(self.write(device, dtype, tick()), values.reshape(-1))
+
     def expose(self, memory: Memory) -> Array:
         """The current copy in `memory`, which the caller may change."""
         array = self.read(memory)
@@ -141,6 +151,9 @@ class Span(Storage):
     def read(self, memory: Memory) -> Array:
         super().write(HOST, self.dtype, self.written)[...] = self._whole.read(HOST)[self._elements]
         return super().read(memory)
+
+    def assign(self, values: np.ndarray, dtype: DType) -> None:
+        self.expose(HOST).reshape(values.shape)[...] = values
 
     def _fetch(self, memory: Memory) -> None:
         if memory not in self.copies:

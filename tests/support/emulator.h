@@ -38,6 +38,7 @@ inline float coarse_tanh(float x) { return tanhf(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 template <typename T> T min(T a, T b) { return a < b ? a : b; }
 template <typename T> T max(T a, T b) { return a > b ? a : b; }
+template <typename T> T __ldcs(const T* at) { return *at; }
 template <typename T> T __ldg(const T* at) { return *at; }
 template <typename T> T atomicAdd(T* at, T x) { const T old = *at; *at += x; return old; }
 template <typename T> T atomicMax(T* at, T x) { const T old = *at; *at = max(old, x); return old; }

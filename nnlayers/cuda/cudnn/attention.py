@@ -8,21 +8,19 @@ from typing import Any
 import numpy as np
 
 from nnlayers.cuda import device
-from nnlayers.cuda.cudnn.call import CudnnCall
+from nnlayers.cuda.cudnn.call import HALF_TYPES, CudnnCall
 from nnlayers.cuda.kernel import VECTOR_BYTES
 from nnlayers.functions.attention import Attention
 from nnlayers.graph.composite import pull_back_through
-from nnlayers.graph.context import COMPUTE_TYPES
 from nnlayers.graph.function import Function, Gradients, Layouts, Role, Specs, Variables
 from nnlayers.graph.spec import Order, Spec, dense_strides
 
 _LARGEST_HEAD = 128
 # (B, T, H, D) in memory, so that joining the heads moves nothing.
 _HEADS_TOGETHER: Order = (0, 2, 1, 3)
-_16_BIT = [COMPUTE_TYPES["half"], COMPUTE_TYPES["bfloat16"]]
 
 
-class AttentionCudnn(Attention, extension="cudnn", dtypes=_16_BIT):
+class AttentionCudnn(Attention, extension="cudnn", dtypes=HALF_TYPES):
     def accepts(self, inputs: Specs) -> bool:
         q, k, v = inputs
         heads = all(n % 8 == 0 and 0 < n <= _LARGEST_HEAD for n in (q.shape[3], v.shape[3]))

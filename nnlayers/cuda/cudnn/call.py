@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nnlayers.cuda import device
+from nnlayers.graph.context import COMPUTE_TYPES
 from nnlayers.graph.function import Arrays, Function, Specs
 from nnlayers.graph.keys import Key
 from nnlayers.graph.spec import Spec
@@ -15,6 +16,7 @@ from nnlayers.plan.pipeline import Recent
 if TYPE_CHECKING:
     from nnlayers.cuda.libraries.cudnn import Operation
 
+HALF_TYPES = (COMPUTE_TYPES["half"], COMPUTE_TYPES["bfloat16"])
 _operations: Recent[Operation] = Recent(512)
 
 

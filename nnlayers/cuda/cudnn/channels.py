@@ -107,18 +107,18 @@ class _FoldCuda(_Fold, extension="cuda"):
 
     def setup(self, inputs: Specs) -> Specs:
         (x,), (y,) = inputs, super().setup(inputs)
-        lanes = VECTOR_BYTES // y.dtype.itemsize
+        pixels = y.size // self.channels
         self.kernel = Kernel(
             self.context,
             read_source("windows.cuh") + read_source("fold.cu"),
             "fold",
-            *launch_size(y.size // lanes),
+            *launch_size(pixels),
             T=y.dtype,
             X=(*x.strides[:2], *(0,) * (5 - x.ndim), *x.strides[2:]),
             IN=x.shape[1],
             OUT=self.channels,
-            SIZE=y.size,
-            LANES=lanes,
+            PIXELS=pixels,
+            LANES=VECTOR_BYTES // y.dtype.itemsize,
             **index_constants(x, y),
             **window_constants(self.windows),
         )

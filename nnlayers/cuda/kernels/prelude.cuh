@@ -41,6 +41,14 @@ __device__ inline Pack<T, N> load_pack(const T* source) {
   return pack;
 }
 
+// As load_pack, for 16 bytes that the cache should drop first.
+template <int N, typename T>
+__device__ inline Pack<T, N> stream_pack(const T* source) {
+  Pack<T, N> pack;
+  *reinterpret_cast<uint4*>(&pack) = __ldcs(reinterpret_cast<const uint4*>(source));
+  return pack;
+}
+
 template <int N, typename T, typename Index>
 __device__ inline Pack<T, N> gather_pack(const T* source, Index step) {
   Pack<T, N> pack;

@@ -1,0 +1,88 @@
+"""NVRTC accepts every kernel. It needs no GPU."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nnlayers as nn
+import nnlayers.cuda
+import nnlayers.functions as F
+from nnlayers.cuda import compiler
+from nnlayers.cuda.cudnn import channels
+from nnlayers.cuda.kernel import read_source
+from nnlayers.ext_utils import get_extension_context
+from nnlayers.functions.windows import Windows
+from tests.cases import CASES
+from tests.cuda.kernel_cases import GRAPHS, plan_only
+from tests.support.emulator import CollectingGpu, standing_in
+
+pytest.importorskip("cuda.bindings.nvrtc")
+FILES = sorted(path.name for path in Path(nnlayers.cuda.__file__).parent.glob("kernels/*.cu"))
+ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_120")
+
+
+@pytest.fixture
+def sources():
+    """The source of every kernel that a plan sets up."""
+    with standing_in(CollectingGpu()) as gpu:
+        nn.set_default_context(get_extension_context("cuda"))
+        yield gpu.sources
+
+
+def compile_all(sources, architecture):
+    for started in [compiler.start_compiling(source, architecture) for source in sources]:
+        assert started.result().startswith(b"\x7fELF")
+
+
+def plan(case):
+    inputs = case.variables()
+    outputs = case(*inputs)
+    nn.compile(outputs, backward=case.order > 0).dump()
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_every_schedule(name, sources):
+    position = list(GRAPHS).index(name)
+    plan_only(name, 64, ("bfloat16", "float", "half")[position % 3])
+    assert sources
+    compile_all(sources, ARCHITECTURES[position % 4])
+
+
+def test_every_file(sources):
+    for case in {case.op: case for case in reversed(CASES)}.values():
+        plan(case)
+    windows = Windows((8, 8), (6, 6), (3, 3), (1, 1), (0, 0), (1, 1))
+    nn.compile(channels._Fold(windows, 32)(nn.Variable((2, 3, 8, 8)))).dump()
+    sources.add(read_source("pause.cu"))
+    users = {file: [s for s in sorted(sources) if read_source(file) in s] for file in FILES}
+    assert [file for file, found in users.items() if not found] == []
+    compile_all([found[0] for found in users.values()], "sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_every_function(case, architecture, sources):
+    plan(case)
+    compile_all(sources, architecture)
+
+
+@pytest.mark.parametrize("type_config", ["bfloat16", "double"])
+def test_every_operator(type_config, sources):
+    names = "exp log sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf floor ceil"
+
+    @nn.elementwise
+    def everything(x, y):
+        rest = F.atan2(x, y) + x**y + F.mod2(x, y) + F.round(x) + F.softplus(x) + F.elu(x)
+        return sum(getattr(F, name)(x) for name in names.split()) + rest
+
+    x = nn.Variable.from_numpy_array(np.ones(100), need_grad=True)
+    with nn.context_scope(get_extension_context("cuda", type_config=type_config)):
+        nn.compile(F.dropout(everything(x, x + 1)), backward=True).dump()
+    compile_all(sources, "sm_80")
+
+
+def test_a_mistake_is_reported_with_its_line():
+    with pytest.raises(compiler.CompileError, match=r"kernel.cu\(2\).*missing"):
+        compiler.compile_to_cubin("\n__global__ void f() { missing(); }", "sm_90")
