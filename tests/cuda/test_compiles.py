@@ -13,12 +13,14 @@ from nnlayers.cuda.cudnn import channels
 from nnlayers.cuda.kernel import read_source
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.functions.windows import Windows
-from tests.cases import CASES
+from tests.cases import FAMILIES
 from tests.cuda.kernel_cases import GRAPHS, plan_only
 from tests.support.emulator import CollectingGpu, standing_in
 
 pytest.importorskip("cuda.bindings.nvrtc")
 FILES = sorted(path.name for path in Path(nnlayers.cuda.__file__).parent.glob("kernels/*.cu"))
+# Setting up a collective connects to NCCL.
+CASES = [case for name, cases in FAMILIES.items() if name != "synchronized" for case in cases]
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_120")
 
 
