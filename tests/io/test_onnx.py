@@ -69,6 +69,17 @@ def test_a_users_activation():
     check(network, normal(None, 3))
 
 
+@pytest.mark.parametrize("built_for", [1, 4])
+def test_a_users_loop_nests(built_for):
+    adder = nn.loop_nest("y[n, o, r] += -abs(x[n, i, r + p] - w[o, i, p])")
+    pool = nn.loop_nest("y[n, o, r] = x[n, o, 2 * r + p]", reduce="max", bounds={"p": 2})
+
+    def network(x):
+        return pool(adder(x, nn.parameter.get_parameter_or_create("w", (3, 2, 3))))
+
+    check(network, normal(None, 2, 8), built_for=built_for)
+
+
 def tokens(batch):
     return np.random.default_rng(batch).integers(0, 10, (batch, 4))
 
@@ -136,6 +147,8 @@ def time_major(x):
 SHAPE_GAMES = {
     "class token": with_class_token,
     "time major": time_major,
+    "flattened": lambda x: PF.affine(x.reshape((x.shape[0], -1)), 2),
+    "running sum": lambda x: F.cumsum(x, axis=1, reverse=True),
     "merged and split": lambda x: F.tanh(x.reshape((-1, 4))).reshape((x.shape[0], 2, 8)),
     "broadcast": lambda x: F.broadcast(x[:, :1, ::-1], (x.shape[0], 4, 4)),
     "mean over the batch": lambda x: F.mean(x, axis=0),
@@ -202,8 +215,11 @@ def test_bad_arguments_are_explained(inputs, options, message):
         nn.export_onnx(io.BytesIO(), inputs, {"y": nn.Variable()}, **options)
 
 
-#: What may be refused: random numbers, shapes that follow values, and these primitives.
-EXCUSES = ["random numbers", "SpreadToTaps", "AllReduce", "NonZero", "_FindDistinct"]
+#: What may be refused: random numbers, shapes that follow values, and what ONNX has no form for.
+EXCUSES = [
+    *("random numbers", "NonZero", "_FindDistinct", "_FindSteps", "_FindPadding", "Suppress"),
+    *("SpreadToTaps", "AllReduce", "Inverse", "Cholesky", "PoolRegions", "ONNX has no"),
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -11,11 +11,14 @@ import numpy as np
 
 from nnlayers.functions.convolutions import ConvolutionForward, ConvolutionInputGrad
 from nnlayers.functions.gathering import LastWriter
+from nnlayers.functions.linear_algebra import Determinant
+from nnlayers.functions.nests import RunNest
 from nnlayers.functions.pooling import MaxPool, SpreadToWindows, SumPool
 from nnlayers.functions.probabilities import LogSoftmax, Softmax
 from nnlayers.functions.products import MatMul
 from nnlayers.functions.reduction import ArgExtreme
 from nnlayers.functions.rows import AddRows, TakeRows
+from nnlayers.functions.scans import Scan
 from nnlayers.functions.sorting import ArgSort
 from nnlayers.functions.windows import Windows
 from nnlayers.graph import views
@@ -23,7 +26,7 @@ from nnlayers.graph.elementwise import Arange, Elementwise
 from nnlayers.graph.function import Function
 from nnlayers.graph.reduce import Reduce
 from nnlayers.graph.spec import DType, Shape, Spec
-from nnlayers.io.onnx import formulas
+from nnlayers.io.onnx import formulas, nests
 from nnlayers.io.onnx.sketch import Sketch, Tensor
 from nnlayers.kernels.expression import arguments_of
 
@@ -272,3 +275,24 @@ def _arg_extreme(sketch: Sketch, f: ArgExtreme, y: Spec, x: Operand) -> Tensor:
 def _arg_sort(sketch: Sketch, f: ArgSort, y: Spec, x: Operand) -> Tensor:
     length = sketch.constant(x.shape[-1:])
     return sketch.several("TopK", 2, x.tensor, length, largest=int(f.descending))[1]
+
+
+@_translates(Scan)
+def _scan(sketch: Sketch, f: Scan, y: Spec, x: Operand, *factors: Operand) -> Tensor:
+    if f.op != "sum":
+        return sketch(None, reason="ONNX has no running product")
+    return sketch("CumSum", x.tensor, sketch.constant(1), reverse=int(f.reverse))
+
+
+@_translates(Determinant)
+def _determinant(sketch: Sketch, f: Determinant, y: Spec, x: Operand) -> Tensor:
+    if f.log:  # The determinant itself soon overflows.
+        return sketch(None, reason="ONNX has no logarithm of a determinant")
+    return sketch("Det", x.tensor)
+
+
+@_translates(RunNest)
+def _nest(sketch: Sketch, f: RunNest, y: Spec, *inputs: Operand) -> list[Tensor]:
+    result = nests.translate(sketch, f.nest, [(x.tensor, x.dtype) for x in inputs])
+    ranks = sketch(None, reason="it needs the places of a nest's extremes")
+    return [result, ranks][: len(f.nest.values)]

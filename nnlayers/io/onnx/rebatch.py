@@ -110,7 +110,7 @@ class Rebatcher:
             if not fits or new * self._old != old * self._new:
                 raise ValueError(f"shape {target} cuts up the batch of shape {was}")
             # Several fit only if the batch is 1.
-            chosen = min(fits, key=lambda i: (i != free, sizes[i] != self._old))
+            chosen = min(fits, key=lambda i: (sizes[i] != self._old, i != free))
             sizes[chosen] = sizes[chosen] // self._old * self._new
             self._outer[sizes[chosen]] = before // starts[chosen]
         return tuple(sizes)
