@@ -70,7 +70,7 @@ def pull_back(
         if before_node is not None:
             before_node(outputs[0])
         with CONTEXT.scope(node.context):
-            for position, gradient in enumerate(call_backward(node, grads, outputs)):
+            for position, gradient in enumerate(call_backward(node, grads, node._sources, outputs)):
                 x = node._sources[position]
                 differentiable = node.function._role(position) is not Role.INDEX
                 if gradient is not None and differentiable and leads_to_target(x):
@@ -79,12 +79,12 @@ def pull_back(
 
 
 def call_backward(
-    node: Node, grads: list[Any], outputs: list[Variable]
+    node: Node, grads: list[Any], inputs: tuple[Variable, ...], outputs: list[Variable]
 ) -> Sequence[Variable | None]:
     function = node.function
     if not function.takes_missing_grads:
         grads = [full(y.shape, 0) if g is None else g for y, g in zip(outputs, grads, strict=True)]
-    results = function.backward(tuple(grads), node._sources, tuple(outputs))
+    results = function.backward(tuple(grads), inputs, tuple(outputs))
     if not isinstance(results, (tuple, list)) or len(results) != len(node._sources):
         raise TypeError(
             f"{node.name}.backward must return a tuple with a Variable or None for each of its "

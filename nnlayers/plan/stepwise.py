@@ -45,29 +45,39 @@ def backward(root: Variable, seed: NdArray | None, before: Hook | None, after: H
             _store([(root, broadcast(start, root.shape))], since, set())
     # The gradients that this pass has written so far: an intermediate's first write overwrites.
     written = {root._grad._storage}
+    # For state that a later node overwrote: where that node saved the earlier values.
+    earlier: dict[Storage, Storage] = {}
     try:
         for node in reversed(nodes):
+            for position, saved in zip(node._writes[::-1], node._arrays[::-1], strict=False):
+                earlier[node._sources[position]._data._storage] = saved._storage
             if any(y._grad and y._grad._storage in written for y in node._all_results()):
                 if before is not None:
                     before(node)
                 with CONTEXT.scope(node.context), AUTO_FORWARD.scope(False):
-                    _step(node, written)
+                    _step(node, written, earlier)
                 if after is not None:
                     after(node)
     finally:
         root._grad = own_gradient
 
 
-def _step(node: Node, written: set[Storage]) -> None:
+def _step(node: Node, written: set[Storage], earlier: dict[Storage, Storage]) -> None:
     since = next_serial()
     outputs = node._all_results()
+    inputs = tuple(
+        Variable._on(NdArray._on(earlier[x._data._storage], x.shape))
+        if x._data._storage in earlier
+        else x
+        for x in node._sources
+    )
     grads = [
         Variable._on(y._grad) if y._grad and y._grad._storage in written else None for y in outputs
     ]
     parts = [
         (x, full(x.shape, 0) if gradient is None else sum_to(gradient, x.shape))
         for position, (x, gradient) in enumerate(
-            zip(node._sources, call_backward(node, grads, outputs), strict=True)
+            zip(node._sources, call_backward(node, grads, inputs, outputs), strict=True)
         )
         if x.need_grad and node.function._role(position) is not Role.INDEX
     ]

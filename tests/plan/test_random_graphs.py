@@ -11,28 +11,37 @@ from nnlayers.plan.pipeline import OPTIONAL_PASSES
 from tests.support.case import assert_close
 
 SHAPE = (4, 6, 4)
-STEPS = 5
+STEPS = 6
+STYLES = ("plain", "seeded", "accumulated", "interleaved", "unlinked")
 
 
 class Program:
     """Two losses over a shared random graph. Every value has the size of `SHAPE`."""
 
-    def __init__(self, seed, contexts):
+    def __init__(self, seed, contexts, style):
         nn.seed(seed)
-        self.rng, self.contexts = np.random.default_rng(seed), contexts
+        self.rng, self.style = np.random.default_rng(seed), style
         self.parameters, self.state = [], []
         self.x = nn.Variable(SHAPE)
         self.values = [self.x, self.parameter(SHAPE)]
+        if style == "unlinked":
+            self.values[0] = self.add_front(contexts[0])
         for _ in range(self.rng.integers(6, 16)):
             with nn.context_scope(self.choose(contexts)), nn.recompute(self.rng.random() < 0.15):
                 self.values.append(self.choose(MOVES)(self))
         self.kept = self.choose(self.values[2:]).apply(persistent=True)
         with nn.context_scope(contexts[0]):
-            tail = self.values[-1] * self.values[1] + self.values[-2] + self.kept
+            tail = self.values[-1] * self.values[1] + self.values[-2] + self.kept * self.values[0]
             self.loss = F.mean(F.tanh(tail))
-            self.other = F.mean(F.dropout(self.parameter(SHAPE) * self.x, 0.5))
+            self.other = F.mean(F.dropout(self.parameter(SHAPE) * self.x, 0.5) * self.values[1])
             self.solver = self.choose([S.Momentum, S.Sgd])(0.1)
         self.solver.set_parameters({str(i): w for i, w in enumerate(self.parameters)})
+
+    def add_front(self, context):
+        """A graph before this one, which shares only a value and its gradient with it."""
+        with nn.context_scope(context):
+            self.front = F.tanh(self.x * self.parameter(SHAPE))
+        return self.front.get_unlinked_variable()
 
     def choose(self, options):
         return options[self.rng.integers(len(options))]
@@ -104,22 +113,29 @@ MOVES = [
 ]
 
 
-def train(program, clear, style):
-    """`style` picks the seed, gradients added over two batches, and an interleaved graph."""
-    history = []
-    flags = {"clear_no_need_grad": True} if clear else {"function_pre_hook": lambda node: None}
+def train(program, clear):
+    """The loop of a user's script: planned if `clear`, and otherwise node by node."""
+    history, style = [], program.style
+    hook = {} if clear else {"function_pre_hook": lambda node: None}
+    forward, backward = {"clear_no_need_grad": clear, **hook}, {"clear_buffer": clear, **hook}
     for step in range(STEPS):
         program.feed()
-        if not (style == "accumulated" and step % 2):
+        if not (style in ("accumulated", "summed") and step % 2):
             program.solver.zero_grad()
-        program.loss.forward(**flags)
+        if style == "unlinked":
+            program.front.grad.zero()
+            program.front.forward(**forward)
+        program.loss.forward(**forward)
         if style == "interleaved":
-            program.other.forward(**flags)
+            program.other.forward(**forward)
         program.loss.g = 0.5 + step
-        program.loss.backward(None if style == "seeded" else 1, clear_buffer=clear)
+        program.loss.backward(None if style == "seeded" else 1, **backward)
         if style == "interleaved":
-            program.other.backward(clear_buffer=clear)
-        program.solver.update()
+            program.other.backward(**backward)
+        if style == "unlinked":
+            program.front.backward(None, **backward)
+        if style != "summed" or step % 2:
+            program.solver.update()
         history += program.observe()
     return history
 
@@ -133,46 +149,63 @@ def assert_same(actual, expected):
         assert_close(have, want, 1e-9)
 
 
+def unplanned(seed, contexts, style):
+    return train(Program(seed, [double("numpy")] * len(contexts), style), clear=False)
+
+
 def check_compiled(seed, contexts, skip=()):
-    program, history = Program(seed, contexts), []
-    step = nn.compile(program.loss, solver=program.solver, skip=skip)
+    style, accumulate = ("summed", 2) if seed % 4 == 2 else ("plain", 1)
+    program, history = Program(seed, contexts, style), []
+    step = nn.compile(program.loss, solver=program.solver, accumulate=accumulate, skip=skip)
     for _ in range(STEPS):
         program.feed()
         step()
         history += program.observe()
-    assert_same(history, train(Program(seed, [double("numpy")] * len(contexts)), False, "plain"))
+    assert_same(history, unplanned(seed, contexts, style))
 
 
 def check_loop(seed, contexts):
-    style = ("plain", "seeded", "accumulated", "interleaved")[seed % 4]
-    actual = train(Program(seed, contexts), True, style)
-    assert_same(actual, train(Program(seed, [double("numpy")] * len(contexts)), False, style))
+    style = STYLES[seed % len(STYLES)]
+    assert_same(train(Program(seed, contexts, style), clear=True), unplanned(seed, contexts, style))
 
 
 SKIPS = [(), *((name,) for name in OPTIONAL_PASSES), OPTIONAL_PASSES]
 
 
-@pytest.mark.parametrize("seed", range(120))
+def skips(seed):
+    """Each choice in turn, then as many seeds with every pass on."""
+    rounds, choice = divmod(seed, len(SKIPS))
+    return () if rounds % 2 else SKIPS[choice]
+
+
+def seeds(usual, in_all):
+    return [
+        *range(usual),
+        *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(usual, in_all)),
+    ]
+
+
+@pytest.mark.parametrize("seed", seeds(len(SKIPS), 120))
 def test_the_planned_stages_on_numpy(seed, uncompiled_cpu):
     """Fused loops run on their reference, so that many graphs cost no compiling."""
-    contexts = [double("cpu"), double("cpu" if seed % 3 else "numpy")]
-    check_compiled(seed, contexts, SKIPS[seed // 2 % len(SKIPS)] if seed % 2 else ())
+    contexts = [double("cpu"), double("numpy" if seed % 4 == 3 else "cpu")]
+    check_compiled(seed, contexts, skips(seed))
     check_loop(seed, contexts)
 
 
-@pytest.mark.parametrize("seed", range(len(SKIPS)))
+@pytest.mark.parametrize("seed", seeds(1, len(SKIPS)))
 def test_compiled_step(seed, backend):
     native = double(backend.extension, fallback=False)
     check_compiled(1000 + seed, [native, native if seed % 2 else double("numpy")], SKIPS[seed])
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", seeds(1, len(STYLES)))
 def test_unchanged_loop(seed, backend):
     check_loop(2000 + seed, [double(backend.extension, fallback=False)])
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(2 * len(SKIPS), 40))
 def test_on_a_gpu(seed, gpu):
     contexts = [double("cuda"), double("cuda" if seed % 4 else "cpu")]
-    check_compiled(seed, contexts, SKIPS[seed // 2 % len(SKIPS)] if seed % 2 else ())
+    check_compiled(seed, contexts, skips(seed))
     check_loop(seed, contexts)

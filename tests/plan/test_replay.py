@@ -308,3 +308,12 @@ def test_a_parameter_that_freezes_amid_accumulation_stays(uncompiled_cpu):
     for b.need_grad in (True, False, True, True):
         step()
     assert (a.d, b.d) == (1 - 4, 1 - 2)
+
+
+@pytest.mark.parametrize("hook", [None, lambda node: None], ids=["planned", "stepwise"])
+def test_backward_sees_state_as_it_was_before_an_assignment(hook):
+    x, state = leaf([1]), leaf([2], need_grad=False)
+    y = state * x + F.assign(state, leaf([30], need_grad=False)) * x
+    y.forward()
+    y.backward(function_pre_hook=hook)
+    assert (x.g, state.d) == (32, 30)
