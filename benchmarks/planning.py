@@ -91,7 +91,9 @@ def main():
         for name in options.graphs or GRAPHS:
             seconds_per_node(GRAPHS[name], 24)  # Imports, and what is worked out once a formula.
             small, large = (seconds_per_node(GRAPHS[name], n) for n in options.nodes)
-            print(f"{name:12} {small * 1e3:8.2f} {large * 1e3:8.2f} {large / small:8.2f}", flush=True)
+            print(
+                f"{name:12} {small * 1e3:8.2f} {large * 1e3:8.2f} {large / small:8.2f}", flush=True
+            )
 
 
 if __name__ == "__main__":

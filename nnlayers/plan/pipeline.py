@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -47,6 +49,18 @@ def _ignore(name: str, result: Any) -> None:
     pass
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The passes make many long-lived objects, which each collection would walk again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def make_plan(survey: Survey, native: bool, show: Callable[[str, Any], None] = _ignore) -> Plan:
     """`show` is given each pass's name and its result: a Graph, or a list of stages."""
     try:
@@ -60,6 +74,7 @@ def make_plan(survey: Survey, native: bool, show: Callable[[str, Any], None] = _
     return _run_passes(survey, False, show)
 
 
+@_collector_paused()
 def _run_passes(survey: Survey, native: bool, show: Callable[[str, Any], None]) -> Plan:
     stages, constants, computed_nodes = arrange(survey, native, show)
     stages = set_up_kernels(stages)
