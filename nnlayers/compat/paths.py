@@ -21,7 +21,7 @@ SOURCES: dict[str, tuple[str, ...]] = {
     "nnabla.core.sequential": ("nnlayers",),
     "nnabla.ext_utils": ("nnlayers.compat.extensions", "nnlayers.ext_utils"),
     "nnabla.function": ("nnlayers.function", "nnlayers"),
-    "nnabla.functions": ("nnlayers.functions",),
+    "nnabla.functions": ("nnlayers.functions", "nnlayers.compat.decorators"),
     "nnabla.initializer": ("nnlayers.initializer",),
     "nnabla.lms": ("nnlayers.compat.lms",),
     "nnabla.logger": ("nnlayers.log:logger", "nnlayers.log"),

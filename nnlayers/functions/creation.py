@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from nnlayers.graph.elementwise import full, positions
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.operation import operation
@@ -19,7 +21,7 @@ __all__ = ["arange", "constant", "linspace"]
 @operation("Constant")
 def constant(val: float = 0, shape: Sequence[int] = ()) -> Variable:
     """An array of `shape` that holds `val` everywhere."""
-    return full(as_shape(shape), float(val))
+    return full(as_shape(shape), float(np.asarray(val).item()))
 
 
 @elementwise

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nnlayers.graph.blame import blaming
 from nnlayers.graph.context import Mode
 from nnlayers.graph.elementwise import Elementwise
@@ -119,7 +121,8 @@ class Formula:
         names, settings = [], {}
         for name, value in bound.arguments.items():
             if name in self._settings:
-                settings[name] = value
+                lone = isinstance(value, np.ndarray) and value.size == 1  # Such as a `loss.d`.
+                settings[name] = value.item() if lone else value
             else:
                 values = value if name == self._variadic else (value,)
                 names += [name] * len(values)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ class Key:
 
 def immutable(value: Any) -> Any:
     """A call's argument as a value that later changes by the caller cannot reach."""
-    if isinstance(value, list) or type(value) is tuple:
+    if isinstance(value, (list, Iterator)) or type(value) is tuple:
         return tuple(map(immutable, value))
     if isinstance(value, np.ndarray):
         value = value.copy()

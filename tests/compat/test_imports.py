@@ -1,4 +1,5 @@
 import importlib
+import inspect
 import logging
 import sys
 import types
@@ -93,6 +94,15 @@ def test_assert_allclose_has_an_absolute_tolerance():
     nnabla.testing.assert_allclose([5e-7], [0])
     with pytest.raises(AssertionError):
         nnabla.testing.assert_allclose([5e-6], [0])
+
+
+def test_function_api_passes_the_context():
+    @importlib.import_module("nnabla.functions").function_api
+    def layer(ctx, x, scale=2):
+        return ctx, x * scale
+
+    assert layer(3) == (nn.get_current_context(), 6)
+    assert str(inspect.signature(layer)) == "(x, scale=2)"
 
 
 def test_recompute_fn():
