@@ -15,27 +15,31 @@ import numpy as np
 from benchmarks.process import SIDES, Process
 from benchmarks.workloads import WORKLOADS
 
-#: The largest relative error allowed between two sides' gradients. ReLU and max pooling turn
-#: rounding into a few wholly different terms, so these lie above the types' own precision.
-TOLERANCES = {"float": 0.02, "tf32": 0.05, "bfloat16": 0.5}
+#: ReLU and max pooling turn rounding into a few wholly different terms, even in float32.
+FLOAT_TOLERANCE = 0.02
 ROUND_SECONDS = 0.15
 
 
-def compare_gradients(processes, type_config, folder):
-    """From equal weights, the first side's loss and gradients against each other's."""
-    results = []
-    for process in processes:
-        path = f"{folder}/{process.side}.npz"
-        loss = process.ask("gradients", path)
-        results.append((process.side, loss, np.concatenate(list(np.load(path).values()))))
-    (_, our_loss, ours), *others = results
-    for side, loss, theirs in others:
-        error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+def check_gradients(ours, peer, folder):
+    """From equal weights, we may be at most twice as far from the peer's float32 as it is."""
+
+    def results(process, exact=False):
+        loss = process.ask("gradients", f"{folder}/gradients.npz", exact)
+        return loss, np.concatenate(list(np.load(f"{folder}/gradients.npz").values()))
+
+    loss, grads = results(peer, exact=True)
+    errors = []
+    for process in (ours, peer):
+        own_loss, own = results(process)
+        errors.append(np.linalg.norm(own - grads) / np.linalg.norm(grads))
         print(
-            f"  against {side}: loss {our_loss:.5f} and {loss:.5f}, gradients differ by {error:.1e}"
+            f"  {process.side} against float32: loss {own_loss:.5f} and {loss:.5f}, "
+            f"gradients off by {errors[-1]:.1e}"
         )
-        if not max(error, 25 * abs(our_loss / loss - 1)) < TOLERANCES[type_config]:
-            raise SystemExit("the two sides do not compute the same step")
+        if not abs(own_loss / loss - 1) < 0.01:
+            raise SystemExit("the two sides do not compute the same loss")
+    if not errors[0] < max(2 * errors[1], FLOAT_TOLERANCE):
+        raise SystemExit("the two sides do not compute the same gradients")
 
 
 def measure(name, options, folder):
@@ -59,15 +63,15 @@ def measure(name, options, folder):
             process.ask("time", 6)
             steps.append(max(1, round(ROUND_SECONDS / process.ask("time", 3))))
         memory = [process.ask("memory") for process in processes]
+        for peer in processes:
+            if SIDES[peer.side][0] != "ours" and SIDES[sides[0]][0] == "ours":
+                check_gradients(processes[0], peer, folder)
         rounds = [
             [process.ask("time", count) for process, count in zip(processes, steps, strict=True)]
             for _ in range(options.rounds)
         ]
         if options.profile:
             print(processes[0].ask("profile"))
-        checked = [p for p in processes if p is processes[0] or SIDES[p.side][0] != "ours"]
-        if len(checked) > 1:
-            compare_gradients(checked, type_config, folder)
         warm = start(sides[0]).ask("first_step") if options.cold else None
 
     medians = dict(zip(sides, map(statistics.median, zip(*rounds, strict=True)), strict=True))
@@ -94,7 +98,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=list(WORKLOADS))
     parser.add_argument("--context", default="cpu")
-    parser.add_argument("--type-config", choices=list(TOLERANCES))
+    parser.add_argument("--type-config", choices=["float", "tf32", "bfloat16"])
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--sides", type=lambda text: text.split(","), help=",".join(SIDES))
     parser.add_argument("--peer-python", default=sys.executable, help="one with PyTorch and JAX")

@@ -24,8 +24,11 @@ class Worker:
         self.side = self._make(*self._arguments)
         return self.time(1)
 
-    def gradients(self, path):
-        loss, grads = self._make(*self._arguments).gradients()
+    def gradients(self, path, exact):
+        """The loss and gradients from the initial weights, in true float32 if `exact`."""
+        # A new side would take PyTorch long to compile, so it restores its weights instead.
+        side = self.side if hasattr(self.side, "initial") else self._make(*self._arguments)
+        loss, grads = side.exact_gradients() if exact else side.gradients()
         np.savez(path, *(grad.ravel() for grad in grads))
         return loss
 

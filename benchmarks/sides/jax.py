@@ -106,6 +106,10 @@ class Side:
         value, grads = jax.jit(jax.value_and_grad(self._loss))(list(self.state[1]), *self.batch)
         return float(value), [np.asarray(grad) for grad in grads]
 
+    def exact_gradients(self):
+        with jax.default_matmul_precision("highest"):
+            return self.gradients()
+
     def step(self):
         self.state, _ = self._step(self.state, *self.batch)
 

@@ -166,11 +166,14 @@ class Side:
             model(self.builder, self.x[:2], workload.classes, **options)
         modules = list(self.builder.modules)
 
-        def loss(x, labels):
-            with torch.autocast(device, torch.bfloat16, enabled=type_config == "bfloat16"):
+        self.initial = [w.detach().cpu().clone() for w in self.builder.modules.parameters()]
+
+        def loss(x, labels, autocast=type_config == "bfloat16"):
+            with torch.autocast(device, torch.bfloat16, enabled=autocast):
                 logits = model(Replayer(modules), x, workload.classes, **options)
                 return F.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
+        self._plain_loss = loss
         self.loss = torch.compile(loss, fullgraph=True) if mode == "compiled" else loss
         parameters, self.graph = self.builder.modules.parameters(), None
         self.captures = self.gpu and mode == "compiled"
@@ -180,10 +183,22 @@ class Side:
             kind = torch.optim.AdamW if workload.solver == "adamw" else torch.optim.Adam
             self.optimizer = kind(parameters, LEARNING_RATE, fused=True, capturable=self.captures)
 
-    def gradients(self):
-        loss = self.loss(self.x, self.labels)
-        loss.backward()
-        return loss.item(), [read() for read in self.builder.readers]
+    def gradients(self, loss=None):
+        with torch.no_grad():
+            for w, values in zip(self.builder.modules.parameters(), self.initial, strict=True):
+                w.copy_(values)
+        self.optimizer.zero_grad(set_to_none=False)
+        value = (loss or self.loss)(self.x, self.labels)
+        value.backward()
+        return value.item(), [read() for read in self.builder.readers]
+
+    def exact_gradients(self):
+        matmul = torch.backends.cuda.matmul
+        allowed, matmul.allow_tf32 = matmul.allow_tf32, False
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+            results = self.gradients(lambda *batch: self._plain_loss(*batch, autocast=False))
+        matmul.allow_tf32 = allowed
+        return results
 
     def _train(self):
         self.optimizer.zero_grad()
