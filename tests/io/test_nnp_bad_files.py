@@ -59,6 +59,7 @@ BAD = {
     "has a cycle": lambda: edited('input: "x"', 'input: "y"'),
     "computes 'y' twice": lambda: edited('output: "features"', 'output: "y"'),
     "limits are": lambda: edited("dim: -1 dim: 2", "dim: -1 dim: 99999999999"),
+    "cells around a point": lambda: edited("pad { dim: 1", "pad { dim: 2147483648"),
     "must not be negative": lambda: edited("dim: -1 dim: 2", "dim: -1 dim: -2"),
     "its values have shape": lambda: edited("dim: 3 dim: 2 dim: 3", "dim: 3 dim: 1 dim: 3"),
     "values are missing": lambda: archive(

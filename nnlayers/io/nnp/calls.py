@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,9 @@ _IMPLIED = {("*", "output_stat"), ("*", "inplace"), ("*", "n_outputs"), ("Interp
 _INTEGER_TYPES = {np.dtype(code).num: np.dtype(code).type for code in "bBhHiIlLqQ"}
 # A file holds no communicator, and one process has nothing to synchronise.
 _READ_AS = {"SyncBatchNormalization": "BatchNormalization"}
+
+# Setting up a padded window may take memory in proportion.
+_MAX_PADDING = 2**24
 
 
 class _Signature(NamedTuple):
@@ -172,6 +176,8 @@ def call(message: Any, inputs: Sequence[Variable], batch_size: int) -> list[Vari
 def _resolved(type_name: str, name: str, value: Any, batch_size: int) -> Any:
     if name == "dtype":
         return _INTEGER_TYPES[value]
+    if name == "pad" and np.iterable(value) and math.prod(2 * p + 1 for p in value) > _MAX_PADDING:
+        raise ValueError(f"pad {value} is past the limit of {_MAX_PADDING:,} cells around a point")
     # A reshape works a single -1 out for itself.
     if name == "shape" and value[:1] == (-1,) and (type_name != "Reshape" or -1 in value[1:]):
         return (batch_size, *value[1:])
