@@ -109,13 +109,14 @@ def imsave(
         if not auto_scale:
             raise ValueError(f"imsave: without auto_scale img must be {dtype}, got {image.dtype}")
         if image.dtype in (np.uint8, np.uint16):
-            image = (image + 1e-6) / np.iinfo(image.dtype).max  # So that truncation loses no level.
+            # The nudge keeps truncation from losing a level.
+            image = (image + 1e-6) / (255 if as_uint16 else 65535)
         elif not 0 <= image.min() <= image.max() <= 1:
             raise ValueError(
                 f"imsave: {image.dtype} pixels must lie between 0 and 1, got {image.min()} to "
                 f"{image.max()}"
             )
-        image = (image * float(np.iinfo(dtype).max)).astype(dtype)
+        image = (image * (65535.0 if as_uint16 else 255.0)).astype(dtype)
     image = image[..., 0] if image.shape[2:] == (1,) else image
     if image.ndim == 3 and (as_uint16 or image.shape[2] > 4):
         raise ValueError(f"imsave: cannot write {dtype} pixels with {image.shape[2]} channels")

@@ -94,7 +94,7 @@ def load(
     The result has `networks` and `executors` by name, and `proto`. `context` is an extension's
     name, with an optional ":type_config".
     """
-    files = filenames if isinstance(filenames, (list, tuple)) else [filenames]
+    files: Sequence[Any] = filenames if isinstance(filenames, (list, tuple)) else [filenames]
     origin = ", ".join(map(name_of, files))
     proto, stored = messages().NNablaProtoBuf(), {}
     for file in files:

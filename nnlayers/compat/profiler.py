@@ -110,7 +110,8 @@ class GraphProfiler:
         self.solver.update()
 
     def time_profiling_whole_graph(self) -> None:
-        runs = (self.graph.forward, self.graph.backward, self.solver and self.training_function)
+        training = None if self.solver is None else self.training_function
+        runs: tuple[Any, ...] = (self.graph.forward, self.graph.backward, training)
         for key, run in zip(_WHOLE, runs, strict=True):
             if run is not None:
                 self.result[key], self.result[f"n_run_{key}"] = self._measure(run)

@@ -22,7 +22,8 @@ def lettering(text: str) -> np.ndarray:
     if unknown := set(text) - _GLYPHS.keys():
         raise ValueError(f"a caption may hold only {''.join(_GLYPHS)!r}, got {min(unknown)!r}")
     rows = np.array([[int(row) for row in _GLYPHS[letter]] for letter in text or " "]).T
-    return ((rows[:, :, None] & (4, 2, 1, 0)) > 0).reshape(5, -1)
+    mask: np.ndarray = (rows[:, :, None] & (4, 2, 1, 0)) > 0
+    return mask.reshape(5, -1)
 
 
 def tile_images(data: np.ndarray, padsize: int = 1, padval: float = 0) -> np.ndarray:

@@ -1,8 +1,10 @@
+import functools
 import importlib
 import inspect
 import logging
 import sys
 import types
+from pathlib import Path
 
 import nnabla
 import numpy as np
@@ -18,6 +20,14 @@ def test_every_module_imports_with_its_public_names(path):
     module = importlib.import_module(path)
     assert module.__name__ == path
     assert all(hasattr(module, name) for name in module.__all__)
+
+
+def test_every_name_that_published_scripts_use_is_there():
+    lines = Path(__file__).with_name("used_names.txt").read_text().splitlines()[1:]
+    names = [f"{owner}.{name}" for owner, *listed in map(str.split, lines) for name in listed]
+    assert len(names) > 200
+    for name in names:
+        functools.reduce(getattr, name.split(".")[1:], nnabla)
 
 
 def test_both_names_are_one_thing():

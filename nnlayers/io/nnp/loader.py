@@ -79,8 +79,9 @@ class NnpNetwork:
         self.proto = type(proto_network)()
         self.proto.CopyFrom(proto_network)
         self.name: str = self.proto.name
-        chosen = batch_size is not None and batch_size >= 0
-        self.batch_size: int = batch_size if chosen else self.proto.batch_size
+        if batch_size is None or batch_size < 0:
+            batch_size = int(self.proto.batch_size)
+        self.batch_size = batch_size
         self.inputs: dict[str, Variable] = OrderedDict()
         self.outputs: dict[str, Variable] = OrderedDict()
         self.variables: dict[str, Variable] = OrderedDict()
