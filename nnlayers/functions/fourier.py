@@ -108,7 +108,7 @@ def _over_axes(x: Variable, signal_ndim: int, sign: int, power: float) -> Variab
             x = Fourier(sign)(
                 views.transpose(x, [*range(first), *range(first + 1, last), first, last])
             )
-    return x * size**-power
+    return x * math.pow(size, -power)
 
 
 @operation("FFT")

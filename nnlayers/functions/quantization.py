@@ -17,6 +17,7 @@ from nnlayers.graph.elementwise import full
 from nnlayers.graph.formula import elementwise, formula
 from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce
+from nnlayers.graph.spec import DType
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
 from nnlayers.kernels.expression import Expr, Scalar
@@ -33,7 +34,7 @@ __all__ = [
 ]
 
 # Model files name a type by NumPy's number for it.
-_INTEGER_TYPES = {np.dtype(code).num: np.dtype(code) for code in "bBhHiI"}
+_INTEGER_TYPES: dict[int, DType] = {np.dtype(code).num: np.dtype(code) for code in "bBhHiI"}
 
 
 def _gradient_unless(blocked: Scalar, value: Scalar, x: Expr) -> Expr:
