@@ -113,6 +113,7 @@ class Part:
         stamps: bool,
     ) -> None:
         self._arenas, self._stages, self._dropped, self._stamps = arenas, stages, dropped, stamps
+        self._updates = bool(stages) and stages[-1][1].phase is Phase.UPDATE
         written = dict.fromkeys(r.buffer for _, s in stages for r in s.outputs)
         read = dict.fromkeys(
             r.buffer for _, s in stages for r in s.inputs if r.buffer not in written
@@ -147,7 +148,8 @@ class Part:
             if storage.cleared is None:
                 storage.clear(reason)
             if self._stamps:
-                storage.written = time
+                # Results are older than an update, so that no backward computes them again.
+                storage.written = time - self._updates
         return time
 
     def _reserve(self) -> None:

@@ -317,3 +317,55 @@ def test_backward_sees_state_as_it_was_before_an_assignment(hook):
     y.forward()
     y.backward(function_pre_hook=hook)
     assert (x.g, state.d) == (32, 30)
+
+
+@both_ways
+def test_loaded_parameters_take_effect(how, context, tmp_path):
+    def script(net):
+        nn.save_parameters(tmp_path / "start.safetensors")
+        net.train()
+        nn.load_parameters(tmp_path / "start.safetensors")
+        net.train(1)
+
+    assert_as_stepwise(script, how)
+
+
+@both_ways
+@pytest.mark.parametrize("mode", [nn.auto_forward, nn.no_grad, nn.recompute])
+def test_a_building_mode_does_not_reach_into_a_step(mode, how, uncompiled_cpu):
+    def script(net):
+        with mode(net.how != "stepwise"):
+            net.train()
+
+    assert_as_stepwise(script, how)
+
+
+def test_backward_after_a_compiled_call_is_right_or_raises(uncompiled_cpu):
+    net = Net()
+    net.loss.forward()
+    net.loss.backward()
+    expected = net.w.g.copy()
+    net.solver.zero_grad()
+    nn.compile(net.loss)()
+    net.loss.backward()
+    assert_close(net.w.g, expected)
+    net.step()
+    with pytest.raises(RuntimeError, match="call forward again"):
+        net.loss.backward()
+
+
+def test_a_step_goes_on_after_a_bad_label(context):
+    w, label = leaf([[0, 0]]), leaf([[0]], need_grad=False)
+    solver = S.Sgd(1)
+    solver.set_parameters({"w": w})
+    loss = F.mean(F.softmax_cross_entropy(w, label))
+    step = nn.compile(loss, solver=solver)
+    for _ in range(3):
+        step()
+    label.d = 2
+    with pytest.raises((ValueError, IndexError), match="label"):
+        step()
+        _ = loss.d
+    w.d, label.d = 0, 1
+    step()
+    assert_close(w.d, [[-0.5, 0.5]])
