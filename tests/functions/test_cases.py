@@ -16,6 +16,7 @@ from tests.support.emulator import CollectingGpu, standing_in
 
 PUBLIC = [f for name, f in vars(F).items() if callable(f) and not name.startswith("_")]
 SHAPED_BY_DATA = (F.bool_gather, F.nonzero, F.unique, F.onnx_non_max_suppression)
+SLOW_TO_COMPILE = ("random", "recurrent")
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -82,7 +83,9 @@ def assert_match_reference(cases, **options):
             assert_close(have, want, 5 * case.tolerance, str(case))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[pytest.mark.slow] * (f in SLOW_TO_COMPILE)) for f in FAMILIES]
+)
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 def test_family_on_backend(family, backend):
     """One step builds a whole family's kernels in a few runs of the compiler."""
