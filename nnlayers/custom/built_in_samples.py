@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _WINDOWS = {"window_size": 4, "stride": 2, "fft_size": 4}
 _STATISTICS = [_X, _CHANNELS, _CHANNELS, _CHANNELS, np.ones(_CHANNELS)]
 
 #: These have no gradient, or one that is meant to differ from their slope.
-_NO_SLOPE = [
+_NO_SLOPE: list[Any] = [
     *(F.assign, F.sink, F.unlink, F.bit_shift, F.one_hot, F.nonzero, F.searchsorted, F.shape),
     *(F.arange, F.constant, F.linspace, F.eye_like, F.vat_noise, F.onnx_non_max_suppression),
     *(F.rand, F.rand_beta, F.rand_binomial, F.rand_gamma, F.randint, F.randn),

@@ -83,7 +83,7 @@ def samples_among(members: Mapping[str, Any]) -> list[tuple[str, Sample]]:
         if id(layer) not in covered:
             covered.add(id(layer))
             found.append(
-                (name, _of_class(layer) if inspect.isclass(layer) else guess_sample(layer))
+                (name, _of_class(layer) if isinstance(layer, type) else guess_sample(layer))
             )
     return found
 

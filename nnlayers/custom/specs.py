@@ -152,7 +152,9 @@ def _name(text: str, item: Item) -> str:
 
 
 def _read_entry(item: Item, functions: Functions) -> Entry:
-    fields = item.mapping("each entry", _KEYS)
+    given = item.mapping("each entry", _KEYS)
+    # A blank counts as absent, unless a default would silently compute something else.
+    fields = {key: value for key, value in given.items() if key == "reduce" or not value.is_blank}
     kinds = [kind for kind in _OWN_KEYS if kind in fields]
     if "name" not in fields or len(kinds) != 1:
         raise item.error("an entry needs a `name`, and either a `formula` or a `nest`")

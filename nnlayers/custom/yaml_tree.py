@@ -11,6 +11,10 @@ from nnlayers.kernels.expression import FormulaError
 from nnlayers.kernels.parsing import suggestion
 
 MAX_BYTES = 1 << 18
+_MEND = (
+    "Use plain spaces, not tabs, and put quotes around a formula that has `: ` or starts with a "
+    "sign or a bracket"
+)
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -29,10 +33,7 @@ class Item:
         try:
             node = yaml.compose(content, yaml.SafeLoader)
         except (yaml.YAMLError, ValueError, OverflowError) as error:
-            mend = (
-                "Put quotes around a formula that has `: `, or that starts with a sign or bracket"
-            )
-            raise FormulaError(f"{path} is not YAML: {error}\n{mend}") from None
+            raise FormulaError(f"{path} is not YAML: {error}\n{_MEND}") from None
         except RecursionError:
             raise FormulaError(f"{path} nests too deep to be a list of functions") from None
         if node is None:
@@ -45,6 +46,10 @@ class Item:
     @property
     def is_mapping(self) -> bool:
         return isinstance(self._node, yaml.MappingNode)
+
+    @property
+    def is_blank(self) -> bool:
+        return bool(self._node.tag == _NULL)
 
     def text(self, what: str) -> str:
         if not isinstance(self._node, yaml.ScalarNode):
@@ -69,7 +74,7 @@ class Item:
         return [(w.strip(), item) for item in self.items() for w in item.text(what).split(",")]
 
     def mapping(self, what: str, keys: Collection[str] | None = None) -> dict[str, Item]:
-        """Given `keys`, it may have no others, and one with no value counts as absent."""
+        """Given `keys`, it may have no others."""
         if not self.is_mapping:
             raise self.error(f"{what} must be pairs of `key: value`")
         found: dict[str, Item] = {}
@@ -80,6 +85,5 @@ class Item:
                 raise place.error(f"unknown key {key}: {suggestion(key, keys)}")
             if key in found:
                 raise place.error(f"{key} is given twice: remove one")
-            if keys is None or value.tag != _NULL:
-                found[key] = Item(self._path, value)
+            found[key] = Item(self._path, value)
         return found

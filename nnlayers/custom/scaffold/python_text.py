@@ -49,7 +49,7 @@ def formula_name(name: str) -> str:
 def formulas(entry: Entry, earlier: Mapping[str, Entry]) -> list[str]:
     """The functions that define `entry` if it is a formula, after those that it calls."""
     needed = {entry.name: entry}
-    for candidate in reversed(earlier.values()):
+    for candidate in reversed(list(earlier.values())):
         if any(candidate.name in caller.calls for caller in needed.values()):
             needed[candidate.name] = candidate
     defined: list[str] = []
