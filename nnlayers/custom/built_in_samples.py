@@ -122,6 +122,8 @@ def _table() -> list[Sample]:
         Sample(F.affine_grid, [(2, 2, 3)], {"size": (2, 3)}),
         Sample(F.warp_by_grid, [_IMAGE, (2, 3, 3, 2)], domain=(-1, 1)),
         Sample(F.warp_by_flow, [_IMAGE, _IMAGE]),
+        Sample(F.patch_correlation, [_IMAGE, _IMAGE], {"patch": (2, 2), "shift": (1, 0)}),
+        Sample(F.adaptive_separable_convolution, [_IMAGE, _FILTERS, _FILTERS]),
         Sample(F.roi_align, [_IMAGE, [[1, 0.3, 0.4, 2.5, 3.1]]], {"output_size": (2, 2)}, wrt=[0]),
         Sample(F.nms_detection2d, [(1, 4, 7)], domain=(0.5, 1), order=1),
     ]

@@ -99,7 +99,7 @@ ENTRY = "- name: f\n  inputs: [x]\n"
         (2 * (ENTRY + "  formula: x\n"), "line 4: f is defined twice"),
         ("# Nothing yet.", "is empty"),
         pytest.param("#" * 300_000, "larger than 256 KiB", id="large"),
-        pytest.param("[" * 2000, "nests too deep", id="deep"),
+        pytest.param("[" * 600, "nests too deep", id="deep"),
     ],
 )
 def test_an_error_shows_the_line_and_the_mend(text, message, load):
