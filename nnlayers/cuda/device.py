@@ -76,7 +76,7 @@ class _Staging:
 
 
 def _host_bytes(address: int, nbytes: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
 
 
 class Gpu(Memory):

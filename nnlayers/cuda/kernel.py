@@ -74,7 +74,8 @@ def _declaration(name: str, value: Any) -> str:
     if isinstance(value, (bool, np.bool_)):
         return f"constexpr bool {name} = {str(bool(value)).lower()};"
     if isinstance(value, (int, np.integer)):
-        return f"constexpr {'int' if abs(value) <= _LARGEST_INT else 'long long'} {name} = {value};"
+        kind = "int" if abs(int(value)) <= _LARGEST_INT else "long long"
+        return f"constexpr {kind} {name} = {value};"
     if isinstance(value, float) and math.isfinite(value):
         return f"constexpr double {name} = {float(value)!r};"
     if isinstance(value, tuple):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from nnlayers.cuda import device
 from nnlayers.cuda.kernel import Kernel, launch_size, vector_width
 from nnlayers.functions.products import matmul, swap_last
@@ -21,7 +23,7 @@ class TakeRowsCuda(TakeRows, extension="cuda"):
         (y,) = super().setup(inputs)
         lanes = vector_width(y.shape[1], y.dtype)
         size = launch_size(y.size // lanes)
-        constants = {
+        constants: dict[str, Any] = {
             "T": y.dtype,
             "LANES": lanes,
             "COUNT": y.shape[0],

@@ -108,11 +108,13 @@ class _FoldCuda(_Fold, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         (x,), (y,) = inputs, super().setup(inputs)
         pixels = y.size // self.channels
+        blocks, threads = launch_size(pixels)
         self.kernel = Kernel(
             self.context,
             read_source("windows.cuh") + read_source("fold.cu"),
             "fold",
-            *launch_size(pixels),
+            blocks,
+            threads,
             T=y.dtype,
             X=(*x.strides[:2], *(0,) * (5 - x.ndim), *x.strides[2:]),
             IN=x.shape[1],

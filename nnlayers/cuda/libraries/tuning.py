@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nnlayers.cuda.device import Gpu
-from nnlayers.graph.spec import Spec
+from nnlayers.graph.spec import Array, Spec
 from nnlayers.kernels import cache
 
 #: Takes the addresses of the operands, and of the workspace last.
@@ -53,7 +53,7 @@ def _seconds(gpu: Gpu, run: Run, workspace_bytes: int, addresses: list[int]) -> 
     return min(gpu.timed(repeat) for _ in range(_TIMINGS))
 
 
-def _noise(gpu: Gpu, spec: Spec) -> np.ndarray:
+def _noise(gpu: Gpu, spec: Spec) -> Array:
     """Room for `spec`, filled with random values, since zeros run faster than real data."""
     size = 1 + sum((n - 1) * step for n, step in zip(spec.shape, spec.strides, strict=True))
     array = gpu.allocate(size, spec.dtype)
