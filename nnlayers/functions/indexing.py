@@ -176,7 +176,7 @@ class _Indexer:
             value = as_variable(value)
         if value.shape != places.shape:
             value = broadcast(_reshaped(value, value.shape[extra:]), places.shape)
-        rows = (
+        rows: Any = (
             places[None] if isinstance(places, np.ndarray) else reshape(places, (1, *places.shape))
         )
         flat = _scatter_nd(value, rows, (x.size,), _reshaped(x, (x.size,)))
