@@ -116,7 +116,7 @@ class _Restricted:
         dtype = CONTEXT.get().dtype
         if dtype not in (*self._dtypes, COMPUTE_TYPES["double"]):
             listed = ", ".join(allowed.name for allowed in self._dtypes)
-            raise TypeError(
+            raise FormulaError(
                 f"{self.__name__}: its dtypes are {listed}, but the context computes in {dtype}: "
                 "add that to the entry, or call it under another context"
             )
