@@ -176,9 +176,8 @@ class _Indexer:
             value = as_variable(value)
         if value.shape != places.shape:
             value = broadcast(_reshaped(value, value.shape[extra:]), places.shape)
-        rows: Any = (
-            places[None] if isinstance(places, np.ndarray) else reshape(places, (1, *places.shape))
-        )
+        ours = isinstance(places, _OURS)
+        rows = reshape(places, (1, *places.shape)) if ours else places[None]
         flat = _scatter_nd(value, rows, (x.size,), _reshaped(x, (x.size,)))
         return _reshaped(flat, x.shape)
 
