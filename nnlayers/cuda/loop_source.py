@@ -34,7 +34,9 @@ class _Writer:
         self._lines: list[str] = []
         self._depth = 1
         loop = self.loop
-        strides = [x.strides for x in loop.loads + loop.stores] + [p.strides for p in loop.positions]
+        strides = [x.strides for x in loop.loads + loop.stores] + [
+            p.strides for p in loop.positions
+        ]
         reach = max(sum(n * abs(s) for n, s in zip(loop.shape, x, strict=True)) for x in strides)
         self._narrow = max(reach, loop.size, plan.scratch_words) < _LARGEST_INT // 2
         self._reductions = {

@@ -51,7 +51,7 @@ def merge_by_level(loops: Sequence[tuple[int, Stage]]) -> list[Stage]:
 def _off_critical_path(stages: list[Stage]) -> list[list[Stage]]:
     """Parts a large bundle, so that most of it runs beside the layers.
 
-    Only the first layers' copies hold up the forward pass, and only their updates must follow it all.
+    Only the first layers' copies hold up the step's start, and only their updates its end.
     """
     sizes = list(itertools.accumulate(_loop(stage).size for stage in stages))
     if sizes[-1] < _LARGE_BUNDLE or not load_extension(stages[0].extension).overlaps:
