@@ -7,6 +7,7 @@ from nnlayers.cuda import Flow, Kernel
 from nnlayers.ext_utils import get_extension_context
 from tests.conftest import has_gpu
 
+pytestmark = pytest.mark.gpu
 DOUBLE = """extern "C" __global__ void twice(float* x, int count) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < count) x[i] *= 2;
