@@ -178,6 +178,8 @@ def tile(x: Variable, reps: int | Sequence[int]) -> Variable:
 @operation("Unpooling")
 def unpooling(x: Variable, kernel: Sequence[int], channel_last: bool = False) -> Variable:
     """`y[i] = x[i // kernel]` on the last axes, each of which grows `kernel` times."""
+    if not np.iterable(kernel):
+        raise ValueError(f"kernel {kernel} must list the factors of the last axes of x {x.shape}")
     counts = as_shape(kernel, "kernel") + (1,) * bool(channel_last)
     leading = _last_axes(x, len(counts), "kernel").start
     return repeated(x, (1,) * leading + counts, whole=False)

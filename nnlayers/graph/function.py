@@ -212,6 +212,12 @@ def as_variable(value: Any) -> Variable:
         return Variable._on(value)
     if value is None:
         raise TypeError("expected a Variable, got None")
+    if isinstance(value, (list, tuple)) and any(isinstance(x, Variable) for x in value):
+        # NumPy would copy their present values, cut off from the graph.
+        raise TypeError(
+            f"expected a Variable, got a {type(value).__name__} of them: "
+            "pass them one by one, as in F.concatenate(*xs), or join them with F.stack(*xs)"
+        )
     return Variable.from_numpy_array(value)
 
 

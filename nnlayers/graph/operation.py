@@ -29,6 +29,7 @@ class _Definition:
         parameters = self.signature.parameters.values()
         self.inputs = {p.name for p in parameters if "Variable" in str(p.annotation)}
         self.optional = {p.name for p in parameters if "None" in str(p.annotation)}
+        self.numbers = {p.name for p in parameters if p.annotation in ("float", float)}
         self.variadic = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
         returned = str(self.signature.return_annotation)
         self.always_tuple = returned.startswith(("tuple[", "Variables"))
@@ -114,6 +115,8 @@ def _bind(
     given, inputs, settings = [], [], []
     for name, value in bound.arguments.items():
         if name not in definition.inputs:
+            if name in definition.numbers and isinstance(value, (list, tuple)):
+                raise TypeError(f"{name} must be a number, got {value}")
             fresh_seed = name == "seed" and not nested and value != -1
             settings.append((name, Seed(value) if fresh_seed else immutable(value)))
             continue

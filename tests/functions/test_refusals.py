@@ -42,6 +42,7 @@ REFUSALS = [
     (F.prune, [X, 1.5], "between 0 and 1"),
     (F.inq_affine, [X, V((3, 2)), X], "indicator_fixedweights has shape (2, 3)"),
     (F.max_pooling, [IMAGES, (6, 6), (1, 1)], "larger than the padded x"),
+    (F.unpooling, [IMAGES, 2], "must list the factors"),
     (F.patch_correlation, [IMAGES, X], "one shape of 4 axes"),
     (F.patch_correlation, [IMAGES, IMAGES, 1, 0, 1, 1, (1, 2, 3)], "1, 2 or 4 entries"),
     (F.adaptive_separable_convolution, [IMAGES, V((2, 2, 3, 3)), IMAGES], "do not fit"),
@@ -62,3 +63,15 @@ REFUSALS = [
 def test_refusal(function, arguments, cause):
     with pytest.raises(ValueError, match=f"^{function.__name__}: .*{re.escape(cause)}"):
         function(*arguments)
+
+
+@pytest.mark.parametrize("function", [F.concatenate, F.stack, F.add_n, F.sum, F.relu])
+def test_a_list_of_variables_is_not_taken_for_a_constant(function):
+    with pytest.raises(TypeError, match="got a list of them"):
+        function([X, X])
+
+
+@pytest.mark.parametrize(("function", "name"), [(F.randn, "mu"), (F.rand, "low")])
+def test_a_shape_in_the_place_of_a_number(function, name):
+    with pytest.raises(TypeError, match=f"{name} must be a number"):
+        function((4, 3))
