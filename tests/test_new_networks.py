@@ -95,7 +95,7 @@ def test_unet_finds_discs_in_noise(device, make_step):
 
     image.d, truth = batch()
     found = evaluate(unet(image, training=False)) > 0
-    # A threshold on each pixel reaches about 0.4.
+    # A threshold on each pixel reaches about 0.45.
     overlap = np.logical_and(found, truth).sum() / np.logical_or(found, truth).sum()
     assert overlap > 0.75
 
