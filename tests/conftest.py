@@ -4,6 +4,11 @@ import os
 # Test workers already fill the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+# The programs that tests start import this checkout too.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH")])
+)
+
 import pytest
 
 import nnlayers as nn

@@ -1,6 +1,5 @@
 """The manual's code runs, and its links lead somewhere."""
 
-import os
 import re
 import subprocess
 import sys
@@ -20,11 +19,9 @@ def code_of(page):
 def test_code_runs(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(code_of(page)), encoding="utf-8")
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     result = subprocess.run(
         [sys.executable, script],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": path},
         capture_output=True,
         text=True,
     )

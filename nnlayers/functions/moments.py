@@ -29,6 +29,12 @@ def standardize(x: Expr, mean: Expr, scale: Expr, gamma: Expr, beta: Expr) -> Ex
 
 
 @elementwise
+def _mean(total: Expr, *, count: float) -> Expr:
+    """A product would fuse with the next subtraction, and leave its error in a constant row."""
+    return total / count
+
+
+@elementwise
 def _moments(shift: Expr, total: Expr, squares: Expr, *, share: float) -> tuple[Expr, Expr]:
     offset = total * share
     return shift + offset, s.maximum(squares * share - offset * offset, 0)
@@ -85,7 +91,8 @@ class Normalize(Function):
             variance = self._sum(x * x) * self._share
             return full(variance.shape, 0), variance
         if self.axes == tuple(range(x.ndim - len(self.axes), x.ndim)) or x.size == 0:
-            mean = self._sum(x) * self._share  # A row stays in registers for the second pass.
+            # A row stays in registers for the second pass.
+            mean = _mean(self._sum(x), count=max(math.prod(x.shape[i] for i in self.axes), 1))
             return mean, self._sum((x - mean) ** 2) * self._share
         # One pass. Measuring from the first element keeps a large mean from eating the digits.
         shift = views.window(x, *(slice(1 if i in self.axes else None) for i in range(x.ndim)))

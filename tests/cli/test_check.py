@@ -191,7 +191,9 @@ def test_another_package_adds_a_function_and_an_extension(tmp_path):
         "[nnlayers.functions]\ncube = plugin:cube\nrelu = plugin:cube\n"
         "[nnlayers.extensions]\nadding = plugin:Adding\n"
     )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)])}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(tmp_path)])
+    }
     output = subprocess.check_output([sys.executable, "-c", USER], env=environment, text=True)
     assert output.splitlines()[:2] == ["added", "[16.]"]
     assert "1 ok, 0 skipped, 0 failed" in output

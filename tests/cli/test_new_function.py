@@ -90,7 +90,10 @@ def test_the_written_kernel_has_gradients_and_declines_what_it_cannot_do(
 
 
 def run_python(folder, search_path, *arguments):
-    command, environment = [sys.executable, "-m", *arguments], {"PYTHONPATH": str(search_path)}
+    command, environment = (
+        [sys.executable, "-m", *arguments],
+        {"PYTHONPATH": os.pathsep.join([str(search_path), os.environ["PYTHONPATH"]])},
+    )
     run = subprocess.run(
         command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
     )

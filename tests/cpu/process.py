@@ -30,7 +30,7 @@ def command(script):
 
 
 def environment(**changes):
-    changed = os.environ | {"PYTHONPATH": ROOT} | changes
+    changed = os.environ | changes
     return {name: str(value) for name, value in changed.items() if value is not None}
 
 

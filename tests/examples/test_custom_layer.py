@@ -1,4 +1,3 @@
-import os
 import re
 import subprocess
 import sys
@@ -9,8 +8,7 @@ ROOT = Path(__file__).parents[2]
 
 def run_example(*arguments):
     command = [sys.executable, ROOT / "examples/custom_layer.py", *arguments]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    return subprocess.check_output(command, env=environment, text=True)
+    return subprocess.check_output(command, text=True)
 
 
 def accuracy(output):

@@ -20,8 +20,7 @@ MPIEXEC = shutil.which("mpiexec", path=SEARCH_PATH)
 
 def example(folder, *arguments, launcher=(), status=0):
     command = [*launcher, sys.executable, ROOT / "examples/mnist.py", *arguments]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert run.returncode == status, run.stderr
     return run
 

@@ -18,7 +18,7 @@ VERSE = "größer, kleiner\n"
 
 def example(folder, name, arguments, status=0):
     command = [sys.executable, ROOT / f"examples/{name}.py", *arguments.split()]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
+    environment = os.environ | {"PYTHONUTF8": "1"}
     run = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, encoding="utf-8"
     )

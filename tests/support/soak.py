@@ -7,6 +7,8 @@ each quarter of the rounds.
 import gc
 import json
 import mmap
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -101,12 +103,18 @@ def memory(extension):
         import cupy
 
         cupy.cuda.Device().synchronize()
-        free, total = cupy.cuda.runtime.memGetInfo()
         pool = cupy.get_default_memory_pool()
         found["device arrays' bytes"] = pool.used_bytes()
         found["device pool's bytes"] = pool.total_bytes()
-        found["other device bytes"] = total - free - pool.total_bytes()
+        found["other device bytes"] = own_device_bytes() - pool.total_bytes()
     return found
+
+
+def own_device_bytes():
+    """CUDA itself counts only all processes together."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    rows = (line.split(",") for line in subprocess.check_output(query, text=True).splitlines())
+    return sum(int(mebibytes) << 20 for pid, mebibytes in rows if int(pid) == os.getpid())
 
 
 if __name__ == "__main__":
