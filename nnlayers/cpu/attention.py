@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from nnlayers.cpu.kernel import FLOATS, Kernel, Native, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import thread_count
@@ -62,7 +63,7 @@ class _EitherWay(Native):
         laid = [x.strides for x in inputs]
         laid += [dense_strides(y.shape, _HEADS_TOGETHER) for y in outputs]
         named = dict(zip(self._inputs + self._results, laid, strict=True)) | dict(self._redirected)
-        strides = {
+        strides: dict[str, Any] = {
             f"{axis}_{name}": step
             for name, steps in named.items()
             for axis, step in zip(("BATCH", "HEAD", "LINE"), steps, strict=False)

@@ -63,7 +63,8 @@ class Absorbing(Native):
             elements.append((f"x{i}[{offset(['lane'], [step])}]", operand.dtype))
         names = dict(self._numbers.names)
         for e in arguments_of([epilogue.result]):
-            names[e] = f"({loaded(*elements[e.payload], e.kind)})"
+            text, dtype = elements[e.payload]
+            names[e] = f"({loaded(text, dtype, e.kind)})"
         lines.append("INDEPENDENT for (long lane = 0; lane < count; lane++) {")
         lines += statements([epilogue.result], names)
         return [*lines, f"y[lane] = {names[epilogue.result]};", "}"]

@@ -47,11 +47,11 @@ def from_pooled(
         return None
     function: PooledGradient
     if isinstance(reader, ConvolutionWeightGradCpu) and position == 1:
-        function = reader._copy(PooledWeightGradCpu)  # type: ignore[assignment]
+        function = reader._copy(PooledWeightGradCpu)
     elif isinstance(reader, ConvolutionInputGradCpu) and position == 0:
         if spread.shape[0] < thread_count():
             return None
-        function = reader._copy(PooledInputGradCpu)  # type: ignore[assignment]
+        function = reader._copy(PooledInputGradCpu)
     else:
         return None
     function.pool = pool

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nnlayers.cpu.kernel import ceil_div
 from nnlayers.cpu.machine import instruction_set
@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     panel: int
 
     @property
-    def constants(self) -> dict[str, int]:
+    def constants(self) -> dict[str, Any]:
         return {"TILE_ROWS": self.rows, "TILE_VECTORS": self.vectors}
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from nnlayers.functions.windows import Windows
 
 MAX_SPATIAL_AXES = 3
 
 
-def window_constants(windows: Windows) -> dict[str, int]:
+def window_constants(windows: Windows) -> dict[str, Any]:
     """INPUT_Z, INPUT_Y, INPUT_X, OUTPUT_Z and so on, for every field."""
     return {
         f"{field.upper()}_{axis}": size

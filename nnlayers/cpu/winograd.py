@@ -47,7 +47,7 @@ def _tiles(target: Spec) -> int:
     return target.shape[0] * math.prod(ceil_div(n, 4) for n in target.shape[2:])
 
 
-def _constants(source: Spec, target: Spec, pads: tuple[int, ...]) -> dict[str, int]:
+def _constants(source: Spec, target: Spec, pads: tuple[int, ...]) -> dict[str, Any]:
     names = "IMAGES CHANNELS SOURCE_Y SOURCE_X FILTERS TARGET_Y TARGET_X PAD_Y PAD_X"
     return dict(zip(names.split(), (*source.shape, *target.shape[1:], *pads), strict=True))
 
