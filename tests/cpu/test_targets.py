@@ -118,6 +118,6 @@ def test_cross_compiles_for_neon(monkeypatch):
 
     for path in compiler.SOURCES.glob("*.c"):
         assert any(f'"{path.name}"' in unit.body for unit in units), path.name
-    for batch in library._batches(units):
+    for batch in library._batches(list(dict.fromkeys(units))):
         binary = compiler.compile_library(library.source_of(batch), batch[0].flags)
         assert int.from_bytes(binary[18:20], "little") == AARCH64

@@ -41,8 +41,13 @@ INLINE void multiply_tile(void *const *arrays, long batch, long row, long column
   real *y = (real *)arrays[OUTPUT] + (batch * ROWS + row) * COLUMNS + column;
   tile sums;
   clear_tile(sums);
-  for (long k = 0; k < depth; k++)
+  FOR_ROWS(r) FOR_VECTORS(v) prefetch(y + r * COLUMNS + v * LANES);
+  for (long k = 0; k < depth; k++) {
+    if (PACKS_A) prefetch(left[0] + (k + 64) * TILE_ROWS);
+    else if (k % 16 == 0) FOR_ROWS(r) prefetch_far(left[r] + k + TILE_ROWS * A_ROW);  // Next tile.
+    if (LANES == 16) FOR_VECTORS(v) prefetch(panel + (k + 8) * panel_stride + v * LANES);
     accumulate(sums, left, k * (PACKS_A ? TILE_ROWS : A_DEPTH), panel + k * panel_stride);
+  }
   store_tile(y, COLUMNS, sums, height, width, SLAB < DEPTH && start);
   if (start + depth == DEPTH)
     for (long r = 0; r < height; r++)

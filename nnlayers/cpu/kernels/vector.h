@@ -33,6 +33,7 @@ typedef whole wholes __attribute__((vector_size(VECTOR_BYTES)));
 #define load(from) (*(const loose_vec *)(from))
 #define store(to, value) (*(loose_vec *)(to) = (value))
 #define prefetch(address) __builtin_prefetch(address)
+#define prefetch_far(address) __builtin_prefetch(address, 0, 2)  // To the second-level cache.
 
 // These touch only the first `count` lanes, which may be none or more than all. The rest load as 0.
 #if VECTOR_BYTES == 64 && !defined __SANITIZE_ADDRESS__
