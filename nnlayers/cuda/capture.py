@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -25,18 +26,17 @@ def slack(tasks: Sequence[Task]) -> list[int]:
 
 
 def staggered(tasks: Sequence[Task]) -> list[Task]:
-    """Of two neighbours that become ready together, the one with more slack waits for the other.
+    """Of two saturating tasks that become ready together, the one with more slack waits.
 
-    A layer's two gradients would only share the arithmetic units. This way the weights' one runs
-    beside the stages that follow, which are bound by memory.
+    So a convolution's weight gradient runs beside the stages after its input's gradient, which are
+    bound by memory.
     """
-    spare = slack(tasks)
-    return [
-        task._replace(after=(*task.after, i - 1))
-        if task.after and max(task.after) in tasks[i - 1].after and spare[i] > spare[i - 1]
-        else task
-        for i, task in enumerate(tasks)
-    ]
+    spare, result = slack(tasks), list(tasks)
+    for i, (first, second) in enumerate(itertools.pairwise(tasks)):
+        together = max(second.after, default=None) in first.after
+        if together and first.saturates and second.saturates and spare[i + 1] > spare[i]:
+            result[i + 1] = second._replace(after=(*second.after, i))
+    return result
 
 
 class Graph:

@@ -54,10 +54,13 @@ class Schedule:
         return self.loop.is_swept(load.strides) and not shared
 
     def gives_up_cache(self, load: Access) -> bool:
-        """Whether it is large and read once, so that the cache should keep the result instead."""
+        """Whether it is large, so that the cache should keep the result instead.
+
+        Rows are left alone: a sum down the columns, as for a gain's gradient, reads them next.
+        """
         loop = self.loop
         large = all(load.strides) and loop.size * load.dtype.itemsize >= _LARGE_BYTES
-        once = len(loop.sweeps) < 2 or self.steps == self.batch
+        once = len(loop.sweeps) < 2 and not self.by_rows
         whole = self.lanes * load.dtype.itemsize == VECTOR_BYTES
         return large and once and whole and any(all(store.strides) for store in loop.stores)
 

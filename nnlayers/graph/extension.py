@@ -31,6 +31,7 @@ class KernelsUnavailable(RuntimeError):
 class Task(NamedTuple):
     run: Callable[[], None]
     after: tuple[int, ...]  # Positions of the earlier tasks that it must wait for.
+    saturates: bool = False  # As `Function.saturates`.
 
 
 class Extension:

@@ -64,6 +64,8 @@ class Function:
     always_runs: ClassVar[bool] = False
     #: Set if it exchanges data with other ranks. Plans run such functions in turn, as built.
     collective: ClassVar[bool] = False
+    #: Set if it keeps a whole GPU's arithmetic busy, so that two at once would gain nothing.
+    saturates: ClassVar[bool] = False
     #: Set if an empty input makes every output zero, as in a sum of products.
     zero_on_empty: ClassVar[bool] = False
     #: Set if the output is the first input's storage under another shape.

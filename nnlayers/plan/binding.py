@@ -235,7 +235,9 @@ class Part:
             first = stages[0][0]
             tasks = [
                 Task(
-                    self._call(s, stored), tuple(sorted(j - first for j in after[i] if j >= first))
+                    self._call(s, stored),
+                    tuple(sorted(j - first for j in after[i] if j >= first)),
+                    s.function.saturates,
                 )
                 for i, s in stages
             ]

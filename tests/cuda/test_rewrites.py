@@ -37,6 +37,8 @@ def test_pairs_of_pixels_give_the_same_convolution(windows):
 
 
 def test_a_side_branch_waits_for_its_neighbour_on_the_longest_chain():
-    tasks = [Task(None, after) for after in [(), (0,), (0,), (1,), (3,), (2, 4)]]
+    tasks = [Task(None, after, True) for after in [(), (0,), (0,), (1,), (3,), (2, 4)]]
     assert slack(tasks) == [0, 0, 2, 0, 0, 0]
     assert [task.after for task in staggered(tasks)] == [(), (0,), (0, 1), (1,), (3,), (2, 4)]
+    light = [task._replace(saturates=False) for task in tasks]
+    assert staggered(light) == light

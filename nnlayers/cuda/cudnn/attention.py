@@ -16,6 +16,7 @@ from nnlayers.graph.function import Function, Gradients, Layouts, Role, Specs, V
 from nnlayers.graph.spec import Order, Spec, dense_strides
 
 _LARGEST_HEAD = 128
+_FEW_KEYS = 256
 # (B, T, H, D) in memory, so that joining the heads moves nothing.
 _HEADS_TOGETHER: Order = (0, 2, 1, 3)
 
@@ -121,5 +122,7 @@ class _FlashCudnn(_FlashCall, _Flash, extension="cudnn"):
 class _FlashGradientCudnn(_FlashCall, _FlashGradient, extension="cudnn"):
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
         options = {"attn_scale": self.scale, "use_causal_mask": self.causal}
-        ordered = self.context.deterministic
+        # Over few keys, Hopper's ordered algorithm is also its faster one.
+        on_hopper = device.gpu_of(self.context).architecture == "sm_90"
+        ordered = self.context.deterministic or (on_hopper and tensors[1].get_dim()[2] <= _FEW_KEYS)
         return list(graph.sdpa_backward(*tensors, use_deterministic_algorithm=ordered, **options))

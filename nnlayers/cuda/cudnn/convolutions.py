@@ -19,6 +19,7 @@ _LARGEST_ARRAY = 2**31 - 1
 
 class CudnnConvolution(CudnnCall, convolutions.ConvolutionPart):
     candidates = 30
+    saturates = True
 
     @staticmethod
     def suits(part: convolutions.ConvolutionPart, inputs: Specs) -> bool:
