@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,10 +14,12 @@ from nnlayers.plan.overwrite import can_overwrite
 from nnlayers.plan.stage import Buffer, Ref, Stage, hazards
 
 # Reusing space makes a stage wait for the space's last users. Where stages can overlap, small
-# buffers are not worth that, and large ones rest for a few stages first.
+# buffers are not worth that, and large ones rest for a few stages first, unless the arena would
+# have to grow by much.
 _SMALL_BYTES = 4 << 20
 _SMALL_ALLOWANCE = 32 << 20
 _REST_STAGES = 6
+_HUGE_BYTES = 40 << 20
 
 
 class Allocation(NamedTuple):
@@ -31,14 +33,21 @@ class _Arena:
     def __init__(self) -> None:
         self.size = 0
         self._free: list[tuple[int, int]] = []
+        #: Dead stretches, oldest first: the stage at which each is freed, its start and its bytes.
+        self.resting: deque[tuple[int, int, int]] = deque()
         #: Who last held each stretch of bytes, by its start.
         self._starts: list[int] = [0]
         self._holders: list[Buffer | None] = [None]
 
-    def take(self, nbytes: int) -> int:
-        fits = [
-            (end - start, i) for i, (start, end) in enumerate(self._free) if end - start >= nbytes
-        ]
+    def take(self, nbytes: int, position: int) -> int:
+        def fitting() -> list[tuple[int, int]]:
+            sizes = (end - start for start, end in self._free)
+            return [(size, i) for i, size in enumerate(sizes) if size >= nbytes]
+
+        huge = nbytes >= _HUGE_BYTES
+        while self.resting and (self.resting[0][0] <= position or (huge and not fitting())):
+            self._release(*self.resting.popleft()[1:])
+        fits = fitting()
         if fits:
             i = min(fits)[1]
             start, end = self._free[i]
@@ -48,7 +57,7 @@ class _Arena:
         self.size = start + nbytes
         return start
 
-    def release(self, start: int, nbytes: int) -> None:
+    def _release(self, start: int, nbytes: int) -> None:
         end, i = start + nbytes, bisect.bisect(self._free, (start,))
         if i < len(self._free) and self._free[i][0] == end:
             end = self._free.pop(i)[1]
@@ -84,14 +93,15 @@ def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
 
     arenas: dict[Memory | None, _Arena] = defaultdict(_Arena)
     offsets: dict[Buffer, int] = {}
-    releases: dict[int, list[Buffer]] = defaultdict(list)
+    releases: dict[int, list[tuple[Buffer, int]]] = defaultdict(list)
     taken_over: set[Buffer] = set()
     allowance = _SMALL_ALLOWANCE
     after = hazards(stages)
     for position, stage in enumerate(stages):
-        for buffer in releases.pop(position, ()):
+        for buffer, rest in releases.pop(position, ()):
             if buffer not in taken_over:
-                arenas[buffer.memory].release(offsets[buffer], _padded(buffer))
+                stretch = position + rest, offsets[buffer], _padded(buffer)
+                arenas[buffer.memory].resting.append(stretch)
         overlaps = load_extension(stage.extension).overlaps
         for ref in stage.outputs + stage.inputs:
             buffer = ref.buffer
@@ -100,7 +110,7 @@ def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
             arena = arenas[buffer.memory]
             dying = _dying_input(stage, position, ref, users, taken_over) if reuse else None
             if dying is None:
-                offsets[buffer] = arena.take(_padded(buffer))
+                offsets[buffer] = arena.take(_padded(buffer), position)
             else:
                 offsets[buffer] = offsets[dying]
                 taken_over.add(dying)
@@ -109,7 +119,7 @@ def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
             if overlaps and buffer.nbytes <= min(_SMALL_BYTES, allowance):
                 allowance -= _padded(buffer)
             elif reuse and not (overlaps and buffer in exchanged):
-                releases[users[buffer][-1] + 1 + overlaps * _REST_STAGES].append(buffer)
+                releases[users[buffer][-1] + 1].append((buffer, overlaps * _REST_STAGES))
     sizes = {memory: arena.size for memory, arena in arenas.items() if memory is not None}
     return Allocation(offsets, sizes, after)
 
