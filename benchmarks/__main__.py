@@ -42,40 +42,57 @@ def check_gradients(ours, peer, folder):
         raise SystemExit("the two sides do not compute the same gradients")
 
 
-def measure(name, options, folder):
-    gpu, workload = options.context in ("cuda", "cudnn"), WORKLOADS[name]
-    batch = options.batch_size or (workload.gpu_batch if gpu else workload.cpu_batch)
-    type_config = options.type_config or (workload.gpu_type if gpu else "float")
-    arguments = [name, batch, options.context, type_config]
-    sides = options.sides or default_sides(name, gpu, type_config)
-    cache = folder if options.cold else None
-    print(f"{name}: batch {batch}, {type_config}, {options.context}", flush=True)
-    with contextlib.ExitStack() as stack:
+class Contest:
+    """One workload's processes. `entry` is its name, or `name:side,side`."""
+
+    def __init__(self, entry, options, stack):
+        name, _, named = entry.partition(":")
+        gpu, workload = options.context in ("cuda", "cudnn"), WORKLOADS[name]
+        batch = options.batch_size or (workload.gpu_batch if gpu else workload.cpu_batch)
+        type_config = options.type_config or (workload.gpu_type if gpu else "float")
+        self.title = f"{name}: batch {batch}, {type_config}, {options.context}"
+        self.sides = named.split(",") if named else options.sides
+        self.sides = self.sides or default_sides(name, gpu, type_config)
+        self.folder = stack.enter_context(tempfile.TemporaryDirectory())
 
         def start(side):
-            return stack.enter_context(contextlib.closing(Process(side, arguments, options, cache)))
+            arguments = [name, batch, options.context, type_config]
+            process = Process(side, arguments, options, self.folder if options.cold else None)
+            return stack.enter_context(contextlib.closing(process))
 
-        processes = [start(side) for side in sides]
-        with ThreadPoolExecutor(len(sides) if options.start_together else 1) as pool:
-            first = list(pool.map(lambda process: process.ask("first_step"), processes))
-        steps = []
-        for process in processes:
-            process.ask("time", 6)
-            steps.append(max(1, round(ROUND_SECONDS / process.ask("time", 3))))
-        memory = [process.ask("memory") for process in processes]
-        for peer in processes:
-            if SIDES[peer.side][0] != "ours" and SIDES[sides[0]][0] == "ours":
-                check_gradients(processes[0], peer, folder)
-        rounds = [
-            [process.ask("time", count) for process, count in zip(processes, steps, strict=True)]
-            for _ in range(options.rounds)
-        ]
-        if options.profile:
-            print(processes[0].ask("profile"))
-        warm = start(sides[0]).ask("first_step") if options.cold else None
+        self.start = start
+        self.processes = list(map(start, self.sides))
+
+
+def first_steps(processes, together):
+    """Each one's seconds. Ours always take turns, so that none disturbs another's tuning."""
+    with ThreadPoolExecutor(len(processes)) as pool:
+        peers = [p for p in processes if together and SIDES[p.side][0] != "ours"]
+        started = {p: pool.submit(p.ask, "first_step") for p in peers}
+        alone = {p: p.ask("first_step") for p in processes if p not in started}
+    return alone | {p: future.result() for p, future in started.items()}
+
+
+def measure(contest, first, options):
+    sides, processes = contest.sides, contest.processes
+    print(contest.title, flush=True)
+    steps = []
+    for process in processes:
+        process.ask("time", 6)
+        steps.append(max(1, round(ROUND_SECONDS / process.ask("time", 3))))
+    memory = [process.ask("memory") for process in processes]
+    for peer in processes:
+        if SIDES[peer.side][0] != "ours" and SIDES[sides[0]][0] == "ours":
+            check_gradients(processes[0], peer, contest.folder)
+    rounds = [
+        [process.ask("time", count) for process, count in zip(processes, steps, strict=True)]
+        for _ in range(options.rounds)
+    ]
+    if options.profile:
+        print(processes[0].ask("profile"))
 
     medians = dict(zip(sides, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    for side, seconds, nbytes in zip(sides, first, memory, strict=True):
+    for side, seconds, nbytes in zip(sides, map(first.get, processes), memory, strict=True):
         peers = [peer for peer in SIDES[side][2] if peer in medians]
         ratios = ", ".join(f"{medians[peer] / medians[side]:.2f}x {peer}" for peer in peers)
         print(
@@ -83,7 +100,8 @@ def measure(name, options, folder):
             f"first step {seconds:5.2f} s  {ratios}",
             flush=True,
         )
-    if warm is not None:
+    if options.cold:
+        warm = contest.start(sides[0]).ask("first_step")
         print(f"  {sides[0]}'s first step with a warm cache: {warm:.2f} s", flush=True)
 
 
@@ -96,7 +114,7 @@ def default_sides(name, gpu, type_config):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=list(WORKLOADS))
+    parser.add_argument("workloads", nargs="+", metavar="NAME[:SIDES]", help=", ".join(WORKLOADS))
     parser.add_argument("--context", default="cpu")
     parser.add_argument("--type-config", choices=["float", "tf32", "bfloat16"])
     parser.add_argument("--batch-size", type=int)
@@ -109,9 +127,15 @@ def main():
         "--start-together", action="store_true", help="quicker, but first steps disturb each other"
     )
     options = parser.parse_args()
-    for name in options.workloads:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(name, options, folder)
+    entries, together = options.workloads, options.start_together
+    if unknown := {entry.partition(":")[0] for entry in entries} - WORKLOADS.keys():
+        parser.error(f"no workload is named {', '.join(unknown)}")
+    for group in [entries] if together else [[entry] for entry in entries]:
+        with contextlib.ExitStack() as stack:
+            contests = [Contest(entry, options, stack) for entry in group]
+            first = first_steps([p for contest in contests for p in contest.processes], together)
+            for contest in contests:
+                measure(contest, first, options)
 
 
 main()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,9 @@ _TYPES = {
     "bfloat16": cudnn.data_type.BFLOAT16,
 }
 _MIN_WORKSPACE_LIMIT = 32 << 20
+# Some plans are compiled as they are built, which takes a good part of a second each.
+_TUNING_SECONDS = 0.5
+_FEWEST_CANDIDATES = 4
 _handle_in_use = threading.Lock()
 
 
@@ -52,7 +56,8 @@ class Operation:
             count = self._graph.get_execution_plan_count()
             chosen = -1
             if candidates > 1 and count > 1 and not context.deterministic:
-                self._wanted = candidates
+                self._wanted, self._tried = candidates, 0
+                self._deadline = time.monotonic() + _TUNING_SECONDS
                 key = (f"{x} {x.strides}" for x in operands)
                 version = f"cuDNN {cudnn.backend_version()} {context.type_config} {candidates}"
                 chosen = tuning.fastest(
@@ -93,10 +98,11 @@ class Operation:
             graph.deselect_numeric_notes(barred)
 
     def _candidate(self, index: int) -> tuple[tuning.Run, int] | None:
-        prepared = self._prepared(index) if self._wanted else None
+        late = self._tried >= _FEWEST_CANDIDATES and time.monotonic() > self._deadline
+        prepared = None if late or self._tried == self._wanted else self._prepared(index)
         if prepared is None or prepared[1] > self._limit:
             return None
-        self._wanted -= 1
+        self._tried += 1
         return prepared
 
     def _prepared(self, index: int) -> tuple[tuning.Run, int] | None:
