@@ -21,24 +21,28 @@ ROUND_SECONDS = 0.15
 
 
 def check_gradients(ours, peer, folder):
-    """From equal weights, we may be at most twice as far from the peer's float32 as it is."""
+    """From equal weights, each of our gradients must be about as near float32 as the peer's.
+
+    In a deep net with 16-bit values, only the last layers' are near at all, on either side.
+    """
 
     def results(process, exact=False):
         loss = process.ask("gradients", f"{folder}/gradients.npz", exact)
-        return loss, np.concatenate(list(np.load(f"{folder}/gradients.npz").values()))
+        return loss, list(np.load(f"{folder}/gradients.npz").values())
 
     loss, grads = results(peer, exact=True)
     errors = []
     for process in (ours, peer):
         own_loss, own = results(process)
-        errors.append(np.linalg.norm(own - grads) / np.linalg.norm(grads))
+        pairs = zip(own, grads, strict=True)
+        errors.append(np.array([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
         print(
             f"  {process.side} against float32: loss {own_loss:.5f} and {loss:.5f}, "
-            f"gradients off by {errors[-1]:.1e}"
+            f"gradients off by {errors[-1].min():.1e} to {errors[-1].max():.1e}"
         )
         if not abs(own_loss / loss - 1) < 0.01:
             raise SystemExit("the two sides do not compute the same loss")
-    if not errors[0] < max(2 * errors[1], FLOAT_TOLERANCE):
+    if not np.all(errors[0] < 2 * errors[1] + FLOAT_TOLERANCE):
         raise SystemExit("the two sides do not compute the same gradients")
 
 

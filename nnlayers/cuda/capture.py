@@ -32,10 +32,9 @@ def staggered(tasks: Sequence[Task]) -> list[Task]:
     bound by memory.
     """
     spare, result = slack(tasks), list(tasks)
-    for i, (first, second) in enumerate(itertools.pairwise(tasks)):
-        together = max(second.after, default=None) in first.after
-        if together and first.saturates and second.saturates and spare[i + 1] > spare[i]:
-            result[i + 1] = second._replace(after=(*second.after, i))
+    for i, j in itertools.pairwise(k for k, task in enumerate(tasks) if task.saturates):
+        if max(tasks[j].after, default=None) in tasks[i].after and spare[j] > spare[i]:
+            result[j] = tasks[j]._replace(after=(*tasks[j].after, i))
     return result
 
 

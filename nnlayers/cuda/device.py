@@ -71,7 +71,7 @@ class _Staging:
         self.nbytes = nbytes
         self.pinned = cupy.cuda.PinnedMemory(nbytes)
         self.host = _host_bytes(self.pinned.ptr, nbytes)
-        self.landing = cupy.empty(nbytes, np.uint8) if nbytes >= _OVERLAPPED_BYTES else None
+        self.landing: Array = None
         self.landed, self.consumed = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
 
 
@@ -93,6 +93,7 @@ class Gpu(Memory):
         self.processors: int = properties["multiProcessorCount"]
         self._lock = threading.Lock()
         self._staging: list[_Staging] = []
+        self._has_replayed = False
         self._launchers = functools.lru_cache(maxsize=2048)(self._start_loading)
         with self.current():
             self._upload_stream = cupy.cuda.Stream(non_blocking=True)
@@ -163,7 +164,11 @@ class Gpu(Memory):
             staging = self._free_staging(source.nbytes)
             staging.host[: source.nbytes] = source.reshape(-1).view(np.uint8)
             address, stream = staging.pinned.ptr, self._cupy.cuda.get_current_stream()
-            if staging.landing is not None and not stream.done:
+            # Until a step has been replayed, these are first values, with no step to overlap.
+            if self._has_replayed and staging.nbytes >= _OVERLAPPED_BYTES and not stream.done:
+                if staging.landing is None:
+                    staging.landing = self.allocate(staging.nbytes, np.dtype(np.uint8))
+                    stream.synchronize()  # The pool's block may still be in use there.
                 landing = staging.landing.data.ptr
                 self.copy(landing, address, source.nbytes, self._upload_stream.ptr)
                 staging.landed.record(self._upload_stream)
@@ -185,8 +190,6 @@ class Gpu(Memory):
             while sum(held.nbytes for held in self._staging) + size > _STAGING_LIMIT_BYTES:
                 self._staging.pop(0).consumed.synchronize()
             staging = _Staging(self._cupy, size)
-            if staging.landing is not None:  # The pool's block may still be in use on the stream.
-                self._runtime.streamSynchronize(self.stream)
         self._staging.append(staging)
         return staging
 
@@ -268,5 +271,6 @@ class Gpu(Memory):
         def launch() -> None:
             with self.current():
                 graph.launch(self.stream)
+            self._has_replayed = True
 
         return launch

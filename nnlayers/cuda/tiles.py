@@ -12,6 +12,7 @@ THREADS = 256
 #: One block cannot hide the latency of its loads, so each processor should have several.
 _BLOCKS_PER_PROCESSOR = 4
 _STEPS_PER_SLICE = 8
+_SMALLEST_TILE = 256
 _SHARED_BYTES = 40 << 10
 
 
@@ -55,7 +56,7 @@ def tiling(
     tile_m = min(4096 // tile_n, 128, max(16, power_of_two_above(m)))
     plan = Tiling(m, n, k, batches, tile_m, tile_n, 0)
     wanted = 0 if can_split else processors * _BLOCKS_PER_PROCESSOR
-    while plan.blocks < wanted and plan.tile_m * plan.tile_n > THREADS:
+    while plan.blocks < wanted and plan.tile_m * plan.tile_n > _SMALLEST_TILE:
         if plan.tile_m * plan.tile_n * k <= 8 * 16 * THREADS:  # A thread has little enough to do.
             break
         shrinks_m = plan.tile_m >= plan.tile_n

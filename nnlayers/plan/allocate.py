@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict, deque
+import heapq
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ from nnlayers.plan.stage import Buffer, Ref, Stage, hazards
 # have to grow by much.
 _SMALL_BYTES = 4 << 20
 _SMALL_ALLOWANCE = 32 << 20
-_REST_STAGES = 6
+_REST_STAGES = 2
+_LONG_REST_STAGES = 8  # A saturating stage may run late, beside those that follow it.
 _HUGE_BYTES = 40 << 20
 
 
@@ -33,8 +35,8 @@ class _Arena:
     def __init__(self) -> None:
         self.size = 0
         self._free: list[tuple[int, int]] = []
-        #: Dead stretches, oldest first: the stage at which each is freed, its start and its bytes.
-        self.resting: deque[tuple[int, int, int]] = deque()
+        #: A heap of dead stretches: the stage at which each is freed, its start and its bytes.
+        self.resting: list[tuple[int, int, int]] = []
         #: Who last held each stretch of bytes, by its start.
         self._starts: list[int] = [0]
         self._holders: list[Buffer | None] = [None]
@@ -46,7 +48,7 @@ class _Arena:
 
         huge = nbytes >= _HUGE_BYTES
         while self.resting and (self.resting[0][0] <= position or (huge and not fitting())):
-            self._release(*self.resting.popleft()[1:])
+            self._release(*heapq.heappop(self.resting)[1:])
         fits = fitting()
         if fits:
             i = min(fits)[1]
@@ -81,6 +83,14 @@ def _padded(buffer: Buffer) -> int:
     return max(-(-buffer.nbytes // ALIGNMENT), 1) * ALIGNMENT
 
 
+_Region = tuple[Memory | None, bool]
+
+
+def _region(buffer: Buffer) -> _Region:
+    """Large buffers lie apart, since small ones that live long would split their holes."""
+    return buffer.memory, buffer.nbytes > _SMALL_BYTES
+
+
 def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
     users: dict[Buffer, list[int]] = defaultdict(list)
     for position, stage in enumerate(stages):
@@ -91,7 +101,7 @@ def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
     # Whatever took over the space of a collective's operand would wait for the other ranks.
     exchanged = {r.buffer for s in stages if s.function.collective for r in s.inputs + s.outputs}
 
-    arenas: dict[Memory | None, _Arena] = defaultdict(_Arena)
+    arenas: dict[_Region, _Arena] = defaultdict(_Arena)
     offsets: dict[Buffer, int] = {}
     releases: dict[int, list[tuple[Buffer, int]]] = defaultdict(list)
     taken_over: set[Buffer] = set()
@@ -101,13 +111,13 @@ def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
         for buffer, rest in releases.pop(position, ()):
             if buffer not in taken_over:
                 stretch = position + rest, offsets[buffer], _padded(buffer)
-                arenas[buffer.memory].resting.append(stretch)
+                heapq.heappush(arenas[_region(buffer)].resting, stretch)
         overlaps = load_extension(stage.extension).overlaps
         for ref in stage.outputs + stage.inputs:
             buffer = ref.buffer
             if buffer.slot is not None or buffer in offsets:
                 continue
-            arena = arenas[buffer.memory]
+            arena = arenas[_region(buffer)]
             dying = _dying_input(stage, position, ref, users, taken_over) if reuse else None
             if dying is None:
                 offsets[buffer] = arena.take(_padded(buffer), position)
@@ -119,9 +129,17 @@ def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
             if overlaps and buffer.nbytes <= min(_SMALL_BYTES, allowance):
                 allowance -= _padded(buffer)
             elif reuse and not (overlaps and buffer in exchanged):
-                releases[users[buffer][-1] + 1].append((buffer, overlaps * _REST_STAGES))
-    sizes = {memory: arena.size for memory, arena in arenas.items() if memory is not None}
-    return Allocation(offsets, sizes, after)
+                late = any(stages[user].function.saturates for user in users[buffer])
+                rest = _LONG_REST_STAGES if late else _REST_STAGES
+                releases[users[buffer][-1] + 1].append((buffer, overlaps * rest))
+    small = {memory: arena.size for (memory, large), arena in arenas.items() if not large}
+    sizes: dict[Memory, int] = defaultdict(int)
+    for (memory, _), arena in arenas.items():
+        if memory is not None:
+            sizes[memory] += arena.size
+    for buffer in offsets:
+        offsets[buffer] += small.get(buffer.memory, 0) * _region(buffer)[1]
+    return Allocation(offsets, dict(sizes), after)
 
 
 def _dying_input(

@@ -15,7 +15,7 @@ from nnlayers.plan.stage import Stage, hazards, share_only_pieces
 # CUDA passes a kernel 4 KB of parameters.
 _MAX_OPERANDS = 440
 _SMALL_LOOP = 1 << 16
-_LARGE_BUNDLE = 1 << 22
+_LARGE_BUNDLE = 1 << 20
 _URGENT_SHARE = 0.1
 
 
@@ -32,7 +32,8 @@ def bundle(stages: Sequence[Stage]) -> list[Stage]:
     bundled: list[Stage] = []
     for _, numbered in itertools.groupby(enumerate(stages), key=lambda pair: pair[1].phase):
         phase = dict(numbered)
-        by_readiness = sorted(phase.keys() & levels, key=lambda i: (max(waits[i], default=-1), i))
+        ready = {i: max(waits[i].difference(phase), default=-1) for i in phase if i in levels}
+        by_readiness = sorted(ready, key=ready.__getitem__)
         bundled += merge_by_level([(levels[i], phase[i]) for i in by_readiness])
         bundled += [stage for i, stage in phase.items() if i not in levels]
     return bundled
@@ -57,7 +58,7 @@ def _off_critical_path(stages: list[Stage]) -> list[list[Stage]]:
     if sizes[-1] < _LARGE_BUNDLE or not load_extension(stages[0].extension).overlaps:
         return [stages]
     share = 1 - _URGENT_SHARE if stages[0].phase is Phase.UPDATE else _URGENT_SHARE
-    cut = bisect.bisect(sizes, share * sizes[-1]) + (stages[0].phase is Phase.UPDATE)
+    cut = bisect.bisect(sizes, share * sizes[-1])
     return [part for part in (stages[:cut], stages[cut:]) if part]
 
 

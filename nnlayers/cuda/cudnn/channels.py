@@ -120,6 +120,7 @@ class _FoldCuda(_Fold, extension="cuda"):
             IN=x.shape[1],
             OUT=self.channels,
             PIXELS=pixels,
+            THREADS=threads,
             LANES=VECTOR_BYTES // y.dtype.itemsize,
             **index_constants(x, y),
             **window_constants(self.windows),
