@@ -12,7 +12,7 @@ THREADS = 256
 #: One block cannot hide the latency of its loads, so each processor should have several.
 _BLOCKS_PER_PROCESSOR = 4
 _STEPS_PER_SLICE = 8
-_SMALLEST_TILE = 256
+_SMALLEST_TILE = 64
 _SHARED_BYTES = 40 << 10
 
 

@@ -70,6 +70,7 @@ GRAPHS = {
         [(2 * n, 8, 30), (12, 2, 3), (12,)],
     ),
     "affine": lambda n: (F.affine, [(70, 33 * n), (33 * n, 50), (50,)]),
+    "long, skinny affine": lambda n: (F.affine, [(9 * n, 1000), (1000, 10), (10,)]),
     "aligned affine": lambda n: (F.affine, [(16 * n, 8 * n), (8 * n, 16 * n), (16 * n,)]),
     "batched product": lambda n: (
         lambda a, b: F.batch_matmul(a, b, transpose_a=True),

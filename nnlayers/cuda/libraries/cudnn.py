@@ -23,7 +23,6 @@ _TYPES = {
     "float16": cudnn.data_type.HALF,
     "bfloat16": cudnn.data_type.BFLOAT16,
 }
-_HEURISTICS = [cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK]
 _MIN_WORKSPACE_LIMIT = 32 << 20
 # Some plans are compiled as they are built, which takes a good part of a second each.
 _TUNING_SECONDS = 0.5
@@ -90,7 +89,7 @@ class Operation:
         self._tensors = [*sources, *results]
         graph.validate()
         graph.build_operation_graph()
-        graph.create_execution_plans(_HEURISTICS)
+        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         notes = cudnn.numerical_note
         barred = [notes.NONDETERMINISTIC] if context.deterministic else []
         if context.type_config == "float":
