@@ -13,6 +13,8 @@ from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import Spec
 
 _PANEL_BYTES = 256 << 10
+#: The floats in a cache line.
+_STRETCH = 16
 #: Each block of rows packs its panel anew, which takes as long as multiplying this many.
 _PACKING_ROWS = 16
 _MOST_BLOCK_ROWS = 512
@@ -28,7 +30,7 @@ class MatMulCpu(Absorbing, MatMul, extension="cpu", dtypes=FLOATS):
         tile, work = choose_tile(rows, columns, y.dtype), 2 * y.size * depth
         panels, tiles = ceil_div(columns, tile.panel), ceil_div(rows, tile.rows)
         slabs = ceil_div(depth * tile.panel * y.dtype.itemsize, _PANEL_BYTES)
-        slab = min(depth, round_up(ceil_div(depth, slabs), 16))
+        slab = min(depth, round_up(ceil_div(depth, slabs), _STRETCH))
         blocks = min(tiles, _row_blocks(rows, batch * panels, work))
         packs_a = a_depth * y.dtype.itemsize > _NEAR_BYTES and panels > 1
 
@@ -51,6 +53,7 @@ class MatMulCpu(Absorbing, MatMul, extension="cpu", dtypes=FLOATS):
             B_DEPTH=b_depth,
             B_COLUMN=b_column,
             SLAB=slab,
+            STRETCH=_STRETCH,
             ROW_BLOCKS=blocks,
             PACKS_A=packs_a,
             **tile.constants,

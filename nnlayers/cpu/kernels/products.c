@@ -1,6 +1,7 @@
 // y = a b, for BATCH matrices of ROWS by DEPTH and DEPTH by COLUMNS. A_BATCH, A_ROW, A_DEPTH and
 // B_BATCH, B_DEPTH, B_COLUMN are their strides. A task packs one panel of b, SLAB rows at a time
 // so that it stays in the second-level cache, and multiplies one of ROW_BLOCKS blocks of a by it.
+// It prefetches a once in each STRETCH of the depth. A slab is whole stretches, or all the depth.
 #include "tile.h"
 
 #define TILES CEIL_DIV(ROWS, TILE_ROWS)
@@ -42,11 +43,16 @@ INLINE void multiply_tile(void *const *arrays, long batch, long row, long column
   tile sums;
   clear_tile(sums);
   FOR_ROWS(r) FOR_VECTORS(v) prefetch(y + r * COLUMNS + v * LANES);
-  for (long k = 0; k < depth; k++) {
-    if (PACKS_A) prefetch(left[0] + (k + 64) * TILE_ROWS);
-    else if (k % 16 == 0) FOR_ROWS(r) prefetch_far(left[r] + k + TILE_ROWS * A_ROW);  // Next tile.
-    if (LANES == 16) FOR_VECTORS(v) prefetch(panel + (k + 8) * panel_stride + v * LANES);
-    accumulate(sums, left, k * (PACKS_A ? TILE_ROWS : A_DEPTH), panel + k * panel_stride);
+  for (long first = 0; first < depth; first += STRETCH) {
+    if (PACKS_A) FOR_ROWS(r) prefetch(left[0] + (first + 4 * STRETCH) * TILE_ROWS + r * STRETCH);
+    else FOR_ROWS(r) prefetch_far(left[r] + first + TILE_ROWS * A_ROW);  // The next tile.
+    const long count = DEPTH % STRETCH ? min(STRETCH, depth - first) : STRETCH;
+#pragma GCC unroll 4
+    for (long i = 0; i < count; i++) {
+      const long k = first + i;
+      if (LANES == 16) FOR_VECTORS(v) prefetch(panel + (k + 8) * panel_stride + v * LANES);
+      accumulate(sums, left, k * (PACKS_A ? TILE_ROWS : A_DEPTH), panel + k * panel_stride);
+    }
   }
   store_tile(y, COLUMNS, sums, height, width, SLAB < DEPTH && start);
   if (start + depth == DEPTH)
