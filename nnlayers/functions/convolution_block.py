@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nnlayers.functions import slicing
-from nnlayers.functions.convolutions import Sizes, convolution, spatial_axes
+from nnlayers.functions.convolutions import convolution, spatial_axes
 from nnlayers.functions.normalization import add_and_activate, batch_normalization
+from nnlayers.functions.windows import Sizes
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import as_shape
 from nnlayers.graph.variable import Variable

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from nnlayers.functions.windows import Windows, channels_first, over_images, per_axis
+from nnlayers.functions.windows import Sizes, Windows, channels_first, over_images, per_axis
 from nnlayers.graph import views
 from nnlayers.graph.function import Arrays, Function, Gradients, Specs, Variables
 from nnlayers.graph.operation import operation
@@ -16,7 +16,6 @@ from nnlayers.graph.variable import Variable
 
 __all__ = ["convolution"]
 
-Sizes = Sequence[int] | None
 _MAX_COLUMN_ELEMENTS = 1 << 21
 
 

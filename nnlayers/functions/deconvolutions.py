@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from nnlayers.functions.convolutions import (
     ConvolutionInputGrad,
-    Sizes,
     add_channel_bias,
     convolution,
     spatial_axes,
 )
-from nnlayers.functions.windows import Windows, channels_first, over_images, per_axis
+from nnlayers.functions.windows import Sizes, Windows, channels_first, over_images, per_axis
 from nnlayers.graph import views
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import as_axis

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nnlayers.functions import reduction
-from nnlayers.functions.windows import Windows, over_images, per_axis
+from nnlayers.functions.windows import Sizes, Windows, over_images, per_axis
 from nnlayers.graph import views
 from nnlayers.graph.composite import pull_back_through
 from nnlayers.graph.context import CONTEXT, widened
@@ -27,8 +27,6 @@ __all__ = [
     "max_pooling_backward",
     "sum_pooling",
 ]
-
-Sizes = Sequence[int] | None
 
 
 class Pool(Function):

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from nnlayers.functions.control import standing_in
-from nnlayers.functions.convolutions import Sizes, convolution
+from nnlayers.functions.convolutions import convolution
 from nnlayers.functions.normalization import incremented
 from nnlayers.functions.products import affine
 from nnlayers.functions.quantization import nearest_power_of_two
 from nnlayers.functions.rounding import sign
 from nnlayers.functions.slicing import check_choice
 from nnlayers.functions.sorting import ArgSort
+from nnlayers.functions.windows import Sizes
 from nnlayers.graph import views
 from nnlayers.graph.composite import overwrite
 from nnlayers.graph.context import widened

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnlayers.functions.convolutions import Sizes, add_channel_bias, spatial_axes
+from nnlayers.functions.convolutions import add_channel_bias, spatial_axes
 from nnlayers.functions.gathering import take_at
 from nnlayers.functions.products import matmul
 from nnlayers.functions.slicing import check_choice, padded, part
-from nnlayers.functions.windows import channels_first, over_images, per_axis
+from nnlayers.functions.windows import Sizes, channels_first, over_images, per_axis
 from nnlayers.graph import views
 from nnlayers.graph.context import CONTEXT, widened
 from nnlayers.graph.elementwise import positions

@@ -13,6 +13,8 @@ from nnlayers.graph import views
 from nnlayers.graph.spec import Shape, channels_last
 from nnlayers.graph.variable import Variable
 
+Sizes = Sequence[int] | None
+
 
 class Windows(NamedTuple):
     """On each spatial axis, output `o` and tap `k` meet input `o * stride + k * dilation - pad`.

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import nnlayers.functions as F
+from nnlayers.functions.windows import Sizes
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import Rng
 from nnlayers.parameter import Initializer
 from nnlayers.parametric_functions.scoping import parametric_function_api, untrainable
 from nnlayers.parametric_functions.weights import (
-    Sizes,
+    Kernel,
     Weights,
     affine_weights,
-    channels_of,
     convolution_weights,
     or_default,
 )
@@ -59,7 +59,7 @@ def binary_connect_affine(
 def binary_connect_convolution(
     inp: Variable,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     pad: Sizes = None,
     stride: Sizes = None,
     dilation: Sizes = None,
@@ -74,7 +74,7 @@ def binary_connect_convolution(
     with_bias: bool = True,
 ) -> Variable:
     """`F.binary_connect_convolution` with `W`, `b` and the untrainable signs `Wb`."""
-    weights = convolution_weights(channels_of(inp, base_axis), outmaps, kernel, rng, group)
+    weights = convolution_weights(inp, base_axis, outmaps, kernel, rng, group)
     w, signs = _real_and_binary(weights, w_init, wb_init, fix_parameters)
     b = weights.bias(with_bias, b_init, fix_parameters)
     geometry = (base_axis, pad, stride, dilation, group)
@@ -106,7 +106,7 @@ def binary_weight_affine(
 def binary_weight_convolution(
     inp: Variable,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     pad: Sizes = None,
     stride: Sizes = None,
     dilation: Sizes = None,
@@ -121,7 +121,7 @@ def binary_weight_convolution(
     with_bias: bool = True,
 ) -> Variable:
     """`F.binary_weight_convolution` with `W`, `b`, and the untrainable `Wb` and `alpha`."""
-    weights = convolution_weights(channels_of(inp, base_axis), outmaps, kernel, rng, group)
+    weights = convolution_weights(inp, base_axis, outmaps, kernel, rng, group)
     w, signs = _real_and_binary(weights, w_init, wb_init, fix_parameters)
     alpha = untrainable("alpha", weights.outputs)
     b = weights.bias(with_bias, b_init, fix_parameters)
@@ -157,7 +157,7 @@ def inq_affine(
 def inq_convolution(
     inp: Variable,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     pad: Sizes = None,
     stride: Sizes = None,
     dilation: Sizes = None,
@@ -175,7 +175,7 @@ def inq_convolution(
     with_bias: bool = True,
 ) -> Variable:
     """`F.inq_convolution` with `W`, `b` and the untrainable `I`, which is 1 where `W` is fixed."""
-    weights = convolution_weights(channels_of(inp, base_axis), outmaps, kernel, rng, group)
+    weights = convolution_weights(inp, base_axis, outmaps, kernel, rng, group)
     w = weights.starting_at(w_init).weight(fix_parameters)
     fixed = untrainable("I", weights.shape, i_init)
     b = weights.bias(with_bias, b_init, fix_parameters)

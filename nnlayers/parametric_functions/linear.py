@@ -9,17 +9,19 @@ import math
 from collections.abc import Sequence
 
 import nnlayers.functions as F
+from nnlayers.functions.windows import Sizes
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import ConstantInitializer, Rng, UniformInitializer
 from nnlayers.parameter import Initializer
 from nnlayers.parametric_functions.scoping import Transform, parametric_function_api, trainable
 from nnlayers.parametric_functions.weights import (
-    Sizes,
+    Kernel,
     Weights,
     affine_weights,
     channels_of,
     convolution_weights,
     glorot,
+    kernel_of,
     or_default,
 )
 
@@ -58,7 +60,7 @@ def affine(
 def convolution(
     inp: Variable,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     pad: Sizes = None,
     stride: Sizes = None,
     dilation: Sizes = None,
@@ -74,8 +76,7 @@ def convolution(
     apply_b: Transform = None,
 ) -> Variable:
     """`F.convolution` with parameters `W` (outmaps, channels / group, *kernel) and `b`."""
-    channels = channels_of(inp, base_axis, channel_last)
-    weights = convolution_weights(channels, outmaps, kernel, rng, group, channel_last)
+    weights = convolution_weights(inp, base_axis, outmaps, kernel, rng, group, channel_last)
     w = weights.starting_at(w_init).weight(fix_parameters, apply_w)
     b = weights.bias(with_bias, b_init, fix_parameters, apply_b)
     return F.convolution(inp, w, b, base_axis, pad, stride, dilation, group, channel_last)
@@ -85,7 +86,7 @@ def convolution(
 def deconvolution(
     inp: Variable,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     pad: Sizes = None,
     stride: Sizes = None,
     dilation: Sizes = None,
@@ -102,10 +103,11 @@ def deconvolution(
     apply_b: Transform = None,
 ) -> Variable:
     """`F.deconvolution` with parameters `W` (channels, outmaps / group, *kernel) and `b`."""
-    channels = channels_of(inp, base_axis, channel_last)
-    weights = convolution_weights(outmaps, channels, kernel, rng, group, channel_last)
+    weights = convolution_weights(
+        inp, base_axis, outmaps, kernel, rng, group, channel_last, transposed=True
+    )
     w = weights.starting_at(w_init).weight(fix_parameters, apply_w)
-    b = trainable("b", (outmaps,), b_init, fix_parameters, apply_b) if with_bias else None
+    b = weights.bias(with_bias, b_init, fix_parameters, apply_b)
     return F.deconvolution(
         inp, w, b, base_axis, pad, stride, dilation, group, channel_last, output_padding
     )
@@ -115,7 +117,7 @@ def deconvolution(
 def deformable_convolution(
     inp: Variable,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     offset: Variable,
     mask: Variable | None = None,
     pad: Sizes = None,
@@ -134,8 +136,7 @@ def deformable_convolution(
     apply_b: Transform = None,
 ) -> Variable:
     """`F.deformable_convolution` with the parameters of `convolution`."""
-    channels = channels_of(inp, base_axis, channel_last)
-    weights = convolution_weights(channels, outmaps, kernel, rng, group, channel_last)
+    weights = convolution_weights(inp, base_axis, outmaps, kernel, rng, group, channel_last)
     w = weights.starting_at(w_init).weight(fix_parameters, apply_w)
     b = weights.bias(with_bias, b_init, fix_parameters, apply_b)
     geometry = (base_axis, pad, stride, dilation, group, deformable_group, channel_last)
@@ -145,7 +146,7 @@ def deformable_convolution(
 @parametric_function_api("depthwise_conv")
 def depthwise_convolution(
     inp: Variable,
-    kernel: Sequence[int],
+    kernel: Kernel,
     pad: Sizes = None,
     stride: Sizes = None,
     dilation: Sizes = None,
@@ -158,7 +159,7 @@ def depthwise_convolution(
     with_bias: bool = True,
 ) -> Variable:
     """`F.depthwise_convolution` with parameters `W` (channels * multiplier, *kernel) and `b`."""
-    channels = channels_of(inp, base_axis)
+    channels, kernel = channels_of(inp, base_axis), kernel_of(inp, base_axis, kernel)
     outmaps = channels * multiplier
     weights = Weights((outmaps, *kernel), (outmaps,), glorot(channels, outmaps, rng, kernel))
     w = weights.starting_at(w_init).weight(fix_parameters)
@@ -169,7 +170,7 @@ def depthwise_convolution(
 @parametric_function_api("depthwise_deconv")
 def depthwise_deconvolution(
     inp: Variable,
-    kernel: Sequence[int],
+    kernel: Kernel,
     pad: Sizes = None,
     stride: Sizes = None,
     dilation: Sizes = None,
@@ -182,7 +183,7 @@ def depthwise_deconvolution(
     with_bias: bool = True,
 ) -> Variable:
     """`F.depthwise_deconvolution` with `W` (channels, *kernel) and `b` (channels / divisor)."""
-    channels = channels_of(inp, base_axis)
+    channels, kernel = channels_of(inp, base_axis), kernel_of(inp, base_axis, kernel)
     if divisor < 1 or channels % divisor:
         raise ValueError(
             f"depthwise_deconvolution: divisor {divisor} must divide {channels} channels"

@@ -14,17 +14,19 @@ import numpy as np
 
 import nnlayers.functions as F
 from nnlayers import random
+from nnlayers.functions.windows import Sizes
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import Rng
 from nnlayers.parameter import Initializer, get_parameter
 from nnlayers.parametric_functions.scoping import parametric_function_api, trainable
 from nnlayers.parametric_functions.weights import (
-    Sizes,
+    Kernel,
     Weights,
     affine_weights,
     channels_of,
     convolution_weights,
+    kernel_of,
 )
 
 __all__ = ["cpd3_convolution", "svd_affine", "svd_convolution"]
@@ -86,7 +88,7 @@ def svd_affine(
 def svd_convolution(
     inp: Variable,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     r: int,
     pad: Sizes = None,
     stride: Sizes = None,
@@ -102,8 +104,8 @@ def svd_convolution(
 
     `U` is (channels * r, *kernel), and `V` (outmaps, channels * r, 1, ...).
     """
-    channels = channels_of(inp, base_axis)
-    weights = convolution_weights(channels, outmaps, kernel, rng).starting_at(uv_init)
+    channels, kernel = channels_of(inp, base_axis), kernel_of(inp, base_axis, kernel)
+    weights = convolution_weights(inp, base_axis, outmaps, kernel, rng).starting_at(uv_init)
     _check_rank(r, min(outmaps, math.prod(kernel)))
 
     def factorize(w: np.ndarray) -> Sequence[np.ndarray]:
@@ -142,7 +144,7 @@ def _alternating_least_squares(
 def cpd3_convolution(
     inp: Variable,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     r: int,
     pad: Sizes = None,
     stride: Sizes = None,
@@ -163,8 +165,8 @@ def cpd3_convolution(
     alternating least squares with the ridge `lambda_reg`, which stops after `max_iter` rounds or
     when the relative error changes by less than `stopping_criterion`.
     """
-    channels, point = channels_of(inp, base_axis), (1,) * len(kernel)
-    weights = convolution_weights(channels, outmaps, kernel, rng).starting_at(oik_init)
+    channels, kernel = channels_of(inp, base_axis), kernel_of(inp, base_axis, kernel)
+    weights = convolution_weights(inp, base_axis, outmaps, kernel, rng).starting_at(oik_init)
     _check_rank(r)
 
     def factorize(w: np.ndarray) -> Sequence[np.ndarray]:
@@ -172,6 +174,7 @@ def cpd3_convolution(
         outs, ins, taps = _alternating_least_squares(w.reshape(outmaps, channels, -1), r, *search)
         return ins.T, outs, taps.T
 
+    point = (1,) * len(kernel)
     shapes = {"I": (r, channels, *point), "O": (outmaps, r, *point), "K": (r, *kernel)}
     narrow, widen, filters = _factors(weights, shapes, factorize, fix_parameters)
     y = F.convolution(inp, narrow, None, base_axis)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import nnlayers.functions as F
+from nnlayers.functions.windows import Sizes
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import ConstantInitializer, Rng
 from nnlayers.parameter import Initializer, get_parameter_or_create
 from nnlayers.parametric_functions.quantized import rounded, using
 from nnlayers.parametric_functions.scoping import parametric_function_api, untrainable
 from nnlayers.parametric_functions.weights import (
-    Sizes,
+    Kernel,
     affine_weights,
-    channels_of,
     convolution_weights,
     or_default,
 )
@@ -130,7 +130,7 @@ def min_max_quantized_affine(
 def min_max_quantized_convolution(
     inp: Variable,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     pad: Sizes = None,
     stride: Sizes = None,
     dilation: Sizes = None,
@@ -164,8 +164,7 @@ def min_max_quantized_convolution(
     for_b = (ql_min_b, ql_max_b, b_min_max, ste_fine_grained_b, qr_min_b_init, qr_max_b_init)
     round_w = using(_in_range, quantize_w, "w", *for_w, *shared)
     round_b = using(_in_range, quantize_b, "b", *for_b, *shared)
-    channels = channels_of(inp, base_axis, channel_last)
-    weights = convolution_weights(channels, outmaps, kernel, rng, group, channel_last)
+    weights = convolution_weights(inp, base_axis, outmaps, kernel, rng, group, channel_last)
     weights = weights.starting_at(w_init)
     w, b = rounded(weights, with_bias, b_init, fix_parameters, round_w, round_b)
     return F.convolution(inp, w, b, base_axis, pad, stride, dilation, group, channel_last)

@@ -12,16 +12,16 @@ from functools import partial
 from typing import Any
 
 import nnlayers.functions as F
+from nnlayers.functions.windows import Sizes
 from nnlayers.graph.context import AUTO_FORWARD
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import Rng
 from nnlayers.parameter import Initializer
 from nnlayers.parametric_functions.scoping import Transform, parametric_function_api, untrainable
 from nnlayers.parametric_functions.weights import (
-    Sizes,
+    Kernel,
     Weights,
     affine_weights,
-    channels_of,
     convolution_weights,
 )
 
@@ -99,7 +99,7 @@ def fixed_point_quantized_affine(
 def fixed_point_quantized_convolution(
     inp: Variable,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     pad: Sizes = None,
     stride: Sizes = None,
     dilation: Sizes = None,
@@ -129,8 +129,7 @@ def fixed_point_quantized_convolution(
     round_b = using(
         F.fixed_point_quantize, quantize_b, sign_b, n_b, delta_b, True, ste_fine_grained_b
     )
-    channels = channels_of(inp, base_axis, channel_last)
-    weights = convolution_weights(channels, outmaps, kernel, rng, group, channel_last)
+    weights = convolution_weights(inp, base_axis, outmaps, kernel, rng, group, channel_last)
     weights = weights.starting_at(w_init)
     w, b = rounded(weights, with_bias, b_init, fix_parameters, round_w, round_b)
     return F.convolution(inp, w, b, base_axis, pad, stride, dilation, group, channel_last)
@@ -175,7 +174,7 @@ def pow2_quantized_affine(
 def pow2_quantized_convolution(
     inp: Variable,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     pad: Sizes = None,
     stride: Sizes = None,
     dilation: Sizes = None,
@@ -206,7 +205,7 @@ def pow2_quantized_convolution(
     round_b = using(
         F.pow2_quantize, quantize_b, sign_b, with_zero_b, n_b, m_b, True, ste_fine_grained_b
     )
-    weights = convolution_weights(channels_of(inp, base_axis), outmaps, kernel, rng, group)
+    weights = convolution_weights(inp, base_axis, outmaps, kernel, rng, group)
     weights = weights.starting_at(w_init)
     w, b = rounded(weights, with_bias, b_init, fix_parameters, round_w, round_b)
     return F.convolution(inp, w, b, base_axis, pad, stride, dilation, group)
@@ -238,7 +237,7 @@ def pruned_affine(
 def pruned_convolution(
     inp: Variable,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     pad: Sizes = None,
     stride: Sizes = None,
     dilation: Sizes = None,
@@ -257,8 +256,7 @@ def pruned_convolution(
 ) -> Variable:
     """`convolution`, with its parameters passed through `F.prune`."""
     round_w, round_b = using(F.prune, prune_w, rate_w), using(F.prune, prune_b, rate_b)
-    channels = channels_of(inp, base_axis, channel_last)
-    weights = convolution_weights(channels, outmaps, kernel, rng, group, channel_last)
+    weights = convolution_weights(inp, base_axis, outmaps, kernel, rng, group, channel_last)
     weights = weights.starting_at(w_init)
     w, b = rounded(weights, with_bias, b_init, fix_parameters, round_w, round_b)
     return F.convolution(inp, w, b, base_axis, pad, stride, dilation, group, channel_last)

@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nnlayers.functions.windows import per_axis
 from nnlayers.graph.spec import Shape, as_axis, as_shape
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import Rng, UniformInitializer, calc_uniform_lim_glorot
 from nnlayers.parameter import Initializer
 from nnlayers.parametric_functions.scoping import Transform, trainable
 
-Sizes = Sequence[int] | None
+Kernel = int | Sequence[int]
 
 
 def or_default(given: Initializer, default: Initializer) -> Initializer:
@@ -55,21 +56,32 @@ def channels_of(inp: Variable, base_axis: int, channel_last: bool = False) -> in
     return inp.shape[as_axis(-1 if channel_last else base_axis, inp.ndim, "base_axis")]
 
 
+def kernel_of(inp: Variable, base_axis: int, kernel: Kernel) -> Shape:
+    """One size for each spatial axis of `inp`. A number serves for all."""
+    count = inp.ndim - as_axis(base_axis, inp.ndim, "base_axis") - 1
+    if count < 1:
+        raise ValueError(
+            f"inp of shape {inp.shape} has no spatial axis after base_axis={base_axis}"
+        )
+    return per_axis(kernel, count, 1, f"kernel, for inp of shape {inp.shape},")
+
+
 def convolution_weights(
-    channels: int,
+    inp: Variable,
+    base_axis: int,
     outmaps: int,
-    kernel: Sequence[int],
+    kernel: Kernel,
     rng: Rng,
     group: int = 1,
     channel_last: bool = False,
+    transposed: bool = False,
 ) -> Weights:
-    """For a deconvolution, `channels` and `outmaps` change places."""
-    kernel, (channels, outmaps) = (
-        as_shape(kernel, "kernel"),
-        as_shape((channels, outmaps), "outmaps"),
-    )
+    """If `transposed`, as for a deconvolution, the inputs and the outputs change places in `W`."""
+    kernel, channels = kernel_of(inp, base_axis, kernel), channels_of(inp, base_axis, channel_last)
+    (outmaps,) = as_shape((outmaps,), "outmaps")
     if group < 1 or channels % group or outmaps % group:
         raise ValueError(f"group {group} must divide both {channels} and {outmaps} channels")
-    depth = channels // int(group)
-    shape = (outmaps, *kernel, depth) if channel_last else (outmaps, depth, *kernel)
+    rows, columns = (channels, outmaps) if transposed else (outmaps, channels)
+    depth = columns // int(group)
+    shape = (rows, *kernel, depth) if channel_last else (rows, depth, *kernel)
     return Weights(shape, (outmaps,), glorot(channels, outmaps, rng, kernel))

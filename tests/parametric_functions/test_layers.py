@@ -47,6 +47,22 @@ def test_channel_last_weights():
     assert shapes() == {"conv/W": (4, 3, 1, 3), "deconv/W": (6, 3, 1, 2)}
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, kernel: PF.convolution(x, 6, kernel),
+        lambda x, kernel: PF.deconvolution(x, 6, kernel),
+        PF.depthwise_convolution,
+        PF.depthwise_deconvolution,
+        lambda x, kernel: PF.svd_convolution(x, 6, kernel, 2),
+        lambda x, kernel: PF.cpd3_convolution(x, 6, kernel, 2, max_iter=1),
+    ],
+)
+def test_one_kernel_size_serves_every_axis(layer):
+    x = variable(IMAGES)
+    assert_close(computed(layer(x, 3)), computed(layer(x, (3, 3))))
+
+
 def test_given_values_pass_through_apply():
     w, x = values(8, 5), variable(STEPS)
     y = PF.affine(x, 5, w_init=w, b_init=ConstantInitializer(2), apply_w=F.abs, apply_b=F.exp)
@@ -110,6 +126,9 @@ def test_a_layer_of_ones_own():
         (lambda x: PF.affine(x, 3, base_axis=4), "base_axis"),
         (lambda x: PF.affine(x, 3, w_init=np.ones((2, 2))), r"\(2, 2\)"),
         (lambda x: PF.convolution(x, 6, (3, 3), group=3), "group 3 must divide"),
+        (lambda x: PF.convolution(x, 6, (3,)), r"kernel, .* must have 2 entries .* got \(3,\)"),
+        (lambda x: PF.depthwise_convolution(x, (3, 0)), "kernel, .* of at least 1"),
+        (lambda x: PF.deconvolution(x, 6, (3, 3), base_axis=3), "no spatial axis"),
         (lambda x: PF.depthwise_deconvolution(x, (3, 3), divisor=3), "divisor 3 must divide 4"),
         (lambda x: PF.batch_normalization(x, axes=[4]), "axes"),
         (lambda x: PF.svd_affine(x, 3, r=4), "between 1 and 3, got 4"),
