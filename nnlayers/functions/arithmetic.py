@@ -8,9 +8,11 @@ from collections.abc import Callable
 import numpy as np
 
 from nnlayers.graph import views
+from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import CONTEXT, widened
-from nnlayers.graph.elementwise import cast
+from nnlayers.graph.elementwise import cast, full
 from nnlayers.graph.formula import elementwise, formula
+from nnlayers.graph.function import Gradients, Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.variable import Variable
@@ -167,17 +169,43 @@ def _where(condition: Expr, x_true: Expr, x_false: Expr) -> Expr:
     return s.where(condition, x_true, x_false)
 
 
+@elementwise
+def _where_integer(condition: Expr, x_true: Int, x_false: Int) -> Int:
+    return s.where(condition, x_true, x_false)
+
+
+def choose(condition: Variable, a: Variable, b: Variable) -> Variable:
+    """`a` where `condition` is not 0, and else `b`. Integers stay exact."""
+    exact = not (is_float(a.dtype) or is_float(b.dtype))
+    result: Variable = (_where_integer if exact else _where)(condition, a, b)
+    return result
+
+
+class _WhereExact(Composite):
+    """`choose` in at least 32 bits. Values that happen to be integers still have a gradient."""
+
+    def expand(self, inputs: Variables) -> Variables:
+        with widened():
+            return (choose(*inputs),)
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        (dy,), condition, zero = grads, inputs[0], full((), 0)
+        return None, _where(condition, dy, zero), _where(condition, zero, dy)
+
+
 @operation("Where", in_formula=_where)
 def where(condition: Variable, x_true: Variable, x_false: Variable) -> Variable:
     """`x_true` where `condition` is not 0, and else `x_false`. The other side gets gradient 0.
 
     A condition with the leading sizes of the values selects along those axes: (N,) picks whole
-    rows of (N, C). Any other shapes broadcast as in NumPy.
+    rows of (N, C). Any other shapes broadcast as in NumPy. Two integer arrays give int64, and one
+    gives at least 32 bits.
     """
     shape = max(x_true.shape, x_false.shape, key=len)
     if condition.shape == shape[: condition.ndim]:
         condition = views.reshape(condition, condition.shape + (1,) * len(shape[condition.ndim :]))
-    y: Variable = _where(condition, x_true, x_false)
+    floats = is_float(x_true.dtype) and is_float(x_false.dtype)
+    y: Variable = (_where if floats else _WhereExact())(condition, x_true, x_false)
     return y
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from nnlayers.functions.arithmetic import choose
 from nnlayers.functions.distributions import between, integers
-from nnlayers.functions.gathering import choose, take_at
+from nnlayers.functions.gathering import take_at
 from nnlayers.functions.slicing import check_choice, part
 from nnlayers.graph.context import widened
 from nnlayers.graph.elementwise import full, positions

@@ -12,7 +12,7 @@ from nnlayers.graph.spec import is_float
 from nnlayers.graph.upcalls import registered
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr
+from nnlayers.kernels.expression import Expr, Int
 
 __all__ = ["assign", "identity", "sink", "unlink"]
 
@@ -21,6 +21,11 @@ __all__ = ["assign", "identity", "sink", "unlink"]
 def standing_in(value: Expr, x: Expr) -> Expr:
     """`value`, whose gradient goes to `x` instead."""
     return s.straight_through(value, x)
+
+
+@elementwise
+def incremented(count: Int) -> Int:
+    return count + 1
 
 
 @operation("Assign")

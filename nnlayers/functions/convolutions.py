@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from nnlayers.functions.slicing import padded
 from nnlayers.functions.windows import Sizes, Windows, channels_first, over_images, per_axis
 from nnlayers.graph import views
 from nnlayers.graph.function import Arrays, Function, Gradients, Specs, Variables
@@ -157,7 +158,8 @@ def convolution(
     """`y[k, o] = bias[k] + sum(weight[k, c, t] * x[c, o * stride + t * dilation - pad])`.
 
     (*B, C, *S) with weight (K, C / group, *kernel) gives (*B, K, *S'). With `channel_last`, the
-    channels come last in `x`, `weight` and the result.
+    channels come last in `x`, `weight` and the result. A kernel that is too large by less than a
+    stride gives one output, which is cut off.
     """
     count = spatial_axes(x, weight, base_axis)
     w = channels_first(weight) if channel_last else weight
@@ -173,12 +175,14 @@ def convolution(
                 f"weight of shape {weight.shape} does not fit the {images.shape[1]} channels of "
                 f"x {x.shape} with group={group}"
             )
-        sizes = zip(images.shape[2:], w.shape[2:], strides, pads, dilations, strict=True)
-        output = tuple((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in sizes)
+        sizes = zip(images.shape[2:], w.shape[2:], pads, dilations, strict=True)
+        spare = [n + 2 * p - d * (k - 1) - 1 for n, k, p, d in sizes]
+        output = tuple(math.trunc(n / s) + 1 for n, s in zip(spare, strides, strict=True))
         if min(output) < 1:
             raise ValueError(
                 f"weight of shape {weight.shape} is larger than the padded x {x.shape}"
             )
+        images = padded(images, [(0, max(-n, 0)) for n in spare])
         windows = Windows(images.shape[2:], output, w.shape[2:], strides, pads, dilations)
         return add_channel_bias(ConvolutionForward(windows, int(group))(images, w), bias)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nnlayers.graph.context import widened
 from nnlayers.graph.elementwise import full, positions
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.operation import operation
@@ -31,12 +32,16 @@ def _from_start(index: Expr, *, start: float, step: float) -> Expr:
 
 @operation("Arange")
 def arange(start: float, stop: float, step: float = 1) -> Variable:
-    """`start, start + step, ...` up to but not including `stop`, on one axis."""
+    """`start, start + step, ...` up to but not including `stop`, on one axis.
+
+    It is never under 32 bits, so that it can index: bfloat16 counts only to 256.
+    """
     if step == 0 or not all(map(math.isfinite, (start, stop, step))):
         raise ValueError(f"needs finite numbers and a step other than 0, got {start, stop, step}")
     # Rounding error in the quotient must not let `stop` itself in.
     count = max(math.ceil((stop - start) / step * (1 - 1e-12)), 0)
-    y: Variable = _from_start(positions((count,), 0), start=start, step=step)
+    with widened():
+        y: Variable = _from_start(positions((count,), 0), start=start, step=step)
     return y
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nnlayers.functions.arithmetic import choose
 from nnlayers.functions.rows import AddRows, TakeRows, checked_index, take
 from nnlayers.graph import views
 from nnlayers.graph.context import CONTEXT
@@ -24,7 +25,7 @@ from nnlayers.graph.function import (
 )
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.operation import operation
-from nnlayers.graph.spec import Shape, Spec, as_axis, as_shape, is_float
+from nnlayers.graph.spec import Shape, Spec, as_axis, as_shape
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
 from nnlayers.kernels.expression import Expr, Int
@@ -59,16 +60,6 @@ def _nested(outer: Int, inner: Int, size: Int) -> Int:
 
 
 @elementwise
-def _choose_value(condition: Expr, a: Expr, b: Expr) -> Expr:
-    return s.where(condition, a, b)
-
-
-@elementwise
-def _choose_integer(condition: Expr, a: Int, b: Int) -> Int:
-    return s.where(condition, a, b)
-
-
-@elementwise
 def _found(writer: Int) -> tuple[Int, Int]:
     return writer >= 0, s.maximum(writer, 0)
 
@@ -76,13 +67,6 @@ def _found(writer: Int) -> tuple[Int, Int]:
 @elementwise
 def same_index(a: Int, b: Int) -> Expr:
     return a == b
-
-
-def choose(condition: Variable, a: Variable, b: Variable) -> Variable:
-    """`a` where `condition` is not 0, and else `b`. Integers stay exact."""
-    exact = not (is_float(a.dtype) or is_float(b.dtype))
-    result: Variable = (_choose_integer if exact else _choose_value)(condition, a, b)
-    return result
 
 
 def flat_index(indices: Sequence[Variable], sizes: Shape) -> Variable:

@@ -137,9 +137,9 @@ def image_augmentation(
     sizes, pads = _output_shape(x, shape), as_shape(pad, "pad")
     if len(pads) != 2:
         raise ValueError(f"pad must be (rows, columns), got {pad}")
-    if not (0 < min_scale <= max_scale and aspect_ratio > 0 and contrast > 0 and noise >= 0):
+    if not (all(v > 0 for v in (min_scale, max_scale, aspect_ratio, contrast)) and noise >= 0):
         raise ValueError(
-            "needs 0 < min_scale <= max_scale, aspect_ratio > 0, contrast > 0 and noise >= 0, "
+            "needs min_scale, max_scale, aspect_ratio and contrast above 0 and noise >= 0, "
             f"got {min_scale}, {max_scale}, {aspect_ratio}, {contrast} and {noise}"
         )
     count, channels = math.prod(x.shape[:-3]), math.prod(x.shape[-3:-2])

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from nnlayers.functions.arithmetic import choose
 from nnlayers.functions.data_shaped import FindIndices
-from nnlayers.functions.gathering import choose, stored_in, take_on_axis
+from nnlayers.functions.gathering import stored_in, take_on_axis
 from nnlayers.functions.rows import AddRows, take
 from nnlayers.functions.slicing import part
 from nnlayers.functions.sorting import ArgSort

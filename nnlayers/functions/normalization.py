@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nnlayers.functions.activation import elu, leaky_relu, relu, relu6, sigmoid, tanh
+from nnlayers.functions.control import incremented
 from nnlayers.functions.moments import inverse_deviation, normalize, standardize
 from nnlayers.graph import views
 from nnlayers.graph.composite import overwrite
@@ -17,7 +18,7 @@ from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce
 from nnlayers.graph.spec import as_axes, as_axis
 from nnlayers.graph.variable import Variable
-from nnlayers.kernels.expression import Expr, Int
+from nnlayers.kernels.expression import Expr
 
 __all__ = [
     "batch_normalization",
@@ -239,11 +240,6 @@ def rms_normalization(
 ) -> Variable:
     """`x / sqrt(mean(x ** 2) + eps) * gamma` over `axis`. `gamma` broadcasts to `x`."""
     return normalize(x, as_axes(axis, x.ndim), gamma, None, eps, center=False)[0]
-
-
-@elementwise
-def incremented(count: Int) -> Int:
-    return count + 1
 
 
 @operation("MeanSubtraction")

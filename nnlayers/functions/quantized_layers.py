@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nnlayers.functions.control import standing_in
+from nnlayers.functions.control import incremented, standing_in
 from nnlayers.functions.convolutions import convolution
-from nnlayers.functions.normalization import incremented
 from nnlayers.functions.products import affine
 from nnlayers.functions.quantization import nearest_power_of_two
 from nnlayers.functions.rounding import sign

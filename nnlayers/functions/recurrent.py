@@ -118,7 +118,7 @@ def _layers(
     dropout: float | None,
     bidirectional: bool,
 ) -> Variables:
-    weight_l0, weight, bias = parameters
+    (weight_l0, weight, bias), layers = parameters, int(layers)
     if layers == 1 and bias is None:  # Files list the inputs with no gap for `weight`.
         weight, bias = None, weight
     shapes = parameter_shapes(cell, x, states[0], layers, bidirectional)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nnlayers.functions.arithmetic import choose
 from nnlayers.functions.data_shaped import FindIndices
-from nnlayers.functions.gathering import choose, take_at
+from nnlayers.functions.gathering import take_at
 from nnlayers.functions.rows import take
 from nnlayers.graph import views
 from nnlayers.graph.composite import Composite

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nnlayers.functions.control import standing_in
 from nnlayers.functions.gathering import add_along, take_along, take_at
 from nnlayers.functions.reduction import ArgExtreme, as_rows
 from nnlayers.functions.slicing import part
@@ -99,11 +100,6 @@ def _only_at(rows: Variable, index: Variable) -> Variable:
     return add_along(take_along(rows, index), index, -1, rows.shape)
 
 
-@elementwise
-def _straight_through(value: Expr, x: Expr) -> Expr:
-    return s.straight_through(value, x)
-
-
 @operation("TopKData")
 def top_k_data(
     x: Variable,
@@ -125,7 +121,7 @@ def top_k_data(
     if reduce:
         y = take_along(rows, index)
     else:
-        y = views.reshape(_straight_through(_only_at(rows, index), rows), x.shape)
+        y = views.reshape(standing_in(_only_at(rows, index), rows), x.shape)
     return (y, index) if with_index else y
 
 

@@ -91,8 +91,18 @@ def atanh(x: Expr) -> Expr:
 
 @formula("ATan2")
 def atan2(x0: Expr, x1: Expr) -> Expr:
-    """The angle of the point `(x1, x0)`, from -pi to pi, broadcast."""
+    """The angle of the point `(x1, x0)`, from -pi to pi, broadcast.
+
+    At the origin the gradient is 0.
+    """
     return s.atan2(x0, x1)
+
+
+@atan2.gradient
+def _atan2_gradient(dy: Expr, x0: Expr, x1: Expr) -> tuple[Expr, Expr]:
+    square = x0 * x0 + x1 * x1
+    scale = s.where(square == 0, 0, dy / square)
+    return scale * x1, -scale * x0
 
 
 @formula("Sinc")

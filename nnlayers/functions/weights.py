@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nnlayers.functions.gathering import choose
+from nnlayers.functions.arithmetic import choose
 from nnlayers.functions.logic import maximum_scalar
 from nnlayers.functions.normalization import other_axes, tensor_normalization
 from nnlayers.functions.norms import rescale

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+from nnlayers.functions.control import incremented
 from nnlayers.graph.composite import overwrite
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.operation import operation
@@ -16,7 +17,6 @@ from nnlayers.graph.views import detach
 from nnlayers.kernels import scalar as s
 from nnlayers.kernels.expression import Expr
 from nnlayers.solvers.solver import Hook, Solver, SolverState
-from nnlayers.solvers.update import incremented
 
 __all__ = ["ParameterAverage"]
 

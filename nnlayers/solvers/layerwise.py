@@ -16,10 +16,9 @@ __all__ = ["Lamb", "Lars"]
 
 @elementwise
 def _lars_rate(
-    lr: Expr, decay: Expr, weight_squares: Expr, squares: Expr, *, coefficient: float, eps: float
+    lr: Expr, decay: Expr, weight: Expr, gradient: Expr, *, coefficient: float, eps: float
 ) -> Expr:
-    weight = s.sqrt(weight_squares)
-    step = s.sqrt(squares) + decay * weight
+    step = gradient + decay * weight
     return lr * s.where(
         weight < eps, 1, coefficient * weight / s.where(step < eps, step + eps, step)
     )
@@ -46,7 +45,7 @@ class Lars(Solver):
     @staticmethod
     def _rule(*operands: Variable, momentum: float, **settings: float) -> Variables:
         w, g, v, _, lr, decay = operands
-        rate = _lars_rate(lr, decay, F.sum(w * w), F.sum(g * g), **settings)
+        rate = _lars_rate(lr, decay, F.norm(w), F.norm(g), **settings)
         v = v * momentum + rate * (g + decay * w)
         return w - v, v
 
@@ -73,11 +72,8 @@ def _lamb_step(
 
 
 @elementwise
-def _lamb_rate(
-    lr: Expr, weight_squares: Expr, step_squares: Expr, *, low: float, high: float, eps: float
-) -> Expr:
-    weight, step = s.clip(s.sqrt(weight_squares), low, high), s.sqrt(step_squares)
-    return lr * s.where(step > eps, weight / step, 1)
+def _lamb_rate(lr: Expr, weight: Expr, step: Expr, *, low: float, high: float, eps: float) -> Expr:
+    return lr * s.where(step > eps, s.clip(weight, low, high) / step, 1)
 
 
 class Lamb(MomentSolver):
@@ -122,5 +118,5 @@ class Lamb(MomentSolver):
         w, g, m, v, t, lr, decay = operands
         corrections = _corrections(t, corrects=bias_correction, **gaps)
         step, m, v = _lamb_step(w, g, m, v, decay, *corrections, eps=eps, **gaps)
-        rate = _lamb_rate(lr, F.sum(w * w), F.sum(step * step), low=gamma_l, high=gamma_u, eps=eps)
+        rate = _lamb_rate(lr, F.norm(w), F.norm(step), low=gamma_l, high=gamma_u, eps=eps)
         return w - rate * step, m, v

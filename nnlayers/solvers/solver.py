@@ -33,6 +33,15 @@ Hook = Callable[[], object] | None
 _EFFECTS_ONLY = Options(forward=Keep.NONE, saves_state=False)
 
 
+def _as_number(value: Any, name: str) -> Any:
+    """`value`, or the one element of an array."""
+    if isinstance(value, (np.ndarray, np.bool_)) and value.size == 1:
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return value
+
+
 class _Number:
     """A number that plans read from memory, so that changing it plans nothing anew."""
 
@@ -42,6 +51,7 @@ class _Number:
 
     def set(self, value: float, name: str) -> Variable:
         if value != self.value:
+            value = _as_number(value, name)
             if not math.isfinite(value):
                 raise ValueError(f"{name} must be finite, got {value}")
             self.variable.d = self.value = float(value)
@@ -80,10 +90,9 @@ class Solver:
 
     def __init__(self, **info: Any) -> None:
         """`info` holds the hyperparameters, the learning rate first."""
+        info = {name: _as_number(value, f"{self.name}: {name}") for name, value in info.items()}
         for name, value in info.items():
-            if not isinstance(value, (numbers.Real, np.bool_)):
-                raise TypeError(f"{self.name}: {name} must be a number, got {value!r}")
-            if name in ("beta1", "beta2") and not 0 <= float(value) < 1:
+            if name in ("beta1", "beta2") and not 0 <= value < 1:
                 raise ValueError(f"{self.name}: {name} must be at least 0 and below 1, got {value}")
         self._context = CONTEXT.get().widened()
         self._settings = dict(info)
@@ -131,7 +140,10 @@ class Solver:
     def set_parameters(
         self, param_dict: Mapping[str, Variable], reset: bool = True, retain_state: bool = False
     ) -> None:
-        """Update these parameters, in place of the present ones unless `reset` is False."""
+        """Update these parameters, in place of the present ones unless `reset` is False.
+
+        Their state starts anew. With `retain_state`, a known name of the same shape keeps it.
+        """
         if not isinstance(param_dict, Mapping):
             raise TypeError(
                 "set_parameters: param_dict must map names to Variables, got "

@@ -5,32 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nnlayers.functions.arithmetic import choose
+from nnlayers.functions.control import incremented
 from nnlayers.graph.composite import Composite, overwrite
-from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Variables
-from nnlayers.graph.spec import is_float
 from nnlayers.graph.variable import Variable
-from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr, Int
 
 #: Takes the weight, its gradient, its states, the step count, the learning rate and, if fused, the
 #: rate of decay; then the hyperparameters by name. Returns the new weight and states.
 Rule = Callable[..., Sequence[Variable]]
-
-
-@elementwise
-def incremented(count: Int) -> Int:
-    return count + 1
-
-
-@elementwise
-def _select(condition: Expr, new: Expr, old: Expr) -> Expr:
-    return s.where(condition, new, old)
-
-
-@elementwise
-def _select_count(condition: Expr, new: Int, old: Int) -> Int:
-    return s.where(condition, new, old)
 
 
 class Update(Composite):
@@ -60,6 +43,5 @@ class Update(Composite):
         count = incremented(t)
         values = self.rule(w, g, *states, count, *rates, **dict(self.settings))
         for target, value in zip((w, *states, t), (*values, count), strict=True):
-            select = _select if is_float(value.dtype) else _select_count
-            overwrite(target, select(inputs[-1], value, target) if self.conditional else value)
+            overwrite(target, choose(inputs[-1], value, target) if self.conditional else value)
         return (count,)

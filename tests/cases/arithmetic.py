@@ -35,6 +35,7 @@ CASES = [
     Case(F.sqrt, np.sqrt, X, domain=POSITIVE),
     Case(F.erf, special.erf, X),
     Case(F.where, np.where, [Ints((2, 33), 2), (2, 33), (33,)]),
+    Case(F.where, np.where, [Ints((2, 3), 2), Ints((2, 3), 9), (3,)], name="where-integers"),
     Case(F.where, lambda c, a, b: np.where(c[:, None], a, b), [Ints((5,), 2), (5, 5), (5, 5)]),
     Case(F.mod2, np.fmod, PAIR),
     Case(F.mod2, np.mod, [Ints((33,), 20, -20), DIVISORS], order=0),

@@ -3,10 +3,26 @@
 import numpy as np
 import pytest
 
+import nnlayers as nn
 import nnlayers.functions as F
+import nnlayers.parametric_functions as PF
 from tests.support.variables import computed, leaf
 
 X = np.float32([[1, 2, 3], [4, 5, 6]])
+
+
+def test_the_ends_of_a_range_of_scales_may_come_in_either_order():
+    one, other = (
+        computed(F.image_augmentation(leaf(X), min_scale=low, max_scale=high, seed=1))
+        for low, high in ((1, 2), (2, 1))
+    )
+    assert one.tolist() == other.tolist() != X.tolist()
+
+
+def test_a_count_of_layers_may_be_a_float():
+    x, h = leaf(X[None]), nn.Variable((2, 1, 2, 4))
+    one, other = (computed(PF.gru(x, h, num_layers=n)[0]) for n in (2, 2.0))
+    assert one.tolist() == other.tolist()
 
 
 def test_an_iterator_is_read_once():

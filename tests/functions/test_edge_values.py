@@ -68,6 +68,15 @@ EDGES = [
     row(F.softsign, [[-1e30, 1e30]], [-1, 1], [0, 0]),
     *(row(f, [[-1e15, *FAR]], [0, 0, 200], [0, 0, 1]) for f in (F.swish, F.mish, F.gelu)),
     row(F.sinc, [[0, 1e30]], [1, 0], [0, 0]),
+    row(F.atan2, [[0, 3], [0, 4]], [0, 0.6435], [0, 0.16], [0, -0.12]),
+    row(
+        F.convolution,
+        [[[[1, 2]]], [[[1, 10, 100]]]],
+        [[[21]]],
+        [[[1, 10]]],
+        [[[1, 2, 0]]],
+        stride=2,
+    ),
     row(F.tanh, [FAR], [-1, 1], [0, 0]),
     row(F.erf, [[-1e30, 1e30]], [-1, 1], [0, 0]),
     row(F.asinh, [[-1e30, 1e30]], [-69.7707, 69.7707], [0, 0]),
@@ -277,8 +286,30 @@ def test_integers_never_pass_through_a_float(context):
     assert evaluate(F.mod2, big, label(2**25))[0] == big
     assert evaluate(F.bit_shift, big, label(1))[0] == 2 * big
     assert evaluate(F.assign, label(0), big)[0] == big
+    assert evaluate(F.where, label(1), big, label(0))[0] == big
     assert evaluate(F.random_choice, big, label(1))[0] == big
     assert evaluate(lambda: F.randint(16_777_217, 16_777_218))[0] == big
+
+
+def test_where_credits_values_that_are_integers(context):
+    a, b = (nn.Variable.from_numpy_array(v, need_grad=True) for v in (label(1, 2, 3), label(4)))
+    nn.compile(F.sum(F.where(label(1, 0, 0), a, b)), backward=True)()
+    assert (a.g.tolist(), b.g.tolist()) == ([1, 0, 0], [2])
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [
+        lambda: F.arange(257, 259),
+        lambda: F.broadcast(F.reshape(F.arange(257, 259), (1, 2)), (3, 2))[1],
+        lambda: F.where(label(1, 0), label(257, 0), label(0, 258)),
+        lambda: F.where(label(1, 1), label(257, 258), F.constant(0)),
+    ],
+)
+def test_indices_outlast_a_short_float(indices, context):
+    with nn.context_scope(context.replace(type_config="bfloat16")):
+        (y,) = evaluate(lambda: F.gather(np.arange(300), indices()))
+    assert y.tolist() == [257, 258]
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ REFUSALS = [
     (F.prune, [X, 1.5], "between 0 and 1"),
     (F.inq_affine, [X, V((3, 2)), X], "indicator_fixedweights has shape (2, 3)"),
     (F.max_pooling, [IMAGES, (6, 6), (1, 1)], "larger than the padded x"),
+    (F.convolution, [IMAGES, V((1, 4, 7, 7)), None, 1, None, 2], "larger than the padded x"),
     (F.unpooling, [IMAGES, 2], "must list the factors"),
     (F.patch_correlation, [IMAGES, X], "one shape of 4 axes"),
     (F.patch_correlation, [IMAGES, IMAGES, 1, 0, 1, 1, (1, 2, 3)], "1, 2 or 4 entries"),
@@ -55,7 +56,7 @@ REFUSALS = [
     (F.random_shift, [X, (1,), "wrap"], "border_mode must be one of"),
     (F.random_erase, [X], "three axes"),
     (F.image_augmentation, [IMAGES, (3, 5, 5)], "only in height and width"),
-    (F.image_augmentation, [IMAGES, None, (0, 0), 2], "min_scale <= max_scale"),
+    (F.image_augmentation, [IMAGES, None, (0, 0), 0], "contrast above 0"),
 ]
 
 

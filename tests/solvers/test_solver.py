@@ -99,6 +99,20 @@ def test_set_parameters_keeps_state_only_when_asked():
     assert solver.get_states()["w"].t == 0
 
 
+def test_an_array_of_one_element_is_a_number():
+    solver = S.Momentum(np.array(0.25), np.float32([0.5]))
+    solver.set_learning_rate(np.array([0.125]))
+    assert (solver.info, solver.learning_rate()) == ({"lr": 0.25, "momentum": 0.5}, 0.125)
+
+
+def test_lars_survives_overflowing_squares():
+    solver = S.Lars(1, coefficient=0.1)
+    (w,) = attach(solver, w=[3e20, 4e20])
+    w.d = np.float32([3, 4])
+    solver.update()
+    np.testing.assert_allclose(w.d, [2.7, 3.6], rtol=1e-6)
+
+
 def test_set_states_continues_another_solver():
     first, second = S.Adam(0.1), S.Adam(0.1)
     (a,), (b,) = attach(first, w=[1, -2]), attach(second, w=[3, 1])
@@ -135,6 +149,7 @@ def test_info_rebuilds_the_solver():
         (lambda: S.Adam("1e-3"), "alpha must be a number"),
         (lambda: S.AdamW(alpha=0), "alpha must not be 0"),
         (lambda: S.Sgd().set_learning_rate(np.nan), "learning_rate must be finite"),
+        (lambda: S.Sgd().set_learning_rate("1e-3"), "learning_rate must be a number"),
         (lambda: S.Sgd().clip_grad_by_norm(-1), "must not be negative"),
         (lambda: S.Sgd().set_parameters([nn.Variable()]), "must map names to Variables"),
         (lambda: S.Sgd().set_parameters({"w": np.ones(2)}), "'w' must be a Variable"),
