@@ -8,7 +8,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.functions.vocabulary import vocabulary
 from tests.support.case import assert_close
-from tests.support.random_nests import PYTHON, for_seeds, random_formula
+from tests.support.random_nests import PYTHON, as_python, for_seeds, random_formula
 
 
 def sample(seed):
@@ -23,7 +23,9 @@ def traced(text):
 
 
 def by_python(text):
-    return np.vectorize(eval(f"lambda a, b, k=0.7: {text}", dict(PYTHON)), otypes=[float])
+    return np.vectorize(
+        eval(f"lambda a, b, k=0.7: {as_python(text)}", dict(PYTHON)), otypes=[float]
+    )
 
 
 @for_seeds(60, slow=1000)

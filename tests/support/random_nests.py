@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 import random
 import re
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ PYTHON = {
     "atan": math.atan,
     "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
     "where": lambda condition, a, b: a if condition else b,
+    "negated": operator.not_,
     "abs": abs,
     "max": max,
     "min": min,
@@ -46,6 +48,11 @@ _FORMS = [
     "where({} > 0.17, {}, {})",
     "where(({} < 0.41) & ~({} >= 0.93), {}, 0.5)",
 ]
+
+
+def as_python(text):
+    """To Python, `~` on a truth value flips an integer's bits."""
+    return text.replace("~(", "negated(")
 
 
 def for_seeds(quick, slow):
@@ -100,7 +107,7 @@ class RandomNest:
 
     def by_loops(self):
         arrays = {name: _Padded(x, self.padding) for name, x in self.arrays().items()}
-        code = compile(f"({self.target}), {self.value}", "nest", "eval")
+        code = compile(f"({self.target}), {as_python(self.value)}", "nest", "eval")
         terms = {}
         for point in itertools.product(*self.bounds.values()):
             at, term = eval(code, PYTHON | arrays | dict(zip(self.bounds, point, strict=True)))
