@@ -57,8 +57,11 @@ def check_gradients(
         context: where to run, by default the current one. Its type becomes "double".
         max_elements: a larger input is checked at this many random elements.
     """
-    if order < 1:
-        raise ValueError(f"check_gradients: order must be at least 1, got {order}")
+    for argument, count in (("order", order), ("max_elements", max_elements)):
+        if count < 1:
+            raise ValueError(f"check_gradients: {argument} must be at least 1, got {count}")
+    if isinstance(inputs, (np.ndarray, Variable)):
+        raise TypeError("check_gradients: inputs must be a list, with one array for each input")
     arrays = [
         None if x is None else np.array(x.d if isinstance(x, Variable) else x) for x in inputs
     ]
@@ -66,6 +69,9 @@ def check_gradients(
         wrt = [i for i, a in enumerate(arrays) if a is not None and is_float(a.dtype)]
     if not wrt:
         raise ValueError("check_gradients: no input holds floats, so there is nothing to check")
+    present = [i for i, a in enumerate(arrays) if a is not None]
+    if not set(wrt) <= set(present):
+        raise ValueError(f"check_gradients: wrt must be among the positions {present}, got {wrt}")
     variables: list[Any] = [
         None if a is None else Variable.from_numpy_array(a.astype(float) if i in wrt else a)
         for i, a in enumerate(arrays)
@@ -107,6 +113,8 @@ class _Checker:
     def check(self, order: int, outputs: Any, targets: dict[int, Variable]) -> list[Variable]:
         """Check the gradients of `outputs`, and return them."""
         ys = outputs if isinstance(outputs, (tuple, list)) else [outputs]
+        if not ys or not all(isinstance(y, Variable) for y in ys):
+            raise TypeError(f"check_gradients: {self._name} must return Variables, got {outputs!r}")
         weights = [
             self._rng.uniform(0.5, 1.5, y.shape) * self._rng.choice([-1, 1], y.shape) for y in ys
         ]

@@ -71,3 +71,17 @@ def test_there_must_be_something_to_check():
         nn.check_gradients(F.relu, [np.array([1])])
     with pytest.raises(ValueError, match="order"):
         nn.check_gradients(F.relu, POINT[:1], order=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "options", "message"),
+    [
+        (lambda x: np.sin(x.d), [np.ones(3)], {}, "must return Variables"),
+        (F.add2, np.ones((2, 3)), {}, "inputs must be a list"),
+        (F.tanh, [np.ones(3)], {"wrt": [-1]}, "wrt must be among"),
+        (F.tanh, [np.ones(3)], {"max_elements": 0}, "max_elements must be at least 1"),
+    ],
+)
+def test_a_call_that_would_check_the_wrong_thing_is_refused(function, inputs, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        nn.check_gradients(function, inputs, **options)
