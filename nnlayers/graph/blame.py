@@ -14,17 +14,13 @@ from nnlayers.kernels.expression import Expr, FormulaError
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-class _Blamed(FormulaError):
-    """It already names its formula."""
-
-
 @contextmanager
 def blaming(name: str) -> Iterator[None]:
     try:
         yield
-    except _Blamed:
-        raise
     except (TypeError, AttributeError, NameError) as error:
+        if isinstance(error, FormulaError) and error._blamed:
+            raise
         frames = traceback.extract_tb(error.__traceback__)
         users = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
         if not users and not isinstance(error, FormulaError):
@@ -34,7 +30,9 @@ def blaming(name: str) -> Iterator[None]:
         for frame in users[:1] + users[1:][-1:]:
             message += f"\n  {frame.filename}, line {frame.lineno}"
             message += f": {frame.line}" if frame.line else ""
-        raise _Blamed(message).with_traceback(error.__traceback__) from None
+        blamed = FormulaError(message)
+        blamed._blamed = True
+        raise blamed.with_traceback(error.__traceback__) from None
 
 
 def _with_mend(error: Exception) -> str:

@@ -70,7 +70,7 @@ class Composite(Function):
         return trace.outputs
 
     def _trace(self, inputs: Specs) -> _Trace:
-        placeholders = tuple(Variable._blank(spec.shape, spec.dtype) for spec in inputs)
+        placeholders = tuple(Variable._symbol(spec.shape, spec.dtype) for spec in inputs)
         tracer = Tracer()
         with BUILDER.scope(tracer), CONTEXT.scope(self.context):
             outputs = self._definition.expand(self, placeholders)
@@ -184,7 +184,7 @@ def pull_back_through(
         return (None,) * len(operands)
     # A dry run finds the operands that have a gradient at all.
     with BUILDER.scope(Tracer()):
-        blanks = tuple(Variable._blank(x.shape, x.dtype) for x in inputs)
+        blanks = tuple(Variable._symbol(x.shape, x.dtype) for x in inputs)
         found = _PullBack(build, seeded, candidates).gradients(blanks)
     wanted = tuple(i for i, gradient in zip(candidates, found, strict=True) if gradient is not None)
     results = BUILDER.get().call(_PullBack(build, seeded, wanted), inputs) if wanted else ()

@@ -29,7 +29,7 @@ class KernelsUnavailable(RuntimeError):
 
 
 class Task(NamedTuple):
-    run: Callable[[], None]
+    run: Callable[[], object]
     after: tuple[int, ...]  # Positions of the earlier tasks that it must wait for.
     saturates: bool = False  # As `Function.saturates`.
 
@@ -60,7 +60,13 @@ class Extension:
         """Run the tasks once, in order."""
         with np.errstate(all="ignore"):  # inf and NaN are values, as in generated code.
             for task in tasks:
-                task.run()
+                returned: object = task.run()
+                if returned is not None:
+                    name = getattr(getattr(task.run, "func", None), "__qualname__", "forward")
+                    raise TypeError(
+                        f"{name} must return nothing, and fill the arrays that it is handed: "
+                        "outputs[0][...] = result"
+                    )
 
     def record(self, tasks: Sequence[Task], context: Context) -> Callable[[], None]:
         """A callable that does what `run` does, for tasks that repeat. Runs nothing yet."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import zlib
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -19,11 +21,20 @@ class ClearedError(RuntimeError):
     """A value was read that a plan did not keep."""
 
 
+class _Look(NamedTuple):
+    """The values' checksum as a view was handed out, and when the view before that one was."""
+
+    previous: int
+    time: int
+    checksum: int
+
+
 class Storage:
     """Holds one of: current copies, a fill that is still pending, or the reason it is cleared."""
 
     __slots__ = (
         "__weakref__",
+        "_look",
         "cleared",
         "copies",
         "current",
@@ -32,10 +43,14 @@ class Storage:
         "freed",
         "lent",
         "pending",
+        "seen",
         "shared",
         "size",
         "written",
     )
+
+    #: While set, the first view after that time takes a checksum, to tell reading from writing.
+    audit_since: ClassVar[int] = 0
 
     def __init__(self, size: int, dtype: DType = _FLOAT32) -> None:
         self.size = size
@@ -53,6 +68,14 @@ class Storage:
         self.exposed = 0
         #: When the user last freed it.
         self.freed = -1
+        #: Whether anything has read the values that it now holds.
+        self.seen = False
+        self._look: _Look | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle takes the values alone, on the host."""
+        values = None if self.pending is not None or self.cleared else self.read(HOST)
+        return _restored, (self.size, self.dtype, values, self.pending, self.cleared)
 
     @property
     def zeroing(self) -> bool:
@@ -74,6 +97,7 @@ class Storage:
             self.current = (self.lent,)
         if memory not in self.current:
             self._fetch(memory)
+        self.seen = True
         return self.copies[memory]
 
     def write(self, memory: Memory, dtype: DType, time: int, spare: Array = None) -> Array:
@@ -86,7 +110,7 @@ class Storage:
             self.copies[memory] = array
         self.current = (memory,)
         self.pending = self.cleared = None
-        self.written = time
+        self.written, self.seen = time, False
         return array
 
     def overwrite(self, dtype: DType) -> Array:
@@ -106,8 +130,22 @@ class Storage:
         """The current copy in `memory`, which the caller may change."""
         array = self.read(memory)
         self.current = (memory,)
-        self.exposed = tick()
+        previous, self.exposed = self.exposed, tick()
+        if previous < Storage.audit_since and memory is HOST:
+            self._look = _Look(previous, self.exposed, self._checksum())
         return array
+
+    def may_differ_from(self, time: int) -> bool:
+        """Whether it was written after `time`, directly or for all we know through a view."""
+        if self.written > time or self.exposed <= time:
+            return self.written > time
+        look = self._look
+        return not (
+            look and look.previous <= time < look.time and look.checksum == self._checksum()
+        )
+
+    def _checksum(self) -> int:
+        return zlib.crc32(self.read(HOST).view(np.uint8))
 
     def fill(self, value: float) -> None:
         self.current, self.pending, self.cleared = (), value, None
@@ -115,7 +153,7 @@ class Storage:
 
     def clear(self, reason: str) -> None:
         """Free the values. Reading them then raises `reason`."""
-        self.copies = {}
+        self.copies, self.seen = {}, False
         self.current, self.pending, self.cleared = (), None, reason
 
     def _fetch(self, memory: Memory) -> None:
@@ -133,6 +171,16 @@ class Storage:
         else:
             memory.upload(target, self.read(HOST))
         self.current += (memory,)
+
+
+def _restored(
+    size: int, dtype: DType, values: np.ndarray | None, pending: float | None, cleared: str | None
+) -> Storage:
+    storage = Storage(size, dtype)
+    storage.pending, storage.cleared = pending, cleared
+    if values is not None:
+        storage.overwrite(dtype)[...] = values
+    return storage
 
 
 class Span(Storage):

@@ -35,7 +35,7 @@ class Tracer:
     def add_node(
         self, call: Function, function: Function, inputs: Variables, specs: Specs
     ) -> Variables:
-        results = tuple(Variable._blank(spec.shape, spec.dtype) for spec in specs)
+        results = tuple(Variable._symbol(spec.shape, spec.dtype) for spec in specs)
         Node(call, function, inputs)._adopt(results)
         return results
 

@@ -20,6 +20,11 @@ from nnlayers.graph.spec import DType, Shape, as_shape
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.upcalls import Hook
 
+_SYMBOLIC = (
+    "a Function's backward and expand see shapes but no values: build the result from other "
+    "functions, or put the NumPy code in the forward of a second Function and call that"
+)
+
 
 class Variable(Operand):
     """A leaf that the user fills, or a function's result.
@@ -60,6 +65,13 @@ class Variable(Operand):
         return Variable._on(NdArray._on(Storage(math.prod(shape), dtype), shape), parent)
 
     @staticmethod
+    def _symbol(shape: Shape, dtype: DType) -> Variable:
+        """Stands for values inside an expansion or a gradient rule."""
+        symbol = Variable._blank(shape, dtype)
+        symbol._data._storage.clear(_SYMBOLIC)
+        return symbol
+
+    @staticmethod
     def from_numpy_array(
         data: ArrayLike, grad: ArrayLike | None = None, need_grad: bool | None = None
     ) -> Variable:
@@ -87,6 +99,16 @@ class Variable(Operand):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._data.__dlpack_device__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle of a leaf belongs to no graph."""
+        if self._parent is not None:
+            raise TypeError(
+                f"only a leaf can be copied or pickled, got {self!r}: take its .d or its "
+                "get_unlinked_variable()"
+            )
+        links = ("_planned", "_readers", "_twins", "_history")
+        return {name: value for name, value in vars(self).items() if name not in links}
 
     def __repr__(self) -> str:
         name = f"{self.name!r}, " if self.name else ""
@@ -171,7 +193,7 @@ class Variable(Operand):
 
     @property
     def persistent(self) -> bool:
-        """Whether its values and gradient stay readable under the clear flags and `compile`."""
+        """Whether this result and its gradient stay readable under clear flags and `compile`."""
         return self._persistent
 
     @persistent.setter
@@ -372,5 +394,9 @@ def forward_all(
     function_post_hook: Hook | None = None,
 ) -> None:
     """`forward` for several Variables, computing what they share once."""
+    roots = (variables,) if isinstance(variables, Variable) else tuple(variables)
+    for root in roots:
+        if not isinstance(root, Variable):
+            raise TypeError(f"forward_all: variables must be Variables, got {root!r}")
     hooks = (FUNCTION_PRE.before(function_pre_hook), FUNCTION_POST.after(function_post_hook))
-    upcalls.executor.forward(tuple(variables), clear_buffer, clear_no_need_grad, hooks)
+    upcalls.executor.forward(roots, clear_buffer, clear_no_need_grad, hooks)

@@ -17,6 +17,8 @@ _new_nodes: ContextVar[Iterator[int] | None] = ContextVar("new_nodes", default=N
 class FormulaError(TypeError, ValueError):
     """A formula or loop nest that cannot be turned into a kernel."""
 
+    _blamed = False  # Whether the message already names the formula and the line.
+
 
 def too_large() -> FormulaError:
     return FormulaError(f"it has more than {MAX_NODES:,} operations: split it")

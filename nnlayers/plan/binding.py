@@ -25,7 +25,7 @@ _NOT_KEPT = (
 )
 _GRADIENT_NOT_KEPT = (
     "this gradient was not kept: set `.persistent = True` on an intermediate Variable, or pass "
-    "keep_grads=True to nn.compile for a parameter's"
+    "keep_grads=True to nn.compile for a leaf's"
 )
 _FAILED = "the last run that should have computed this raised an error"
 #: Called after each stage with its arrays, in place of replaying.
@@ -62,13 +62,18 @@ class Binding:
         self._recomputed = [] if options.forward else _recomputed_pairs(plan, survey)
 
     def check_recomputation(self) -> None:
-        for name, source, result, strict in self._recomputed:
-            changed = max(source.written, source.exposed if strict else 0)
-            if result.written and changed > result.written:
-                raise ClearedError(
-                    f"backward needs the cleared result of {name}, whose input may have changed "
-                    "since: call forward again, and without clear_buffer=True"
-                )
+        for pair in self._recomputed:
+            check_unchanged(*pair)
+
+
+def check_unchanged(name: str, source: Storage, result: Storage, strict: bool) -> None:
+    """Raise unless `source` would give `result` again. If `strict`, views of it count too."""
+    time = result.written
+    if time and (source.may_differ_from(time) if strict else source.written > time):
+        raise ClearedError(
+            f"backward needs the cleared result of {name}, whose input may have changed since: "
+            "call forward again, with no clear flag"
+        )
 
 
 def _recomputed_pairs(plan: Plan, survey: Survey) -> list[tuple[str, Storage, Storage, bool]]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from nnlayers.graph import upcalls
+from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node, next_serial, ordered_nodes
+from nnlayers.graph.storage import Storage
 from nnlayers.graph.upcalls import Hook
 from nnlayers.graph.variable import Variable
 from nnlayers.plan import stepwise
@@ -36,7 +39,7 @@ class _History:
         self.habit: tuple[Options, NdArray | None] | None = None
         #: The joint plan whose first half has just run.
         self.halfway: Runner | None = None
-        #: Set once the user has looked, before backward, at a value that a joint plan would drop.
+        #: Set once something has looked, before backward, at a value that a joint plan would drop.
         self.watched = False
 
 
@@ -71,6 +74,8 @@ class Executor:
             job = Job(tuple(roots), *history.habit)
             runner = history.runners.get("joint", Runner)
             history.forward_time, history.halfway = runner.run(job), runner
+            # A backward of another kind computes again from the inputs, if they are unchanged.
+            Storage.audit_since = history.forward_time
             return
         key = (keep, *(_history(root).serial for root in roots))
         time = history.runners.get(key, Runner).run(Job(tuple(roots), Options(forward=keep)))
@@ -80,6 +85,7 @@ class Executor:
         self, root: Variable, grad: Any, clear_buffer: bool, hooks: tuple[Hook | None, Hook | None]
     ) -> None:
         history = _history(root)
+        Storage.audit_since = 0
         seed = _seed(root, grad, history)
         fresh = history.forward_time == root._data._storage.written
         halfway, history.halfway, history.forward_time = history.halfway, None, None
@@ -131,9 +137,9 @@ def _habit(root: Variable, seed: NdArray | None, history: _History) -> tuple[Opt
 
 
 def _was_watched(root: Variable, nodes: Sequence[Node]) -> bool:
-    """Whether `.d` was used, since the forward of `root`, on a value that nothing marks as kept."""
+    """Whether a value that nothing marks as kept was read since the forward of `root`."""
     own = root._data._storage
-    seen = {a._storage for node in nodes for a in node._arrays if a._storage.exposed > own.written}
+    seen = {a._storage for node in nodes for a in node._arrays if a._storage.seen}
     if seen <= {own}:
         return False
     survey = Survey(Job((root,), Options(forward=Keep.NONE)))
@@ -147,13 +153,28 @@ def _finish_joint(root: Variable, seed: NdArray | None, history: _History, runne
     if not runner.fits(Job((root,), options, seed)):
         return False
     gradients = runner.binding.gradients
-    if options.leaves is Leaves.OVERWRITE and not all(storage.blank for storage in gradients):
-        return False
     for storage in gradients:
         if storage.cleared is not None:
             storage.fill(0)
-    runner.run_part(1)
+    if options.leaves is Leaves.ADD or all(storage.blank for storage in gradients):
+        runner.run_part(1)
+    else:
+        history.habit = options._replace(leaves=Leaves.ADD), seed
+        with _adding_to(gradients, root):
+            runner.run_part(1)
     return True
+
+
+@contextmanager
+def _adding_to(gradients: Sequence[Storage], root: Variable) -> Iterator[None]:
+    """What the `with` block overwrites `gradients` with is added to them instead."""
+    assert root._parent is not None
+    arrays = [NdArray._on(s, (s.size,)) for s in dict.fromkeys(gradients) if not s.blank]
+    with CONTEXT.scope(root._parent.context.widened()):
+        earlier = [array + 0 for array in arrays]
+        yield
+        for array, values in zip(arrays, earlier, strict=True):
+            array += values
 
 
 upcalls.executor = Executor()

@@ -71,7 +71,7 @@ class _Lowering:
     def _load(self, storage: Storage, shape: Shape) -> Variable:
         """What `storage` holds before the plan runs."""
         if storage not in self._loaded:
-            x = self._loaded[storage] = Variable._blank(shape, storage.dtype)
+            x = self._loaded[storage] = Variable._symbol(shape, storage.dtype)
             value = self.chooser.values[x] = Value(shape, storage.dtype)
             self._loads[value] = self.survey.slots[storage]
         return self._loaded[storage]
@@ -106,7 +106,7 @@ class _Lowering:
         x = self.survey.canonical(x)
         now = self._read(x._data._storage, x.shape)
         if x not in self._lowered:
-            self._lowered[x] = (Variable._blank(x.shape, now.dtype), None)
+            self._lowered[x] = (Variable._symbol(x.shape, now.dtype), None)
         collector, then = self._lowered[x]
         if now is then:
             return collector

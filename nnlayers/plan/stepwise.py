@@ -13,10 +13,11 @@ from nnlayers.graph.function import BUILDER, Role, Variables
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node, next_serial, ordered_nodes
 from nnlayers.graph.reduce import sum_to
-from nnlayers.graph.storage import ClearedError, Storage
+from nnlayers.graph.storage import Storage
 from nnlayers.graph.upcalls import Hook
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast
+from nnlayers.plan.binding import check_unchanged
 from nnlayers.plan.survey import reached_by_backward, refresh_need_grad
 
 
@@ -36,8 +37,9 @@ def backward(root: Variable, seed: NdArray | None, before: Hook | None, after: H
     if root._parent is None or not reached:
         return
     own_gradient = root._grad
+    inputs = _inputs_as_read(nodes)
     with AUTO_FORWARD.scope(False):
-        _restore_cleared(nodes)
+        _restore_cleared(nodes, inputs)
         with CONTEXT.scope(root._parent.context.widened()):
             since = next_serial()
             start = full((), 1) if seed is None else Variable._on(seed)
@@ -45,32 +47,38 @@ def backward(root: Variable, seed: NdArray | None, before: Hook | None, after: H
             _store([(root, broadcast(start, root.shape))], since, set())
     # The gradients that this pass has written so far: an intermediate's first write overwrites.
     written = {root._grad._storage}
-    # For state that a later node overwrote: where that node saved the earlier values.
-    earlier: dict[Storage, Storage] = {}
     try:
         for node in reversed(nodes):
-            for position, saved in zip(node._writes[::-1], node._arrays[::-1], strict=False):
-                earlier[node._sources[position]._data._storage] = saved._storage
             if any(y._grad and y._grad._storage in written for y in node._all_results()):
                 if before is not None:
                     before(node)
                 with CONTEXT.scope(node.context), AUTO_FORWARD.scope(False):
-                    _step(node, written, earlier)
+                    _step(node, inputs[node], written)
                 if after is not None:
                     after(node)
     finally:
         root._grad = own_gradient
 
 
-def _step(node: Node, written: set[Storage], earlier: dict[Storage, Storage]) -> None:
+def _inputs_as_read(nodes: Sequence[Node]) -> dict[Node, Variables]:
+    """Each node's sources, with state that was overwritten since as its next writer saved it."""
+    earlier: dict[Storage, Storage] = {}
+    inputs = {}
+    for node in reversed(nodes):
+        for position, saved in zip(node._writes[::-1], node._arrays[::-1], strict=False):
+            earlier[node._sources[position]._data._storage] = saved._storage
+        inputs[node] = tuple(
+            Variable._on(NdArray._on(earlier[x._data._storage], x.shape))
+            if x._data._storage in earlier
+            else x
+            for x in node._sources
+        )
+    return inputs
+
+
+def _step(node: Node, inputs: Variables, written: set[Storage]) -> None:
     since = next_serial()
     outputs = node._all_results()
-    inputs = tuple(
-        Variable._on(NdArray._on(earlier[x._data._storage], x.shape))
-        if x._data._storage in earlier
-        else x
-        for x in node._sources
-    )
     grads = [
         Variable._on(y._grad) if y._grad and y._grad._storage in written else None for y in outputs
     ]
@@ -122,25 +130,20 @@ class _Again(Composite):
         return self.function._expand_on(inputs)[0]
 
 
-def _restore_cleared(nodes: Sequence[Node]) -> None:
+def _restore_cleared(nodes: Sequence[Node], inputs: dict[Node, Variables]) -> None:
     """Compute again the results that forward did not keep."""
     cleared = [n for n in nodes if not all(y._data._storage.has_value for y in n.outputs)]
     for node in cleared:
-        computed = node._arrays[0]._storage.written
-        sources = (x._data._storage for i, x in enumerate(node._sources) if i not in node._writes)
-        if computed and any(max(s.written, s.exposed) > computed for s in sources):
-            raise ClearedError(
-                f"backward needs the cleared result of {node.name}, whose input may have changed "
-                "since: call forward again, and without clear_buffer=True"
+        result = node.outputs[0]
+        for x in inputs[node]:
+            check_unchanged(
+                node.name, x._data._storage, result._data._storage, not result.recompute
             )
     for node in cleared:
-        sources_then = [Variable._on(x._data) for x in node._sources]
+        sources_then = [Variable._on(x._data) for x in inputs[node]]
         call = node._call
         if isinstance(node.function, Composite) and node._writes:
             call = _Again(node.function)
-            saved = node._arrays[-len(node._writes) :]
-            for position, array in zip(node._writes, saved, strict=True):
-                sources_then[position] = Variable._on(array)
         since = next_serial()
         with CONTEXT.scope(node.context):
             results = BUILDER.get().call(call, sources_then)

@@ -182,3 +182,24 @@ def test_a_failed_forward_leaves_no_stale_result():
         _ = y.d
     x.d = 2
     assert computed(y) == 3
+
+
+def test_a_forward_that_returns_its_result_is_refused():
+    class Returns(Grow):
+        def forward(self, inputs, outputs):
+            return (inputs[0] * 2,)
+
+    with pytest.raises(TypeError, match=r"Returns\.forward must return nothing"):
+        Returns()(leaf([1])).forward()
+
+
+@pytest.mark.parametrize("group", range(3))
+def test_a_backward_that_reads_values_is_refused(group):
+    class Reads(Grow):
+        def backward(self, *groups):
+            return (nn.Variable.from_numpy_array(groups[group][0].d),)
+
+    y = Reads()(leaf([1]))
+    y.forward()
+    with pytest.raises(RuntimeError, match="shapes but no values"):
+        y.backward()

@@ -1,6 +1,8 @@
 """Reading, writing and sharing the values of Variables and NdArrays."""
 
+import copy
 import ctypes
+import pickle
 
 import numpy as np
 import pytest
@@ -295,3 +297,17 @@ def test_reset_shape():
         x.reset_shape((3,))
     x.reset_shape((3,), force=True)
     assert x.d.shape == x.g.shape == (3,)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_leaves_are_copied_without_their_graphs(duplicate, context):
+    w = leaf([1, 2])
+    loss = F.sum(w * F.sin(w))
+    nn.compile(loss, backward=True)()
+    other, twin = duplicate([w, w.get_unlinked_variable()])
+    assert_array_equal([other.d, other.g], [w.d, w.g])
+    assert other.need_grad and not other.function_references
+    twin.d = 5
+    assert_array_equal([computed(other * 2), w.d], [[10, 10], [1, 2]])
+    with pytest.raises(TypeError, match="only a leaf"):
+        duplicate(loss)

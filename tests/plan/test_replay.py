@@ -257,6 +257,18 @@ def test_a_loop_that_reads_a_value_before_backward_goes_on_getting_it(period, un
         net.finish()
 
 
+@pytest.mark.parametrize(
+    "read", [lambda array: array.get_data("r"), lambda array: (array + 0).data]
+)
+def test_so_does_a_loop_that_reads_it_through_its_array(read):
+    net = Net("loop")
+    for _ in range(3):
+        net.forward()
+        bias = net.parameters["first/affine/b"]
+        assert_close(read(net.hidden.data), np.tanh(net.x.d @ net.w.d + bias.d))
+        net.finish()
+
+
 def test_a_loop_may_read_leaves_and_make_other_graphs_before_backward(uncompiled_cpu):
     def script(net):
         for _ in range(5):
@@ -319,6 +331,15 @@ def test_backward_sees_state_as_it_was_before_an_assignment(hook):
     assert (x.g, state.d) == (32, 30)
 
 
+@pytest.mark.parametrize("hook", [None, id])
+def test_a_cleared_result_is_computed_again_from_the_earlier_state(hook):
+    x, state = leaf([1]), leaf([2], need_grad=False)
+    y = (state * x) ** 2 + F.assign(state, leaf([30], need_grad=False))
+    y.forward(clear_buffer=True)
+    y.backward(function_pre_hook=hook)
+    assert (x.g, state.d) == (8, 30)
+
+
 @both_ways
 def test_loaded_parameters_take_effect(how, context, tmp_path):
     def script(net):
@@ -369,3 +390,39 @@ def test_a_step_goes_on_after_a_bad_label(context):
     w.d, label.d = 0, 1
     step()
     assert_close(w.d, [[-0.5, 0.5]])
+
+
+@pytest.mark.parametrize("shares_trunk", [False, True])
+def test_a_loop_may_now_and_then_add_to_other_gradients(shares_trunk, context):
+    def script(net):
+        penalty = F.sum((net.hidden if shares_trunk else net.w) ** 2)
+        for step in range(6):
+            net.feed()
+            net.forward()
+            net.solver.zero_grad()
+            if step % 3 == 2:
+                penalty.forward()
+                penalty.backward()
+            assert net.x.d.any()
+            net.loss.backward(clear_buffer=net.how == "loop")
+            net.solver.update()
+
+    assert_as_stepwise(script, "loop")
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"grad": 2, "clear_buffer": True}, {"function_pre_hook": id}], ids=str
+)
+def test_another_kind_of_backward_tells_reading_an_input_from_writing_it(options):
+    def script(net):
+        net.train().forward()
+        assert net.x.d.any()
+        net.loss.backward(**options)
+        net.solver.update()
+
+    assert_as_stepwise(script, "loop")
+    net = Net("loop").train()
+    net.forward()
+    net.x.d[0] += 1
+    with pytest.raises(RuntimeError, match="may have changed"):
+        net.loss.backward(**options)
