@@ -6,7 +6,7 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.variable import Variable
-from nnlayers.io.files import FilePath, atomic_write
+from nnlayers.io.files import FileFormatError, FilePath, atomic_write
 from nnlayers.io.pictures import draw_curve, lettering, tile_images
 from nnlayers.io.png import write_png
 from nnlayers.log import logger
@@ -32,6 +32,8 @@ __all__ = [
 ]
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SERIES, _TIMER = ".series.txt", ".timer.txt"
+_COLUMNS = {_SERIES: ("index", "mean"), _TIMER: ("index", "seconds", "iterations", "total_seconds")}
 
 
 class Monitor:
@@ -79,27 +81,52 @@ class Monitor:
 class _Log:
     """A text file with a line for each interval, which starts with the index."""
 
-    def __init__(self, name: str, suffix: str, monitor: Monitor | None, interval: int) -> None:
+    def __init__(self, name: str, suffix: str, monitor: Monitor | None) -> None:
         self.path = monitor._path(name, suffix) if monitor else None
-        self.interval = interval
         self.last = monitor._resume_at - 1 if monitor else -1
         self.kept: list[str] = []
         if self.path is not None:
             if self.last >= 0 and self.path.exists():
                 # What follows the last newline is empty, or a line that a kill cut short.
-                lines = self.path.read_text().split("\n")[:-1]
-                self.kept = [line for line in lines if line and int(line.split()[0]) <= self.last]
+                rows = _rows(self.path, _lines(self.path)[:-1], _COLUMNS[suffix])
+                self.kept = [line for line, numbers in rows if numbers[0] <= self.last]
             with atomic_write(self.path) as scratch:
                 scratch.write_text("".join(f"{line}\n" for line in self.kept))
 
-    def is_due(self, index: int) -> bool:
-        return index - self.last >= self.interval
+    def is_due(self, index: int, interval: int) -> bool:
+        return index - self.last >= interval
 
     def write(self, index: int, text: str) -> None:
         self.last = index
         if self.path is not None:
             with self.path.open("a") as file:
                 file.write(f"{index} {text}\n")
+
+
+def _lines(path: FilePath) -> list[str]:
+    return Path(path).read_text(encoding="utf-8-sig", errors="replace").split("\n")
+
+
+def _rows(
+    path: FilePath, lines: Sequence[str], columns: Sequence[str]
+) -> Iterator[tuple[str, list[float]]]:
+    """Each line that is not blank, with its numbers."""
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            numbers = [float(cell) for cell, _ in zip(line.split(), columns, strict=True)]
+        except ValueError:
+            raise FileFormatError(
+                f"{path}, line {number}: expected `{' '.join(columns)}`, got {line[:80]!r}"
+            ) from None
+        yield line, numbers
+
+
+def _table(path: FilePath, suffix: str) -> np.ndarray:
+    columns = _COLUMNS[suffix]
+    rows = [numbers for _, numbers in _rows(path, _lines(path), columns)]
+    return np.reshape(rows, (-1, len(columns)))
 
 
 def _values(value: Any) -> np.ndarray:
@@ -117,13 +144,13 @@ class MonitorSeries:
     ) -> None:
         self.name, self.interval, self.verbose = name, interval, verbose
         self._monitor = monitor
-        self._log = _Log(name, ".series.txt", monitor, interval)
+        self._log = _Log(name, _SERIES, monitor)
         self._means: list[float] = []
 
     def add(self, index: int, value: Any) -> None:
         """Note a number, or the mean of an array or Variable."""
         self._means.append(float(_values(value).mean()))
-        if not self._log.is_due(index):
+        if not self._log.is_due(index, self.interval):
             return
         mean, self._means = sum(self._means) / len(self._means), []
         self._log.write(index, f"{mean:g}")
@@ -136,7 +163,7 @@ class MonitorSeries:
         """Draw the curve so far into NAME.series.png, and return that path."""
         if self._log.path is None:
             raise ValueError(f"plot: the series {self.name!r} has no Monitor to write into")
-        table = _table(self._log.path, 2)
+        table = _table(self._log.path, _SERIES)
         write_png(picture := self._log.path.with_suffix(".png"), draw_curve(*table.T))
         return picture
 
@@ -148,13 +175,13 @@ class MonitorTimeElapsed:
         self, name: str, monitor: Monitor | None = None, interval: int = 100, verbose: bool = True
     ) -> None:
         self.name, self.interval, self.verbose = name, interval, verbose
-        self._log = _Log(name, ".timer.txt", monitor, interval)
+        self._log = _Log(name, _TIMER, monitor)
         self._lap = time.perf_counter()
         self._total = float(self._log.kept[-1].split()[3]) if self._log.kept else 0.0
 
     def add(self, index: int) -> None:
         """Note that iteration `index` is done."""
-        if not self._log.is_due(index):
+        if not self._log.is_due(index, self.interval):
             return
         now = time.perf_counter()
         seconds, count = now - self._lap, index - self._log.last
@@ -260,10 +287,6 @@ class MonitorImageTile(MonitorImage):
             logger.info("iter=%s {%s} is written to %s.", index, self.name, path)
 
 
-def _table(path: FilePath, columns: int) -> np.ndarray:
-    return np.array(Path(path).read_text().split(), np.float64).reshape(-1, columns)
-
-
 def _plot(x: np.ndarray, y: np.ndarray, plot_kwargs: dict[str, Any] | None) -> None:
     try:
         from matplotlib import pyplot
@@ -274,7 +297,7 @@ def _plot(x: np.ndarray, y: np.ndarray, plot_kwargs: dict[str, Any] | None) -> N
 
 def plot_series(filename: FilePath, plot_kwargs: dict[str, Any] | None = None) -> None:
     """Add a .series.txt file to matplotlib's current axes."""
-    table = _table(filename, 2)
+    table = _table(filename, _SERIES)
     _plot(table[:, 0], table[:, 1], plot_kwargs)
 
 
@@ -287,5 +310,5 @@ def plot_time_elapsed(
     """Add a .timer.txt file to matplotlib's current axes: each interval's time, or the total."""
     if unit not in _SECONDS:
         raise ValueError(f"unit must be one of {', '.join(_SECONDS)}, got {unit!r}")
-    table = _table(filename, 4)
+    table = _table(filename, _TIMER)
     _plot(table[:, 0], table[:, 3 if elapsed else 1] / _SECONDS[unit], plot_kwargs)

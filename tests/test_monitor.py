@@ -22,6 +22,36 @@ def test_a_series_writes_the_mean_of_each_interval(folder, capsys):
     assert "iter=5 {a b}=6.0" in capsys.readouterr().out
 
 
+def test_the_interval_can_change(folder):
+    monitor = M.Monitor(folder)
+    series, timer = M.MonitorSeries("a", monitor, 100), M.MonitorTimeElapsed("a", monitor, 100)
+    series.interval = timer.interval = 2
+    for i in range(4):
+        series.add(i, i)
+        timer.add(i)
+    assert (folder / "a.series.txt").read_text() == "1 0.5\n3 2.5\n"
+    assert np.loadtxt(folder / "a.timer.txt")[:, 0].tolist() == [1, 3]
+
+
+def test_a_file_that_an_editor_saved_resumes(folder):
+    monitor = M.Monitor(folder, resume_at=2)
+    (folder / "a.series.txt").write_bytes("\ufeff0 5\r\n \r\n1 4\r\n2 3\r\n".encode())
+    M.MonitorSeries("a", monitor)
+    assert (folder / "a.series.txt").read_text() == "0 5\n1 4\n"
+
+
+@pytest.mark.parametrize("line", ["1 0.5 1 0.5", "1 0,5", "1"])
+def test_a_line_of_another_form_is_named_and_kept(folder, line):
+    monitor, path = M.Monitor(folder, resume_at=9), folder / "a.series.txt"
+    path.write_text(text := f"0 5\n{line}\n")
+    for read in (lambda: M.plot_series(path), lambda: M.MonitorSeries("a", monitor)):
+        with pytest.raises(
+            nn.FileFormatError, match=r"a\.series\.txt, line 2: expected `index mean`"
+        ):
+            read()
+    assert path.read_text() == text
+
+
 def test_a_timer_goes_on_after_a_resume(folder):
     for start, stop in ((0, 9), (6, 12)):
         timer = M.MonitorTimeElapsed("time", M.Monitor(folder, resume_at=start), 3, verbose=False)
