@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from nnlayers.graph import views
+from nnlayers.graph.composite import Composite, _PullBack, _Replay
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.function import BUILDER, Function, Variables
 from nnlayers.graph.node import Node, ordered_nodes
@@ -22,7 +23,6 @@ from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.io.onnx.sketch import ExportError
 
-_SHAPE_ARGUMENTS = {"Broadcast": "shape", "Slice": "stop"}
 _MOST_TRIES = 512
 
 
@@ -36,6 +36,32 @@ def needs_fixed_batch(origin: str, why: str) -> ExportError:
         f"{origin} cannot be exported for every batch size: {why}. Pass batch_axes= to say which "
         "axis of each input is the batch, or batch_axes=None to fix the size"
     )
+
+
+def _resized(call: Composite, was: Shape, now: Shape) -> Composite:
+    """A broadcast, a slice or a gradient of one, for a first input of shape `now` and not `was`."""
+    if isinstance(call, _PullBack) and isinstance(call.build, _Replay):
+        function = _resized(call.build.function, was, now)
+        same = function is call.build.function
+        return call if same else _PullBack(_Replay(function), call.seeded, call.wanted)
+    if not isinstance(call, Operation) or call.name not in ("Broadcast", "Slice"):
+        return call
+    lists = {name: list(values) for name, values in call.settings}
+    covered = min(len(was), *map(len, lists.values()))
+    for axis in range(-covered, 0):
+        old, new = was[axis], now[axis]
+        if old == new:
+            continue
+        if call.name == "Broadcast":
+            lists["shape"][axis] = new if lists["shape"][axis] == old else lists["shape"][axis]
+            continue
+        start, stop, step = (lists[name][axis] for name in ("start", "stop", "step"))
+        # Bounds do not say whether they were counted from the start, the end or the middle.
+        if abs(step) != 1 or len(range(old)[start:stop:step]) != old:
+            raise ValueError("it takes a part of the batch")
+        lists["start"][axis], lists["stop"][axis] = (0, new) if step > 0 else (new - 1, -new - 1)
+    settings = tuple((name, tuple(values)) for name, values in lists.items())
+    return Operation(call.definition, call.given, settings)
 
 
 class Rebatcher:
@@ -77,22 +103,17 @@ class Rebatcher:
 
     def _adapted(self, node: Node, x: Variable) -> Function:
         call, was = node._call, node.inputs[0].shape
-        if isinstance(call, views.Reshape):
-            free = call.shape.index(-1) if -1 in call.shape else None
-            try:
+        try:
+            if isinstance(call, views.Reshape):
+                free = call.shape.index(-1) if -1 in call.shape else None
                 return views.Reshape(self._reshaped(was, x.shape, node.outputs[0].shape, free))
-            except ValueError as error:
-                raise needs_fixed_batch(describe(node), str(error)) from None
-        if isinstance(call, Operation) and call.name in _SHAPE_ARGUMENTS:
-            settings = dict(call.settings)
-            sizes = list(settings[_SHAPE_ARGUMENTS[call.name]])
-            for axis in range(-min(len(sizes), x.ndim), 0):
-                sizes[axis] = (
-                    x.shape[axis] if sizes[axis] == was[axis] != x.shape[axis] else sizes[axis]
-                )
-            settings[_SHAPE_ARGUMENTS[call.name]] = tuple(sizes)
-            return Operation(call.definition, call.given, tuple(settings.items()))
-        return call
+            if call.name == "GatherNd" and node.inputs[1] not in self._varying:
+                indexed = node.inputs[1].shape[0]
+                if was[:indexed] != x.shape[:indexed]:
+                    raise ValueError("it picks samples by constant indices")
+            return _resized(call, was, x.shape) if isinstance(call, Composite) else call
+        except ValueError as error:
+            raise needs_fixed_batch(describe(node), str(error)) from None
 
     def _reshaped(self, was: Shape, now: Shape, target: Shape, free: int | None = None) -> Shape:
         """`target`, which `was` is reshaped to, with the batch where its elements fall."""
