@@ -22,28 +22,31 @@ _STATE_FORMATS = {".h5": hdf5, ".protobuf": protobuf}
 def convert(sources: list[Path], target: Path, network: str | None = None) -> str:
     """Write what `sources` hold together to `target`, and say what that was."""
     kind = by_extension(_WRITABLE, target)
-    contents = Contents(messages().NNablaProtoBuf(), {})
+    found = []
     for source in sources:
         try:
-            found = _read(source)
+            found.append(_read(source))
         except FileFormatError:
             states = _read_states(source) if len(sources) == 1 else None
             if states is None:
                 raise
             return _write_states(states, target, kind)
-        contents.proto.MergeFrom(found.proto)
-        contents.parameters.update(found.parameters)
+    protos = [proto for proto, _ in found if proto is not None]
+    stored = {name: p for _, held in found for name, p in held.items()}
+    names = [network.name for proto in protos for network in proto.network]
 
     origin = ", ".join(map(str, sources))
-    networks = f"the networks {[n.name for n in contents.proto.network]}"
-    values = f"{len(contents.parameters)} parameters"
-    if kind in (".safetensors", ".h5") or (kind == ".protobuf" and not contents.proto.network):
-        if not contents.parameters:
+    networks, values = f"the networks {names}", f"{len(stored)} parameters"
+    if kind in (".safetensors", ".h5") or (kind == ".protobuf" and not names):
+        if not stored:
             raise ValueError(f"{origin} holds no parameters, and {kind} holds nothing else")
-        parameters.write_parameters(target, contents.parameters)
-        return values + (f", without {networks}" if contents.proto.network else "")
-    if not contents.proto.network:
+        parameters.write_parameters(target, stored)
+        return values + (f", without {networks}" if names else "")
+    if not names:
         raise ValueError(f"{origin} holds no network: also name an .nntxt or .nnp file that does")
+    contents = Contents(messages().NNablaProtoBuf(), stored)
+    for proto in protos:
+        contents.proto.MergeFrom(proto)
     if kind == ".onnx":
         return _export(contents, target, network, origin)
     if kind == ".nntxt":
@@ -55,9 +58,10 @@ def convert(sources: list[Path], target: Path, network: str | None = None) -> st
 
 
 def _read(source: Path) -> Contents:
+    """A parameter file comes with no message, so that it needs no protobuf package."""
     if by_extension(_READABLE, source) in container.EXTENSIONS:
         return container.read(source)
-    return Contents(messages().NNablaProtoBuf(), parameters.read_parameters(source))
+    return Contents(None, parameters.read_parameters(source))
 
 
 def _read_states(source: Path) -> StoredStates | None:

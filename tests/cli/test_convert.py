@@ -105,3 +105,10 @@ def test_a_failure_names_the_cause_and_keeps_the_target(source, target, cause, c
     assert main(["convert", source, target]) == 1
     assert cause in capsys.readouterr().err
     assert Path(target).read_text() == "old"
+
+
+def test_parameter_files_need_no_protobuf_package(monkeypatch):
+    convert(NNP, "a.h5")
+    monkeypatch.setattr("nnlayers.io.convert.messages", None)
+    convert("a.h5", "a.safetensors")
+    assert list(read_parameters("a.safetensors")) == list(read_parameters(NNP))
