@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -83,6 +84,7 @@ def _flush(path: Path, flags: int) -> None:
         os.close(descriptor)
 
 
+@functools.lru_cache(maxsize=1024)  # Listing at each save would make filling a folder quadratic.
 def _remove_abandoned(folder: Path, prefix: str) -> None:
     """Remove what killed processes of this machine left half written."""
     if os.name != "posix":  # Elsewhere, signal 0 is no harmless probe.
