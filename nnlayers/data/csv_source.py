@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from pathlib import Path
 
@@ -66,14 +67,14 @@ def _is_value(cell: str) -> bool:
 
 def _from_header(table: Table) -> list[Row]:
     """The header, and the samples below it. Titles above it are left out."""
-    rows = table.rows
-    widest = max(len(row.cells) for row in rows)
+    rows = _without_wide_title(table.rows)
+    widest = max(range(len(rows)), key=lambda i: len(rows[i].cells))
 
-    def is_sample(row: Row) -> bool:
-        # A title may hold a number too, but it is narrower than the table.
-        return (any if len(row.cells) == widest else all)(map(_is_value, row.cells))
+    def is_sample(i: int) -> bool:
+        # A title may hold a number too, but it stands above the first row of full width.
+        return (any if i >= widest else all)(map(_is_value, rows[i].cells))
 
-    position = next((i for i, row in enumerate(rows) if is_sample(row)), None)
+    position = next(filter(is_sample, range(len(rows))), None)
     if position is None:
         raise FileFormatError(f"{table.path} has no row of numbers or file names")
     if position == 0:
@@ -84,7 +85,23 @@ def _from_header(table: Table) -> list[Row]:
         if len(above) > 1 and re.fullmatch(r"\S+", above[-2].cells[0]):
             raise table.error(above[-1], "this may be the header or a sample: remove the title")
         return rows[position - 1 :]
-    return rows[next(i for i, row in enumerate(above) if len(row.cells) == width) :]
+    first = next(i for i, row in enumerate(above) if len(row.cells) == width)
+    if first + 1 < position and not any(map(_is_value, (rival := above[first + 1]).cells)):
+        raise table.error(
+            rival,
+            f"{rival.cells[0]!r} is not a number, so this or line {above[first].line} may be the "
+            "header: remove the other",
+        )
+    return rows[first:]
+
+
+def _without_wide_title(rows: list[Row]) -> list[Row]:
+    """Commas may cut a title into more cells than any row below has."""
+    title, *below = rows
+    wide = below and len(title.cells) > max(len(row.cells) for row in below)
+    # So may a header have, if its columns of comments are empty.
+    plain = not any(cell.startswith("#") for cell in title.cells[1:])
+    return below if wide and plain and not any(map(_is_value, below[0].cells)) else rows
 
 
 def _columns(table: Table, header: Row) -> dict[str, list[int]]:
@@ -139,11 +156,16 @@ def _compact(numbers: list[float] | list[list[float]]) -> np.ndarray:
 
 
 def _read_matrix(table: Table) -> np.ndarray:
-    width = len(table.rows[0].cells)
-    for row in table.rows:
+    def is_title(row: Row) -> bool:
+        worded = bool(row.cells[0]) and not is_number(row.cells[0])
+        return worded and len(row.cells) < len(table.rows[-1].cells)
+
+    rows = list(itertools.dropwhile(is_title, table.rows))
+    width = len(rows[0].cells)
+    for row in rows:
         if len(row.cells) != width:
             raise table.error(row, f"{len(row.cells)} cells, but {width} in the first row")
-    return _compact([[table.number(row, cell) for cell in row.cells] for row in table.rows])
+    return _compact([[table.number(row, cell) for cell in row.cells] for row in rows])
 
 
 def _read_image(path: Path) -> np.ndarray:

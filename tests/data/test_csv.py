@@ -29,6 +29,8 @@ def read(folder, text, **options):
         CLEAN.replace("\n", ",,\n"),
         "," + CLEAN.replace("\n", "\n,"),
         "Measurements of 2024\n\n" + CLEAN,
+        "Cats, dogs, mice, and more, 2024\n" + CLEAN,
+        "#a,x__0,x__1,y,#b,#c\nfirst,0.5,-2,1,odd\nsecond,1.25,300,0\n",
         "Measurements,,,\nYear,2024,,\n" + CLEAN,
         'y,x__1,x__0,#note\n1,-2,"0,5","a\nb"\n0,300,"1,25",',
     ],
@@ -63,6 +65,8 @@ def test_large_integers_stay_exact(tmp_path):
         ("x,y\n1,2\n3,4,5\n", "line 3: 3 cells, but 2 headings"),
         ("x,y\n1,2\n3,cat\n", "line 3: 'cat' is not a number"),
         ("x,y\ndog,cat\n3,4\n", "line 2: 'dog' is not a number"),
+        ("Sales, north\nx,y\n3,4\n", "line 2: .* this or line 1 may be the header"),
+        ("x,y\nindoors\n3,4\n", "line 2: .* this or line 1 may be the header"),
         ("x;y\n1.5;2\n3,5;4\n", "line 3: '3,5' is not a number with the decimal mark '.'"),
         ("x,x\n1,2\n", "'x' appears twice"),
         ("x__1,x__2\n1,2\n", "count from x__0"),
@@ -81,7 +85,7 @@ def test_cells_that_name_files(tmp_path, normalize, white):
     (tmp_path / "in").mkdir()
     iio.imwrite(tmp_path / "in/a.PNG", np.array([[[0, 255, 0]] * 2], np.uint8), extension=".png")
     np.save(tmp_path / "b.npy", [7])
-    (tmp_path / "c.csv").write_text("1,2\n3,4\n")
+    (tmp_path / "c.csv").write_text("Weights\n1,2\n3,4\n")
     text = "a:image,b,c\nin/a.PNG,b.npy,c.csv\nin\\a.PNG,./b.npy,c.csv"
     image = [[[0, 0]], [[white, white]], [[0, 0]]]
     expected = {"a": [image] * 2, "b": [[7]] * 2, "c": [[[1, 2], [3, 4]]] * 2}
