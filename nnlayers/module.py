@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -30,14 +32,30 @@ class _Books:
         return vars(self) | {"parent": None}
 
 
+def _in_own_scope(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def scoped(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        # Not `self._books`, since the method may be `__getattribute__`.
+        with parameter.parameter_scope("", object.__getattribute__(self, "_books").scope):
+            return method(self, *args, **kwargs)
+
+    return scoped
+
+
 class Module:
-    """Subclass it and define `call`. The parameters made there belong to this object alone.
+    """Subclass it and define `call`. The parameters that its methods make belong to it alone.
 
     An attribute that is a Module is a child, whose parameters appear as `@attribute/...`. Modules
     inside a list are not children: put them in a `Sequential`.
     """
 
     _books: _Books
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, member in list(vars(cls).items()):
+            if inspect.isfunction(member):
+                setattr(cls, name, _in_own_scope(member))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Not in `__init__`, which subclasses need not call.
@@ -71,9 +89,9 @@ class Module:
     def __bool__(self) -> bool:
         return True
 
+    @_in_own_scope
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with parameter.parameter_scope("", self._books.scope):
-            return self.call(*args, **kwargs)
+        return self.call(*args, **kwargs)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Build the outputs from the inputs."""
@@ -140,7 +158,7 @@ class Module:
     def get_parameters(
         self, recursive: bool = True, grad_only: bool = False, memo: set[int] | None = None
     ) -> OrderedDict[str, Variable]:
-        """The parameters that its calls have made so far. One that is shared appears once.
+        """The parameters that its methods have made so far. One that is shared appears once.
 
         `memo` holds the `id` of Modules and Variables to leave out, and gains those found.
         """

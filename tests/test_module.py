@@ -112,3 +112,23 @@ def test_sequential_takes_modules_functions_and_names():
     assert len(net) == 4 and net[2] is net.mid
     with pytest.raises(TypeError, match="layer 0 must be callable"):
         nn.Sequential([Dense()])
+
+
+def test_every_method_starts_at_the_top_of_its_modules_scope():
+    class Coder(nn.Module):
+        def __init__(self):
+            self.gain = nn.parameter.get_parameter_or_create("gain", (1,))
+
+        def encode(self, x):
+            return PF.affine(x, 2, with_bias=False, name="encoder")
+
+        def call(self, x):
+            with nn.parameter_scope("block"):
+                return PF.affine(self.encode(x), 2, with_bias=False)
+
+    coder, x = Coder(), nn.Variable((2, 3))
+    coder.encode(x)
+    assert list(coder.get_parameters()) == ["gain", "encoder/affine/W"]
+    coder.call(x)
+    assert list(coder.get_parameters()) == ["gain", "encoder/affine/W", "block/affine/W"]
+    assert not nn.get_parameters()
