@@ -26,7 +26,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     for item in items:
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        names = {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
+        parts = (part for p in parameters for part in (p if isinstance(p, tuple) else [p]))
+        names = {*item.fixturenames, *(part for part in parts if isinstance(part, str))}
         if names & {"gpu", "cuda", "cudnn"}:
             item.add_marker(pytest.mark.gpu)
         if "slow" in item.keywords and not config.getoption("--slow"):

@@ -91,7 +91,6 @@ OPERATORS: dict[str, Operator] = {
     "floordiv": Operator(Signature.INT, np.floor_divide, "nl_floordiv({0}, {1})"),
     "shift_left": Operator(Signature.INT, np.left_shift, "nl_shift_left({0}, {1})"),
     "shift_right": Operator(Signature.INT, np.right_shift, "nl_shift_right({0}, {1})"),
-    "bit_and": Operator(Signature.INT, np.bitwise_and, "{0} & {1}"),
     "philox": Operator(Signature.INT, philox, "nl_philox({0}, {1}, {2})"),
     # Its payload says what the index is; {3} is that text's code in `faults`.
     "checked": Operator(Signature.INT, _checked, "nl_checked({0}, {1}, {2}, {3}, fault)"),

@@ -42,7 +42,6 @@ atan2 = _binary("atan2")
 fmod = _binary("fmod")
 shift_left = _binary("shift_left")
 shift_right = _binary("shift_right")
-bit_and = _binary("bit_and")
 # On a tie the gradient goes to the second operand.
 maximum = _binary("maximum")
 minimum = _binary("minimum")
@@ -54,10 +53,6 @@ def where(condition: Scalar, if_true: Scalar, if_false: Scalar) -> Expr:
 
 def clip(x: Scalar, low: Scalar, high: Scalar) -> Expr:
     return minimum(maximum(x, low), high)
-
-
-def to_int(x: Scalar) -> Expr:
-    return convert(x, Kind.INT)
 
 
 def to_float(x: Scalar) -> Expr:

@@ -26,7 +26,6 @@ _OPERATORS = {name: name.capitalize() for name in _SAME_NAME.split(" ")} | {
     "maximum": "Max",
     "minimum": "Min",
     "less_equal": "LessOrEqual",
-    "bit_and": "BitwiseAnd",
 }
 
 
