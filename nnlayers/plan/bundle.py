@@ -17,7 +17,6 @@ _MAX_OPERANDS = 440
 _SMALL_LOOP = 1 << 16
 _LARGE_BUNDLE = 1 << 20
 _URGENT_SHARE = 0.1
-_FEW_ELEMENTS = 1 << 13
 
 
 def bundle(stages: Sequence[Stage]) -> list[Stage]:
@@ -58,10 +57,8 @@ def _off_critical_path(stages: list[Stage]) -> list[list[Stage]]:
     sizes = list(itertools.accumulate(_loop(stage).size for stage in stages))
     if sizes[-1] < _LARGE_BUNDLE or not load_extension(stages[0].extension).overlaps:
         return [stages]
-    updates = stages[0].phase is Phase.UPDATE
-    cut = bisect.bisect(sizes, (1 - _URGENT_SHARE if updates else _URGENT_SHARE) * sizes[-1])
-    if updates and cut:  # The early part should not wait for the sake of a bias or two.
-        cut = 1 + bisect.bisect_left(sizes, sizes[cut - 1] - _FEW_ELEMENTS)
+    share = 1 - _URGENT_SHARE if stages[0].phase is Phase.UPDATE else _URGENT_SHARE
+    cut = bisect.bisect(sizes, share * sizes[-1])
     return [part for part in (stages[:cut], stages[cut:]) if part]
 
 

@@ -28,7 +28,6 @@ from nnlayers.kernels.expression import (
 )
 from nnlayers.plan.domain import align, collapse
 from nnlayers.plan.group import Group, Member, Use
-from nnlayers.plan.ir import Phase
 from nnlayers.plan.rematerialize import Rematerializer
 from nnlayers.plan.stage import Buffer, Stage
 
@@ -37,8 +36,6 @@ _MIN_SHARED_LOAD = 64
 # A row that is passed over twice cannot be split, so rows must be short or many.
 _LONGEST_SINGLE_ROW = 16384
 _ENOUGH_ROWS = 128
-#: Up to this many elements, a loop's time is mostly latency, and they stay in a GPU's cache.
-_SMALL_SUM = 1 << 20
 
 
 @dataclass(eq=False)
@@ -116,9 +113,6 @@ class _Fuser:
             for stage in stages
             for ref in stage.outputs
             if ref.buffer in self._pieced and ref.size == ref.buffer.size
-        }
-        self._read_before_update = {
-            ref.buffer for s in stages if s.phase is not Phase.UPDATE for ref in s.inputs
         }
         self._writers: dict[Buffer, list[_Task]] = {}
         self._readers: dict[tuple[Buffer, int], _Task] = {}
@@ -205,7 +199,7 @@ class _Fuser:
             barrier.current().close()
 
         self._tasks.append(task)
-        if group is not None and merge and not self._runs_aside(stage, group):
+        if group is not None and merge:
             places = [(use.buffer, use.offset) for use in group.members[0].reads]
             siblings = [self._readers[place] for place in places if place in self._readers]
             task = self._merge(task, producers, siblings, {b.current() for b in barriers})
@@ -219,16 +213,6 @@ class _Fuser:
             task.close()
         for buffer in writes:
             self._writers.setdefault(buffer, []).append(task)
-
-    def _runs_aside(self, stage: Stage, group: Group) -> bool:
-        """A small sum that only the update needs, such as a bias's, would delay what it joined."""
-        return (
-            load_extension(stage.extension).overlaps
-            and stage.phase is Phase.BACKWARD
-            and any(group.reduced)
-            and group.size <= _SMALL_SUM
-            and stage.outputs[0].buffer not in self._read_before_update
-        )
 
     def _merge(
         self, task: _Task, producers: list[_Task], siblings: list[_Task], barriers: set[_Task]

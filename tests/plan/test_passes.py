@@ -105,13 +105,4 @@ def test_adding_up_gradients_takes_no_launch_of_its_own():
     step = trained(3, S.Sgd(), accumulate=3)
     overwriting = stages(step)
     step()
-    assert len(stages(step)) <= len(overwriting)
-
-
-@pytest.mark.parametrize(("rows", "aside"), [(8, True), (1 << 17, False)])
-def test_only_a_small_bias_gradient_runs_beside_the_layers(rows, aside):
-    loss = F.mean(PF.affine(F.tanh(PF.affine(nn.Variable((rows, 16)), 16, name="a")), 16) ** 2)
-    solver = S.Sgd()
-    solver.set_parameters(nn.get_parameters())
-    titles = stages(nn.compile(loss, solver=solver), "backward")
-    assert ("MatMul(Affine, Tanh)" in titles) == aside
+    assert len(stages(step)) == len(overwriting)
