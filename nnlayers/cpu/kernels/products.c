@@ -44,8 +44,9 @@ INLINE void multiply_tile(void *const *arrays, long batch, long row, long column
   clear_tile(sums);
   FOR_ROWS(r) FOR_VECTORS(v) prefetch(y + r * COLUMNS + v * LANES);
   for (long first = 0; first < depth; first += STRETCH) {
+    // Rows may share a cache set, so the next tile's are fetched each at another depth.
     if (PACKS_A) FOR_ROWS(r) prefetch(left[0] + (first + 4 * STRETCH) * TILE_ROWS + r * STRETCH);
-    else FOR_ROWS(r) prefetch_far(left[r] + first + TILE_ROWS * A_ROW);  // The next tile.
+    else FOR_ROWS(r) prefetch_far(left[r] + TILE_ROWS * A_ROW + first + (r + 1) * STRETCH);
     const long count = DEPTH % STRETCH ? min(STRETCH, depth - first) : STRETCH;
 #pragma GCC unroll 4
     for (long i = 0; i < count; i++) {
