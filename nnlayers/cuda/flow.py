@@ -39,7 +39,7 @@ class FlowTask:
 
 class _Tasks:
     def __init__(self) -> None:
-        self.runs: list[Callable[[], None]] = []
+        self.runs: list[Callable[[], object]] = []
         self.names: list[str] = []
         self.after: list[set[int]] = []
         self.launch: Callable[[], None] | None = None
@@ -138,7 +138,7 @@ class Flow:
             self._tasks.launch = self._gpu.capture(self._tasks.in_order())
         return self._tasks.launch
 
-    def _add(self, name: str, run: Callable[[], None], *arrays: Array) -> FlowTask:
+    def _add(self, name: str, run: Callable[[], object], *arrays: Array) -> FlowTask:
         """`run` is skipped if one of `arrays` is empty, and keeps them alive."""
         tasks = self._tasks
         tasks.runs.append(lambda: run() if all(array.size for array in arrays) else None)
