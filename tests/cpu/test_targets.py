@@ -76,7 +76,7 @@ def test_address_sanitizer():
     one_too_many = """
         from nnlayers.cpu.kernel import Kernel
         from nnlayers.cpu.program import Program
-        from tests.cpu.exact_buffers import allocate
+        from tests.support.exact_buffers import allocate
         real = np.dtype(np.float32)
         constants = {"ELEMENT": real, "ROWS": 1, "WIDTH": 6, "BEATS": ">"}
         kernel = Kernel("reduction.c", {"find_extremes": 1}, real, 6, **constants)
@@ -86,7 +86,7 @@ def test_address_sanitizer():
     """
     with pytest.raises(AssertionError, match="heap-buffer-overflow"):
         process.run(one_too_many, **variables)
-    rerun("-p", "tests.cpu.exact_buffers", **variables)
+    rerun("-p", "tests.support.exact_buffers", **variables)
 
 
 def every_kernel(x, first, second, depthwise, table, index):

@@ -1,4 +1,4 @@
-"""A pytest plugin for AddressSanitizer, which cannot see inside an arena.
+"""A pytest plugin for the sanitizers, which cannot see inside an arena or a pool.
 
 Every buffer gets an allocation of its own, of exactly its size.
 """
@@ -9,6 +9,7 @@ import weakref
 
 import numpy as np
 
+from nnlayers.cuda.device import Gpu
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.spec import ALIGNMENT
 from nnlayers.plan.binding import Part
@@ -24,18 +25,31 @@ def allocate(size, dtype):
     return np.ndarray(size, dtype, block)
 
 
+def allocate_on_gpu(gpu, size, dtype):
+    import cupy
+
+    with gpu.current(), cupy.cuda.using_allocator(None):
+        return cupy.empty(size, dtype)
+
+
+def in_turn(gpu, tasks):
+    """In place of a capture, during which the collector's freeing would wait for the GPU."""
+    return lambda: [task.run() for task in tasks]
+
+
 def call(part, stage, stored):
     own = vars(part._arenas).setdefault("own", {})
 
     def array(ref):
         buffer = ref.buffer
         if buffer.slot is None and buffer not in own:
-            own[buffer] = allocate(buffer.size, buffer.dtype)
+            own[buffer] = buffer.memory.allocate(buffer.size, buffer.dtype)
         flat = own[buffer] if buffer.slot is None else stored[buffer]
-        return HOST.view(flat, ref.offset * buffer.dtype.itemsize, ref.spec)
+        return buffer.memory.view(flat, ref.offset * buffer.dtype.itemsize, ref.spec)
 
     inputs, outputs = tuple(map(array, stage.inputs)), tuple(map(array, stage.outputs))
     return functools.partial(stage.function.forward, inputs, outputs)
 
 
 HOST.allocate, Part._call = allocate, call
+Gpu.allocate, Gpu.capture = allocate_on_gpu, in_turn
