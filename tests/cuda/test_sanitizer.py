@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import nnlayers.cuda
-
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
@@ -21,7 +19,9 @@ KERNEL_TESTS = [
     "tests/functions/test_nests.py",
     "tests/solvers/test_compiled.py",
 ]
-FOUND_A_FAULT = 86
+#: racecheck reports hazards inside NVIDIA's own kernels. Its filter by kernel name cannot leave them
+#: out: on Hopper, a library's kernel that is filtered out faults, under PyTorch too.
+LIBRARY_KERNEL = re.compile(r"nvjet_|cudnn|cutlass|sm\d+_xmma")
 #: A kernel's body with a fault that the tool must find, given 64 threads and 64 floats.
 FAULTS = {
     "memcheck": "y[threadIdx.x + 1] = 0;",
@@ -44,29 +44,26 @@ gpu.synchronize()
 """
 
 
-def own_kernels():
-    files = Path(nnlayers.cuda.__file__).parent.glob("kernels/*.cu")
-    declaration = re.compile(r"__global__ void (?:__launch_bounds__\(\w+\)\s+)?(\w+)")
-    return {"nest", *(name for file in files for name in declaration.findall(file.read_text()))}
-
-
-def exit_status(tool, *arguments):
+def run_under(tool, *arguments):
+    """Python's exit status, and the tool's findings outside the libraries' shared memory."""
     # The libraries find out what the driver offers by calls that fail.
-    options = ["--tool", tool, "--report-api-errors", "no", "--error-exitcode", str(FOUND_A_FAULT)]
-    if tool == "memcheck":
-        options += ["--padding", "256"]
-    else:  # A library's kernel may overrun a buffer of ours, but its shared memory is its own.
-        options += [part for name in own_kernels() for part in ("--kernel-name", f"kne={name}")]
-    command = ["compute-sanitizer", "--max-connections", "256", *options, sys.executable]
-    return subprocess.call([*command, *arguments], cwd=Path(__file__).parents[2])
+    options = ["--report-api-errors", "no", "--print-limit", "0", "--max-connections", "256"]
+    options += ["--padding", "256"] if tool == "memcheck" else []
+    command = ["compute-sanitizer", "--tool", tool, *options, sys.executable, *arguments]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
+    print(done.stdout)
+    (count,) = re.findall(r"SUMMARY: (\d+)", done.stdout)
+    racing = re.findall(r"Race reported between .*? access at (.*)", done.stdout)
+    return done.returncode, int(count) - sum(bool(LIBRARY_KERNEL.search(x)) for x in racing)
 
 
 @pytest.mark.parametrize("tool", FAULTS)
 def test_a_planted_fault_is_found(tool, gpu):
-    assert exit_status(tool, "-c", ONE_LAUNCH, FAULTS[tool]) == FOUND_A_FAULT
+    _, findings = run_under(tool, "-c", ONE_LAUNCH, FAULTS[tool])
+    assert findings > 0
 
 
 @pytest.mark.parametrize("tool", FAULTS)
 def test_the_kernels_are_clean(tool, gpu):
     options = ["-p", "tests.support.exact_buffers", "-n", "auto", "--dist", "worksteal"]
-    assert exit_status(tool, "-m", "pytest", *options, "-m", "gpu", *KERNEL_TESTS) == 0
+    assert run_under(tool, "-m", "pytest", *options, "-m", "gpu", *KERNEL_TESTS) == (0, 0)
