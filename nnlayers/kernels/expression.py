@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import numbers
 import threading
 import weakref
@@ -91,15 +92,13 @@ class Expr:
         return apply("div", other, self)
 
     def __floordiv__(self, other: Scalar) -> Expr:
-        if self.kind is Kind.FLOAT or wrap(other).kind is Kind.FLOAT:
-            return apply("floor", self / other)
-        return apply("floordiv", self, other)
+        return _divided(self, wrap(other))[0]
 
     def __rfloordiv__(self, other: Scalar) -> Expr:
         return wrap(other) // self
 
     def __mod__(self, other: Scalar) -> Expr:
-        return self - (self // other) * other
+        return _divided(self, wrap(other))[1]
 
     def __rmod__(self, other: Scalar) -> Expr:
         return wrap(other) % self
@@ -273,6 +272,20 @@ def _without_identity(op: str, args: list[Expr]) -> Expr | None:
     if op == "where" and args[0].op == "constant":
         return args[1] if args[0].payload else args[2]
     return None
+
+
+def _divided(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Python's `divmod`."""
+    if Kind.FLOAT not in (a.kind, b.kind):
+        quotient = apply("floordiv", a, b)
+        return quotient, a - quotient * b
+    quotient = apply("floor", a / b)
+    if b.op == "constant" and math.frexp(b.payload)[0] == 0.5:  # Only then is a / b exact.
+        return quotient, a - quotient * b
+    rest = apply("fmod", a, b)
+    wraps = (rest != 0) & ((rest < 0) != (b < 0))
+    exact = apply("rint", (a - rest) / b) - wraps
+    return apply("where", rest == rest, exact, quotient), apply("where", wraps, rest + b, rest)
 
 
 def stated(value: Expr, operands: Sequence[Scalar], rule: GradientRule) -> Expr:

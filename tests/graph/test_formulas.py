@@ -42,6 +42,22 @@ def test_several_inputs_and_outputs_broadcast(context):
     assert_close(inputs[2].g, 8 + (~chosen).sum())
 
 
+def test_division_with_remainder_is_numpys(context):
+    a = np.float32([0.9, 1, 1.7, -1, -1e-9, 0, 6, 123456792, np.inf])[:, None]
+    b = np.float32([0.1, -0.1, 3, 10, 0, np.inf, -np.inf])
+    results = nn.elementwise(lambda a, b: (a // b, a % b, a // 0.5, a % 0.5))(leaf(a), leaf(b))
+    nn.compile(results)()
+    with np.errstate(all="ignore"):
+        expected = [np.where(np.isinf(a), a / b, a // b), a % b, np.floor(a * 2), a % 0.5]
+    for result, want in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result.d, np.broadcast_to(want, result.shape), rtol=1e-6)
+
+
+def test_the_remainder_has_both_gradients():
+    remainder = nn.elementwise(lambda a, b: (a % b) * a + a // b)
+    assert nn.check_gradients(remainder, [X, np.array([[0.7], [-0.9]])], order=2).checked
+
+
 def test_a_changed_number_compiles_nothing(backend, monkeypatch):
     sources = []
 
