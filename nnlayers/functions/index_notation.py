@@ -5,20 +5,22 @@ from __future__ import annotations
 import inspect
 import keyword
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from nnlayers.functions.nests import run_nest
 from nnlayers.functions.vocabulary import vocabulary
 from nnlayers.graph.composite import Composite
-from nnlayers.graph.context import widened
+from nnlayers.graph.context import CONTEXT, widened
 from nnlayers.graph.elementwise import Elementwise, full
 from nnlayers.graph.function import Variables
 from nnlayers.kernels.expression import Expr, FormulaError, Kind, apply, argument, constant, walk
+from nnlayers.kernels.nests.nest import Nest
 from nnlayers.kernels.nests.notation import parse_nest, parse_size
 from nnlayers.kernels.nests.program import as_loops, assemble
 from nnlayers.kernels.nests.sizing import MAX_POINTS, Sizing
-from nnlayers.kernels.nests.statement import Bound, Program, index
+from nnlayers.kernels.nests.statement import Bound, Program, Statement, index
 from nnlayers.kernels.operators import REDUCTIONS
 from nnlayers.kernels.parsing import Functions
 from nnlayers.kernels.printing import show
@@ -103,13 +105,27 @@ class _Call(Composite):
             sized = Sizing(program, statement, bounds, shapes, settings)
             with widened():
                 scalars = {k: full((), settings[k]) for k in sized.operands if k in settings}
-            y = run_nest(sized.nest, [(arrays | scalars)[name] for name in sized.operands])
-            if statement.accumulates and statement.array in arrays:
-                merged = apply(REDUCTIONS[statement.reduction].operator, argument(0), argument(1))
-                # On a tie the second operand has the gradient, and the earlier term should.
-                y = Elementwise([merged], "LoopNest")(y, arrays[statement.array])
+            with widened() if self._keeps_wide(statement, sized.nest) else nullcontext():
+                y = run_nest(sized.nest, [(arrays | scalars)[name] for name in sized.operands])
+                if statement.accumulates and statement.array in arrays:
+                    operator = REDUCTIONS[statement.reduction].operator
+                    merged = apply(operator, argument(0), argument(1))
+                    # On a tie the second operand has the gradient, and the earlier term should.
+                    y = Elementwise([merged], "LoopNest")(y, arrays[statement.array])
             arrays[statement.array] = y
         return tuple(arrays[name] for name in program.outputs)
+
+    def _keeps_wide(self, statement: Statement, nest: Nest) -> bool:
+        """An inner sum would overflow float16. As with built-ins, a product stays 16 bits."""
+        value = statement.value
+        is_product = value.op == "mul" and len({e.payload for e in statement.reads}) == 2
+        return (
+            CONTEXT.get().type_config == "half"
+            and statement.array not in self.program.outputs
+            and statement.reduction == "sum"
+            and bool(nest.reduced)
+            and not (is_product and all(arg.op == "element" for arg in value.args))
+        )
 
 
 def as_number(name: str, value: object) -> float:
@@ -190,6 +206,12 @@ def loop_nest(
         outputs: the arrays to return; by default, those that no later statement reads.
     """
     try:
+        named = {"bounds": bounds, "arguments": arguments, "functions": functions}
+        for option, given in named.items():
+            if given and not isinstance(given, Mapping):
+                raise FormulaError(f"{option} must be a dict by name, got {given!r}")
+        if outputs and not isinstance(outputs, Iterable):
+            raise FormulaError(f"outputs must be a list of names, got {outputs!r}")
         known = {**vocabulary(), **(functions or {})}
         settings = {as_name(k): as_number(k, v) for k, v in (arguments or {}).items()}
         stated = {index(k): _parse_bound(k, v, known, settings) for k, v in (bounds or {}).items()}

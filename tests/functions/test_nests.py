@@ -58,6 +58,12 @@ def test_a_tie_credits_the_first_term(context):
     assert x.g.tolist() == [1, 0, 0, 1, 0, 0]
 
 
+def test_an_inner_sum_may_pass_the_range_of_half(context):
+    normalise = nn.loop_nest("total[n] += x[n, j] * x[n, j]\ny[n, j] = x[n, j] / sqrt(total[n])")
+    loss_scale = 1024
+    assert_matches_reference(lambda x: normalise(x * 64) * loss_scale, [(2, 100)], "half")
+
+
 def test_a_plain_contraction_is_a_matrix_product():
     layer = nn.loop_nest("y[b, j, i] += p[i, b, k] * q[k, b, j]")
     arrays = RNG.normal(size=(3, 2, 4)), RNG.normal(size=(4, 2, 5))
@@ -134,6 +140,9 @@ def test_the_printed_loops_are_python_that_does_the_same():
         ("y[i] = x[i", {}, ["never closed", "^"]),
         ("y[i] = __import__('os').getcwd()", {}, ["bare name"]),
         ("y[i] = x[i]", {"bounds": {"q": 2}}, ["bounds names 'q'"]),
+        ("y[i] = x[i]", {"bounds": [2]}, ["bounds must be a dict"]),
+        ("y[i] = x[i]", {"functions": [abs]}, ["functions must be a dict"]),
+        ("y[i] = x[i]", {"outputs": 3}, ["outputs must be a list"]),
         ("y[i] += x[i]", {"reduce": "max"}, ["write = and not +="]),
         ("y = x[i] + j", {"bounds": {"j": 2**48}}, ["2**48"]),
         pytest.param("y[i] = " + "-" * 200 + "x[i]", {}, ["150 deep"], id="deep"),
