@@ -1,9 +1,13 @@
 """Choosing the extension that runs a graph."""
 
+import difflib
+import warnings
+
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Extension, list_extensions, load_extension
 
 __all__ = ["Extension", "get_extension_context", "list_extensions"]
+_OPTIONS = ("device_id", "type_config", "fallback", "deterministic", "winograd")
 
 
 def get_extension_context(
@@ -14,7 +18,7 @@ def get_extension_context(
     fallback: bool = True,
     deterministic: bool = False,
     winograd: bool = True,
-    **_: object,
+    **ignored: object,
 ) -> Context:
     """A context for `ext_name`: "numpy", "cpu", "cuda", "cudnn" or another package's.
 
@@ -25,8 +29,11 @@ def get_extension_context(
         deterministic: use only kernels that give the same bits on every run.
         winograd: allow Winograd convolution on the CPU, whose relative error is up to 2e-5.
 
-    Other keywords are ignored, as in nnabla.
+    Other keywords are ignored, as in nnabla, with a warning if they look like one of these.
     """
+    for name in ignored:
+        for meant in difflib.get_close_matches(name, _OPTIONS, n=1):
+            warnings.warn(f"{name}= is ignored: did you mean {meant}=?", stacklevel=2)
     extension = load_extension(ext_name)
     context = Context(
         [f"{ext_name}:{type_config}"],

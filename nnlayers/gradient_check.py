@@ -141,6 +141,11 @@ class _Checker:
             ]
         }
         centre = float(loss.d)
+        if order == 1 and not np.isfinite(centre):
+            raise GradientError(
+                f"{self._name}: an output is inf or NaN at these inputs, so its gradient cannot "
+                "be checked: choose inputs inside its domain"
+            )
         if order == 1:  # `backward` differentiates the plan, where extensions have their own rules.
             restore()
             analytic["backward"] = _by_backward(loss, list(targets.values()))

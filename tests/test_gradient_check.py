@@ -31,6 +31,11 @@ def test_nan_never_agrees(bad):
         nn.check_gradients(lambda x: x * bad, POINT[:1])
 
 
+def test_inputs_outside_the_domain_are_not_blamed_on_the_gradient():
+    with pytest.raises(nn.GradientError, match="an output is inf or NaN at these inputs"):
+        nn.check_gradients(F.log, [-np.ones(2)])
+
+
 def test_a_gradient_that_is_wrong_only_at_order_two():
     layer = square_with(lambda dy, x: dy * (2 * x + F.round(x * 0)) + dy * F.round(x * 1e-3) * 50)
     nn.check_gradients(layer, POINT)

@@ -80,6 +80,8 @@ class Function:
     def __init_subclass__(
         cls, extension: str | None = None, dtypes: Sequence[DTypeLike] | None = None
     ) -> None:
+        if vars(cls).get("__slots__"):
+            raise TypeError(f"{cls.__name__}: a call copies a Function's __dict__: drop __slots__")
         if dtypes is not None:
             cls.dtypes = tuple(np.dtype(dtype) for dtype in dtypes)
         if extension is None or extension == "numpy":

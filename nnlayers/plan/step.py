@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -206,6 +207,8 @@ def compile(
                 "compile: weight_decay, clip_norm, loss_scale, accumulate and communicator need "
                 "solver="
             )
+        if backward and roots[0].parent is None:
+            warnings.warn("compile: the first output is a leaf, so no .g is written", stacklevel=2)
     elif roots[0].parent is None:
         raise ValueError("compile: the first output must be a computed loss, got a leaf")
     elif loss_scale is None and roots[0].visit_check(_computes_in_half):

@@ -19,7 +19,7 @@ KERNEL_TESTS = [
     "tests/functions/test_nests.py",
     "tests/solvers/test_compiled.py",
 ]
-#: racecheck reports hazards inside NVIDIA's own kernels. Its filter by kernel name cannot leave them
+#: racecheck reports hazards inside NVIDIA's own kernels. Its filter by name cannot leave them
 #: out: on Hopper, a library's kernel that is filtered out faults, under PyTorch too.
 LIBRARY_KERNEL = re.compile(r"nvjet_|cudnn|cutlass|sm\d+_xmma")
 #: A kernel's body with a fault that the tool must find, given 64 threads and 64 floats.

@@ -104,3 +104,9 @@ def test_two_threads_train_under_their_own_contexts_and_scopes():
     assert (a.result().dtype, b.result().dtype) == (np.float64, np.float32)
     assert a.result() == train("c", "double", True)
     assert b.result() == train("d", "float", False)
+
+
+def test_only_a_misspelt_option_warns():
+    with pytest.warns(UserWarning, match="did you mean deterministic=") as caught:
+        get_extension_context("numpy", determinstic=True, channel_last=True)
+    assert len(caught) == 1

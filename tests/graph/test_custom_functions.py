@@ -203,3 +203,8 @@ def test_a_backward_that_reads_values_is_refused(group):
     y.forward()
     with pytest.raises(RuntimeError, match="shapes but no values"):
         y.backward()
+
+
+def test_slots_are_refused_since_a_call_would_lose_them():
+    with pytest.raises(TypeError, match="drop __slots__"):
+        type("Scale", (nn.Function,), {"__slots__": ("factor",)})

@@ -221,3 +221,9 @@ def test_debug_nans_lets_edge_values_pass(build, uncompiled_cpu):
     with nn.debug_nans():
         nn.compile(build(x), backward=True)()
     assert np.isfinite(x.g).all()
+
+
+def test_backward_from_a_leaf_warns():
+    x = leaf([1, 2])
+    with pytest.warns(UserWarning, match="first output is a leaf"):
+        nn.compile([x, x * 2], backward=True)
