@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from nnlayers.graph.node import ordered_nodes
-from nnlayers.io import hdf5, parameters, protobuf
+from nnlayers.io import parameters, solver_states
 from nnlayers.io.files import FileFormatError, atomic_write, by_extension
 from nnlayers.io.nnp import NnpNetwork, container
 from nnlayers.io.nnp.container import Contents
@@ -16,7 +16,6 @@ from nnlayers.parameter import parameter_scope
 
 _READABLE = {name: name for name in (".safetensors", ".h5", *container.EXTENSIONS)}
 _WRITABLE = _READABLE | {".onnx": ".onnx"}
-_STATE_FORMATS = {".h5": hdf5, ".protobuf": protobuf}
 
 
 def convert(sources: list[Path], target: Path, network: str | None = None) -> str:
@@ -66,7 +65,7 @@ def _read(source: Path) -> Contents:
 
 def _read_states(source: Path) -> StoredStates | None:
     """The solver's states that `source` holds, if that is what it holds."""
-    module = _STATE_FORMATS.get(source.suffix.lower())
+    module = solver_states.FORMATS.get(source.suffix.lower())
     try:
         return (module.read_states(source) or None) if module else None
     except FileFormatError:
@@ -74,10 +73,10 @@ def _read_states(source: Path) -> StoredStates | None:
 
 
 def _write_states(states: StoredStates, target: Path, kind: str) -> str:
-    if kind not in _STATE_FORMATS:
+    if kind not in solver_states.FORMATS:
         raise ValueError(f"a solver's state goes to .h5 or .protobuf, not to {kind}")
     with atomic_write(target) as scratch:
-        _STATE_FORMATS[kind].write_states(scratch, states)
+        solver_states.FORMATS[kind].write_states(scratch, states)
     return f"a solver's state for {len(states)} parameters"
 
 

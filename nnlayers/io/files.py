@@ -37,12 +37,17 @@ def name_of(file: File) -> str:
     return str(getattr(file, "name", "the file object"))
 
 
-def by_extension(table: Mapping[str, T], file: File, extension: str | None = None) -> T:
+def by_extension(
+    table: Mapping[str, T],
+    file: File,
+    extension: str | None = None,
+    stream_advice: str = "pass extension=,",
+) -> T:
     """The entry for `file`'s extension in any letter case, or else for `extension`."""
     for candidate in (Path(name_of(file)).suffix, extension or ""):
         if (key := "." + candidate.lower().removeprefix(".")) in table:
             return table[key]
-    fix = "end its name with" if is_path(file) else "pass extension=,"
+    fix = "end its name with" if is_path(file) else stream_advice
     raise ValueError(f"{name_of(file)}: unknown format: {fix} one of {', '.join(table)}")
 
 
@@ -74,6 +79,14 @@ def atomic_write(file: File) -> Iterator[Path]:
         scratch.replace(target)
     if os.name == "posix":
         _flush(target.parent, os.O_RDONLY)
+
+
+def rewind(file: File) -> None:
+    """As nnabla does after a save, so that a load can follow at once."""
+    if isinstance(file, (str, os.PathLike)) or not hasattr(file, "seekable"):
+        return
+    if file.seekable() and file.readable():
+        file.seek(0)
 
 
 def _flush(path: Path, flags: int) -> None:

@@ -12,7 +12,15 @@ from nnlayers.graph.ndarray import as_numeric
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.io import hdf5, protobuf, safetensors
-from nnlayers.io.files import File, FileFormatError, atomic_write, by_extension, name_of
+from nnlayers.io.files import (
+    File,
+    FileFormatError,
+    atomic_write,
+    by_extension,
+    is_path,
+    name_of,
+    rewind,
+)
 from nnlayers.io.schema import messages
 from nnlayers.io.stored import StoredParameter, StoredParameters
 from nnlayers.parameter import get_parameter, get_parameters, set_parameter
@@ -52,6 +60,8 @@ def load_parameters(
     `extension` names the format where `path`, which may be an open binary file, does not.
     With `proto` or `needs_proto`, the parameters are also returned in an NNablaProtoBuf.
     """
+    if is_path(path) and extension == ".nntxt":  # The default must not hide an unknown extension.
+        extension = None
     stored = read_parameters(path, extension)
     check_fit(stored, name_of(path))
     if proto is not None or needs_proto:
@@ -62,6 +72,8 @@ def load_parameters(
 
 
 def read_parameters(file: File, extension: str | None = None) -> StoredParameters:
+    if safetensors.has_header(file):  # A checkpoint is safetensors under any name.
+        return safetensors.read_parameters(file)
     return by_extension(FORMATS, file, extension).read(file)
 
 
@@ -69,6 +81,7 @@ def write_parameters(file: File, stored: StoredParameters, extension: str | None
     write = by_extension(FORMATS, file, extension).write
     with atomic_write(file) as scratch:
         write(scratch, stored)
+    rewind(file)
 
 
 def snapshot(params: Mapping[str, Variable] | None = None) -> StoredParameters:

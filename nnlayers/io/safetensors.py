@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -36,6 +37,14 @@ def write_parameters(
         save_file(dense, path, {_LISTING: listing, **(other_metadata or {})})
     except SafetensorError as error:
         raise OSError(f"cannot write {path.name}: {error}") from error
+
+
+def has_header(file: File) -> bool:
+    """Whether `file` starts as safetensors do: with a JSON object's length, and its brace."""
+    with reading(file, "safetensors") as stream:
+        start = stream.read(9)
+        stream.seek(-len(start), os.SEEK_CUR)
+    return start[4:] == b"\0\0\0\0{"  # The length has 8 bytes, and is far below 2**32.
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 from nnlayers.io import hdf5, protobuf
@@ -11,7 +12,11 @@ from nnlayers.io.stored import StoredState, StoredStates
 from nnlayers.solvers import upcalls
 from nnlayers.solvers.solver import Solver
 
-_FORMATS = {".h5": hdf5, ".protobuf": protobuf}
+FORMATS = {".h5": hdf5, ".protobuf": protobuf}
+
+
+def _format_of(file: File) -> ModuleType:
+    return by_extension(FORMATS, file, stream_advice="pass a path that ends with")
 
 
 def snapshot(solver: Solver) -> StoredStates:
@@ -58,12 +63,12 @@ def restore(solver: Solver, stored: StoredStates) -> None:
 
 class _StateFiles:
     def save(self, solver: Solver, file: File) -> None:
-        write = by_extension(_FORMATS, file).write_states
+        write = _format_of(file).write_states
         with atomic_write(file) as scratch:
             write(scratch, snapshot(solver))
 
     def load(self, solver: Solver, file: File) -> None:
-        stored = by_extension(_FORMATS, file).read_states(file)
+        stored = _format_of(file).read_states(file)
         check_fit(solver, stored, name_of(file))
         restore(solver, stored)
 

@@ -30,7 +30,6 @@ def contents(outputs, names, batch_size=4):
 def reloaded(outputs, names, batch_size=None, extension=".nnp", changes=None, **options):
     file = io.BytesIO()
     save(file, contents(outputs, names), extension=extension, **options)
-    file.seek(0)
     return NnpLoader(file, extension=extension).get_network("n", batch_size, changes)
 
 
@@ -73,6 +72,17 @@ def test_load_parameters_reads_an_nnp():
     assert not nn.get_parameters(grad_only=False)["bn/mean"].need_grad
     with pytest.raises(ValueError, match="holds a network"):
         nn.save_parameters(io.BytesIO(), extension=".nnp")
+
+
+@pytest.mark.parametrize("name", ["a.nntxt", "a.prototxt"])
+def test_load_parameters_reads_a_network_s_text(tmp_path, name):
+    x = leaf([[1, 2]])
+    save(path := tmp_path / name, contents({"y": PF.affine(x, 2)}, {"x": x}), include_params=True)
+    expected = nn.get_parameters()["affine/W"].d
+    for source in (path, io.BytesIO(path.read_bytes())):
+        nn.clear_parameters()
+        nn.load_parameters(source)
+        assert_array_equal(nn.get_parameters()["affine/W"].d, expected)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -1,3 +1,4 @@
+import gzip
 import io
 import os
 import subprocess
@@ -55,10 +56,40 @@ def test_file_objects(extension):
     expected, file = fill_scope(), io.BytesIO()
     nn.save_parameters(file, extension=extension)
     nn.clear_parameters()
-    file.seek(0)
     message = nn.load_parameters(file, needs_proto=True, extension=extension)
     assert contents() == expected
     assert list(message.parameter[0].data) == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_stream_that_cannot_be_rewound_is_written():
+    expected, packed = fill_scope(), io.BytesIO()
+    with gzip.open(packed, "wb") as file:
+        nn.save_parameters(file, extension=".h5")
+    nn.clear_parameters()
+    nn.load_parameters(io.BytesIO(gzip.decompress(packed.getvalue())), extension=".h5")
+    assert contents() == expected
+
+
+def test_an_unknown_format_gets_advice_that_can_be_followed(tmp_path):
+    fill_scope()
+    nn.save_parameters(file := io.BytesIO(), extension=".h5")
+    (path := tmp_path / "net.pkl").write_bytes(file.getvalue())
+    with pytest.raises(ValueError, match="unknown format: end its name with"):
+        nn.load_parameters(path)
+    with pytest.raises(nn.FileFormatError, match="pass extension="):
+        nn.load_parameters(file)
+    for method in (S.Adam().save_states, S.Adam().load_states):
+        with pytest.raises(ValueError, match=r"pass a path that ends with one of \.h5"):
+            method(io.BytesIO())
+
+
+@pytest.mark.parametrize("name", ["run.h5", "run.protobuf", "run.nnp", "run.ckpt"])
+def test_a_checkpoint_s_parameters_load_under_any_name(tmp_path, name):
+    expected = fill_scope()
+    nn.save_checkpoint(tmp_path / name)
+    nn.clear_parameters()
+    nn.load_parameters(tmp_path / name)
+    assert contents() == expected
 
 
 @each_format

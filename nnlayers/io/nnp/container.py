@@ -14,8 +14,10 @@ from nnlayers.io.files import (
     atomic_write,
     by_extension,
     check_declared_size,
+    is_path,
     name_of,
     reading,
+    rewind,
     size_of,
 )
 from nnlayers.io.nnp.messages import messages
@@ -112,11 +114,12 @@ def write(
     with atomic_write(file) as scratch:
         if kind == ".nnp":
             _write_archive(scratch, contents, parameter_format)
-            return
-        message = messages().NNablaProtoBuf()
-        message.CopyFrom(contents.proto)
-        protobuf.add_parameters(message, contents.parameters)
-        scratch.write_bytes(_text(message) if kind in _TEXT else message.SerializeToString())
+        else:
+            message = messages().NNablaProtoBuf()
+            message.CopyFrom(contents.proto)
+            protobuf.add_parameters(message, contents.parameters)
+            scratch.write_bytes(_text(message) if kind in _TEXT else message.SerializeToString())
+    rewind(file)
 
 
 def _text(message: Any) -> bytes:
@@ -142,8 +145,19 @@ def _write_archive(path: Path, contents: Contents, parameter_format: str) -> Non
             archive.write(member, f"parameter{parameter_format}")
 
 
+def _parameters_in_text(file: File) -> StoredParameters:
+    try:
+        return read(file, ".nntxt").parameters
+    except FileFormatError as error:
+        if is_path(file):
+            raise
+        # Text is only the default for an open file.
+        raise FileFormatError(f"{error}. For another format, pass extension=") from error
+
+
 def _refuse(path: Path, stored: StoredParameters) -> None:
-    raise ValueError("an .nnp holds a network as well: write it with nnlayers.io.nnp.save")
+    raise ValueError("this format holds a network as well: write it with nnlayers.io.nnp.save")
 
 
 parameters.FORMATS[".nnp"] = parameters.Format(lambda file: read(file, ".nnp").parameters, _refuse)
+parameters.FORMATS.update(dict.fromkeys(_TEXT, parameters.Format(_parameters_in_text, _refuse)))
