@@ -123,6 +123,37 @@ def test_the_batch_size_can_change(extension):
     assert_allclose(computed(network.outputs["y"]), expected, rtol=1e-6)
 
 
+def ones(rows):
+    return F.constant(1, (rows, 3))
+
+
+def share_of_a_mask(x):
+    mask = ones(len(x.d))
+    return x * mask / F.sum(mask * ones(len(x.d)), 0)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x + F.sum(ones(4), axis=0, keepdims=True),
+        lambda x: x + F.sum(ones(4) * np.arange(12, dtype=np.float32).reshape(4, 3)),
+        lambda x: x + F.broadcast(F.sum(ones(4), 0, keepdims=True), x.shape),
+        lambda x: F.sum(ones(4), 0),
+        lambda x: ones(len(x.d)),
+        lambda x: F.sum(x + ones(len(x.d)), 0),
+        lambda x: F.transpose(x, (1, 0)) + F.transpose(ones(len(x.d)), (1, 0)),
+        lambda x: x + F.sum(ones(len(x.d)), 1, keepdims=True),
+        lambda x: x + F.sum(F.randint(1, 2, x.shape)),
+        share_of_a_mask,
+    ],
+)
+def test_a_constant_follows_the_batch_unless_its_first_axis_is_reduced_first(model):
+    x, more = leaf(np.zeros((4, 3))), leaf(np.arange(21).reshape(7, 3))
+    network = reloaded({"y": model(x), "twice": x * 2}, {"x": x}, 7)
+    network.inputs["x"].d = more.d
+    assert_allclose(computed(network.outputs["y"]), computed(model(more)), strict=True)
+
+
 def test_a_network_without_values_warns_and_takes_them_later(tmp_path):
     x = leaf([[1, 2]])
     y = PF.affine(x, 2)

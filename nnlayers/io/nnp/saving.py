@@ -14,6 +14,7 @@ from nnlayers.graph.node import Node, ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.io.files import File, by_extension
 from nnlayers.io.nnp import calls, container
+from nnlayers.io.nnp.batch import unbatched_nodes
 from nnlayers.io.nnp.messages import messages
 from nnlayers.io.nnp.substitutes import substitute
 from nnlayers.io.parameters import snapshot
@@ -104,7 +105,7 @@ class _Recorder:
     ) -> None:
         network.name, network.batch_size = description["name"], description["batch_size"]
         self._network = network
-        self._batch = (network.batch_size,) if variable_batch_size else None
+        batch = (network.batch_size,) if variable_batch_size else None
         # By storage, since `fix_parameters` uses a parameter through an unlinked Variable.
         self._parameters = {(p._data._storage, p.shape): name for name, p in parameters.items()}
         outputs = description["outputs"]
@@ -116,9 +117,12 @@ class _Recorder:
         #: Leaves that hold values and have no name, which are stored as parameters.
         self.constants: dict[str, Variable] = {}
 
+        unbatched = unbatched_nodes(outputs.values(), network.batch_size, self._is_input)
         with AUTO_FORWARD.scope(False):
             for node in ordered_nodes(outputs.values()):
+                self._batch = None if node in unbatched else batch
                 self._record(node)
+            self._batch = batch
             for name, y in outputs.items():
                 if self._name_of(y) != name:  # It is also known by another name.
                     self._add_function("Identity", [self._name_of(y)], [self._buffer(name, y)])
@@ -143,6 +147,12 @@ class _Recorder:
     def _own_name(self, x: Variable) -> str | None:
         return self._chosen.get(x) or (x.name if x.name and x.name not in self._taken else None)
 
+    def _is_input(self, leaf: Variable) -> bool:
+        storage = leaf._data._storage
+        if (storage, leaf.shape) in self._parameters:
+            return False
+        return bool(self._own_name(leaf)) or not storage.has_value
+
     def _name_of(self, x: Variable, reader: str = "") -> str:
         if x._parent is not None:
             return self._names[x._parent, x._parent._position(x)]
@@ -150,8 +160,8 @@ class _Recorder:
         if key not in self._names:
             if key in self._parameters:
                 name = self._declare(self._parameters[key], "Parameter", x.shape)
-            elif (own := self._own_name(x)) or not x._data._storage.has_value:
-                name = self._buffer(own or self._fresh(f"{reader}_in"), x)
+            elif self._is_input(x):
+                name = self._buffer(self._own_name(x) or self._fresh(f"{reader}_in"), x)
             else:
                 name = self._declare(self._fresh(f"{reader}_in"), "Parameter", x.shape)
                 self.constants[name] = x
