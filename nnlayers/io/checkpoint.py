@@ -12,6 +12,7 @@ import functools
 import json
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -130,6 +131,13 @@ def load_checkpoint(
     for solver, record in zip(solvers, records, strict=False):
         record.restore(solver)
     return extra
+
+
+def is_checkpoint(path: Path) -> bool:
+    if not safetensors.has_header(path):
+        return False
+    with safetensors.opened(path) as reader:
+        return _VERSION_KEY in (reader.metadata() or {})
 
 
 def _scope_of(params: Mapping[str, Variable]) -> Scope:

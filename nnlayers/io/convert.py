@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from nnlayers.graph.node import ordered_nodes
-from nnlayers.io import parameters, solver_states
+from nnlayers.graph.spec import is_float
+from nnlayers.io import checkpoint, conversion_notes, parameters, safetensors, solver_states
 from nnlayers.io.files import FileFormatError, atomic_write, by_extension
 from nnlayers.io.nnp import NnpNetwork, container
 from nnlayers.io.nnp.container import Contents
 from nnlayers.io.nnp.messages import messages
 from nnlayers.io.onnx import export_onnx
-from nnlayers.io.stored import StoredStates
+from nnlayers.io.stored import StoredParameter, StoredParameters, StoredStates
 from nnlayers.parameter import parameter_scope
 
 _READABLE = {name: name for name in (".safetensors", ".h5", *container.EXTENSIONS)}
@@ -19,19 +24,25 @@ _WRITABLE = _READABLE | {".onnx": ".onnx"}
 
 
 def convert(sources: list[Path], target: Path, network: str | None = None) -> str:
-    """Write what `sources` hold together to `target`, and say what that was."""
+    """Write what `sources` hold together to `target`. Say what that was, and a note a line."""
     kind = by_extension(_WRITABLE, target)
     found = []
     for source in sources:
         try:
-            found.append(_read(source))
+            found.append((source, _read(source)))
         except FileFormatError:
             states = _read_states(source) if len(sources) == 1 else None
             if states is None:
                 raise
             return _write_states(states, target, kind)
-    protos = [proto for proto, _ in found if proto is not None]
-    stored = {name: p for _, held in found for name, p in held.items()}
+    notes = list(conversion_notes.replaced([(source, held) for source, (_, held) in found]))
+    for source, contents in found:
+        if lost := _left_out(source, contents, kind):
+            if target.exists() and target.samefile(source):
+                raise ValueError(f"{source} would lose {lost}: write to another file")
+            notes.append(f"left out of {source}: {lost}")
+    protos = [proto for _, (proto, _) in found if proto is not None]
+    stored = {name: p for _, (_, held) in found for name, p in held.items()}
     names = [network.name for proto in protos for network in proto.network]
 
     origin = ", ".join(map(str, sources))
@@ -39,28 +50,82 @@ def convert(sources: list[Path], target: Path, network: str | None = None) -> st
     if kind in (".safetensors", ".h5") or (kind == ".protobuf" and not names):
         if not stored:
             raise ValueError(f"{origin} holds no parameters, and {kind} holds nothing else")
-        parameters.write_parameters(target, stored)
-        return values + (f", without {networks}" if names else "")
+        if kind != ".safetensors":
+            stored = _for_nnabla(stored, kind, notes)
+        with np.errstate(over="ignore"):  # A note says it, and names the parameter.
+            parameters.write_parameters(target, stored)
+        return _report(values + (f", without {networks}" if names else ""), notes)
     if not names:
         raise ValueError(f"{origin} holds no network: also name an .nntxt or .nnp file that does")
-    contents = Contents(messages().NNablaProtoBuf(), stored)
+    joined = messages().NNablaProtoBuf()
     for proto in protos:
-        contents.proto.MergeFrom(proto)
+        joined.MergeFrom(proto)
     if kind == ".onnx":
-        return _export(contents, target, network, origin)
+        return _report(_export(Contents(joined, stored), target, network, origin), notes)
     if kind == ".nntxt":
-        constants = {name: p for name, p in contents.parameters.items() if name.startswith("@")}
-        container.write(target, Contents(contents.proto, constants))
-        return f"{networks}, without parameters"
-    container.write(target, contents)
-    return f"{networks} and {values}"
+        stored = {name: p for name, p in stored.items() if _is_constant(name)}
+        written = f"{networks}, without parameters"
+    else:
+        notes += conversion_notes.unfilled(joined, stored)
+        written = f"{networks} and {values}"
+    _check_shapes(joined, stored, origin)
+    with np.errstate(over="ignore"):
+        container.write(target, Contents(joined, _for_nnabla(stored, kind, notes)))
+    return _report(written, notes)
+
+
+def _report(written: str, notes: Iterable[str]) -> str:
+    return "\nnote: ".join([written, *notes])
+
+
+def _is_constant(name: str) -> bool:
+    return name.startswith("@")
+
+
+def _left_out(source: Path, contents: Contents, kind: str) -> str | None:
+    """What `source` loses, where the summary does not say it or `source` may be the target."""
+    if checkpoint.is_checkpoint(source):
+        return "the checkpoint's solvers, iterators, random state and extra"
+    if kind == source.suffix.lower() == ".nntxt" and not all(
+        map(_is_constant, contents.parameters)
+    ):
+        return "its parameters"
+    return None
+
+
+def _for_nnabla(stored: StoredParameters, kind: str, notes: list[str]) -> StoredParameters:
+    """With the `need_grad` that a load gives a new parameter, where the input has none."""
+    if names := [name for name, p in stored.items() if p.values.dtype.kind == "c"]:
+        raise ValueError(f"parameter {names[0]!r} is complex, which {kind} cannot hold")
+    notes += conversion_notes.assumed_need_grad(stored, kind)
+    notes += conversion_notes.rounded({name: p.values for name, p in stored.items()}, kind)
+    return {
+        name: StoredParameter(values, is_float(values.dtype) if need_grad is None else need_grad)
+        for name, (values, need_grad) in stored.items()
+    }
+
+
+def _check_shapes(proto: Any, stored: StoredParameters, origin: str) -> None:
+    for network in proto.network:
+        for v in network.variable:
+            if v.type != "Parameter" or v.name not in stored:
+                continue
+            declared = tuple(network.batch_size if n == -1 else n for n in v.shape.dim)
+            if declared != (shape := stored[v.name].values.shape):
+                raise ValueError(
+                    f"{origin}: network {network.name!r} declares {v.name!r} with shape "
+                    f"{declared}, but its values have shape {shape}"
+                )
 
 
 def _read(source: Path) -> Contents:
     """A parameter file comes with no message, so that it needs no protobuf package."""
-    if by_extension(_READABLE, source) in container.EXTENSIONS:
-        return container.read(source)
-    return Contents(None, parameters.read_parameters(source))
+    if (
+        safetensors.has_header(source)
+        or by_extension(_READABLE, source) not in container.EXTENSIONS
+    ):
+        return Contents(None, parameters.read_parameters(source))
+    return container.read(source)
 
 
 def _read_states(source: Path) -> StoredStates | None:
@@ -75,9 +140,11 @@ def _read_states(source: Path) -> StoredStates | None:
 def _write_states(states: StoredStates, target: Path, kind: str) -> str:
     if kind not in solver_states.FORMATS:
         raise ValueError(f"a solver's state goes to .h5 or .protobuf, not to {kind}")
-    with atomic_write(target) as scratch:
+    with np.errstate(over="ignore"), atomic_write(target) as scratch:
         solver_states.FORMATS[kind].write_states(scratch, states)
-    return f"a solver's state for {len(states)} parameters"
+    arrays = {f"{key}/{name}": a for key, s in states.items() for name, a in s.arrays.items()}
+    notes = conversion_notes.rounded(arrays, kind)
+    return _report(f"a solver's state for {len(states)} parameters", notes)
 
 
 def _export(contents: Contents, target: Path, name: str | None, origin: str) -> str:
