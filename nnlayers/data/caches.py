@@ -67,6 +67,11 @@ class CacheDataSource(IndexedDataSource):
         self, cachedir: FilePath, shuffle: bool = False, rng: Rng = None, normalize: bool = False
     ) -> None:
         self._folder, self._normalize = Path(cachedir), normalize
+        if not (self._folder / _INDEX).exists():
+            raise FileNotFoundError(
+                f"{cachedir} holds no finished cache, as it has no {_INDEX}: check the path, or "
+                "write one with with_file_cache=True"
+            )
         variables = [row[0] for row in _rows(self._folder / _INFO)]
         self._files, counts = [], []
         for name, *count in _rows(self._folder / _INDEX):
@@ -129,8 +134,18 @@ class DataSourceWithFileCache(CacheDataSource):
 
 def _write_cache(source: DataSource, folder: Path, prefix: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _INDEX).unlink(missing_ok=True)  # Written last, so a cache that has it is whole.
-    index = []
+    # The index goes first and comes last, so a cache that has it is whole.
+    with atomic_write(folder / _INDEX) as index:
+        # Until every sample has loaded, the new files wait in the index's scratch folder.
+        names = _write_files(source, index.parent, prefix)
+        (folder / _INDEX).unlink(missing_ok=True)
+        for name in names:
+            index.with_name(name).replace(folder / name)
+
+
+def _write_files(source: DataSource, folder: Path, prefix: str) -> list[str]:
+    """Fill `folder` with a cache, and return the names of all files but its index."""
+    index: list[tuple[str, int]] = []
     for start in range(0, source.size, _SAMPLES_PER_FILE):
         numbers = range(start, min(start + _SAMPLES_PER_FILE, source.size))
         columns = stacked([[np.array(v) for v in sample_at(source, i)] for i in numbers])
@@ -140,11 +155,12 @@ def _write_cache(source: DataSource, folder: Path, prefix: str) -> None:
         with (folder / name).open("wb") as file:
             for column in columns:
                 np.save(file, column)
-        index.append([name, len(numbers)])
+        index.append((name, len(numbers)))
     names = source.variables or [f"x{i}" for i in range(len(sample_at(source, 0)))]
     for name, rows in ((_INFO, [[variable] for variable in names]), (_INDEX, index)):
-        with atomic_write(folder / name) as scratch, scratch.open("w", encoding="utf-8") as text:
+        with (folder / name).open("w", encoding="utf-8") as text:
             csv.writer(text, lineterminator="\n").writerows(rows)
+    return [_INFO, *(name for name, _ in index)]
 
 
 def _rows(path: Path) -> list[list[str]]:

@@ -216,3 +216,21 @@ def test_a_file_cache_is_read_again(tmp_path):
     first.write_bytes(first.read_bytes()[:-1])
     with pytest.raises(nn.FileFormatError, match=f"{first.name} is cut off"):
         data_iterator_cache(tmp_path, 1).next()
+
+
+def test_a_file_cache_outlives_a_failed_rewrite(tmp_path):
+    def write(load):
+        data_iterator_simple(load, 105, 5, with_file_cache=True, cache_dir=tmp_path).close()
+
+    write(lambda i: (i,))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(ZeroDivisionError):
+        write(lambda i: (1 / (102 - i),))
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    write(lambda i: (-i,))
+    assert data_iterator_cache(tmp_path, 105).next()[0].tolist() == [-i for i in range(105)]
+
+
+def test_a_folder_without_a_cache_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="holds no finished cache"):
+        data_iterator_cache(tmp_path, 1)
