@@ -18,6 +18,7 @@ __all__ = ["CsvDataSource"]
 _IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 _FILES = (".csv", ".npy", *_IMAGES)
 _HEADING = re.compile(r"(?P<name>[^:]+?)(__(?P<index>\d+))?\s*(:.*)?", re.S)
+_MISSING = re.compile(r"NA|#?N/A|n/a|NULL|null|None|[-?.]+")
 
 
 class CsvDataSource(IndexedDataSource):
@@ -44,6 +45,8 @@ class CsvDataSource(IndexedDataSource):
         table = Table(Path(filename), decimal)
         header, *rows = _from_header(table)
         columns = _columns(table, header)
+        read = sorted(itertools.chain(*columns.values()))
+        table.infer_decimal(row.cells[i] for row in rows for i in read if i < len(row.cells))
         self._samples = [_sample(table, row, header, columns) for row in rows]
         super().__init__(len(rows), tuple(columns), shuffle, rng)
 
@@ -58,7 +61,9 @@ class CsvDataSource(IndexedDataSource):
             with reading(path, "NumPy", ValueError, EOFError) as file:
                 return read_npy(file)
         image = _read_image(path)
-        return normalized(image) if self._normalize else image
+        if not self._normalize:
+            return image
+        return image.astype(np.float32) if image.dtype == bool else normalized(image)
 
 
 def _is_value(cell: str) -> bool:
@@ -69,8 +74,12 @@ def _from_header(table: Table) -> list[Row]:
     """The header, and the samples below it. Titles above it are left out."""
     rows = _without_wide_title(table.rows)
     widest = max(range(len(rows)), key=lambda i: len(rows[i].cells))
+    has_values = [any(map(_is_value, row.cells)) for row in rows[widest : widest + 2]]
+    widest_is_header = has_values == [False, True]
 
     def is_sample(i: int) -> bool:
+        if widest_is_header and i < widest and len(rows[i].cells) == 1:
+            return False  # A title such as "2024", or one that ends in a file's name.
         # A title may hold a number too, but it stands above the first row of full width.
         return (any if i >= widest else all)(map(_is_value, rows[i].cells))
 
@@ -81,9 +90,9 @@ def _from_header(table: Table) -> list[Row]:
         raise table.error(rows[0], "a header that names the variables must come before the values")
     above = rows[:position]
     width = max(len(row.cells) for row in above)
-    if width == 1:  # A title then looks like a heading, and so does a sample that is no number.
-        if len(above) > 1 and re.fullmatch(r"\S+", above[-2].cells[0]):
-            raise table.error(above[-1], "this may be the header or a sample: remove the title")
+    if width == 1:
+        if len(above) > 1:
+            _check_lone_heading(table, *above[-2:])
         return rows[position - 1 :]
     first = next(i for i, row in enumerate(above) if len(row.cells) == width)
     if first + 1 < position and not any(map(_is_value, (rival := above[first + 1]).cells)):
@@ -93,6 +102,15 @@ def _from_header(table: Table) -> list[Row]:
             "header: remove the other",
         )
     return rows[first:]
+
+
+def _check_lone_heading(table: Table, title: Row, header: Row) -> None:
+    """In one column, a title looks like a heading, and so does a sample that is no number."""
+    doubt = f"this may be the header or a sample: remove line {title.line} if it is a title"
+    if re.fullmatch(r"\S+", title.cells[0]) or _MISSING.fullmatch(header.cells[0]):
+        raise table.error(header, f"{doubt}, or else correct {header.cells[0]!r}")
+    if re.match(r"\w+:\S", title.cells[0]):
+        table.warn(header, f"{doubt}; {header.cells[0]!r} is taken as the header")
 
 
 def _without_wide_title(rows: list[Row]) -> list[Row]:
@@ -106,6 +124,12 @@ def _without_wide_title(rows: list[Row]) -> list[Row]:
 
 def _columns(table: Table, header: Row) -> dict[str, list[int]]:
     """The columns of each variable, in the order of its elements."""
+    if header.cells[0].startswith("# "):
+        table.warn(
+            header,
+            f"the column {header.cells[0]!r} is skipped as a comment. If np.savetxt wrote the "
+            "'# ', remove it or save with comments=''; if it is a comment, remove the space",
+        )
     found: dict[str, dict[int | None, int]] = {}
     for column, heading in enumerate(header.cells):
         if heading.startswith("#"):
@@ -130,7 +154,10 @@ def _sample(
     table: Table, row: Row, header: Row, columns: dict[str, list[int]]
 ) -> list[np.ndarray | Path]:
     if len(row.cells) > len(header.cells):
-        raise table.error(row, f"{len(row.cells)} cells, but {len(header.cells)} headings")
+        problem = f"{len(row.cells)} cells, but {len(header.cells)} headings"
+        if len(header.cells) == 1 and is_number(whole := table.separator.join(row.cells)):
+            problem += f": if {whole!r} is one number, pass decimal=','"
+        raise table.error(row, problem)
     values: list[np.ndarray | Path] = []
     for positions in columns.values():
         cells = [row.cells[i] if i < len(row.cells) else "" for i in positions]
@@ -161,6 +188,7 @@ def _read_matrix(table: Table) -> np.ndarray:
         return worded and len(row.cells) < len(table.rows[-1].cells)
 
     rows = list(itertools.dropwhile(is_title, table.rows))
+    table.infer_decimal(cell for row in rows for cell in row.cells)
     width = len(rows[0].cells)
     for row in rows:
         if len(row.cells) != width:

@@ -6,6 +6,7 @@ import csv
 import io
 import itertools
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -32,7 +33,7 @@ class Table:
     """The rows of a file that hold anything, without the columns that hold nothing.
 
     Args:
-        decimal: "." or ","; None takes the one that the file's numbers show.
+        decimal: "." or ","; None leaves it to `infer_decimal`.
     """
 
     def __init__(self, path: Path, decimal: str | None = None) -> None:
@@ -45,6 +46,8 @@ class Table:
             raise FileFormatError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from error
         if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's way to name the separator.
             self.separator, text = hint[1], text[hint.end() - 1 :]
+        elif decimal == "," and _is_one_column(text):
+            self.separator = ";"
         else:
             self.separator = max(_SEPARATORS, key=lambda separator: _merit(text, separator))
         try:
@@ -53,10 +56,17 @@ class Table:
             raise FileFormatError(f"{path} is cut off or not a CSV file: {error}") from error
         if not self.rows:
             raise FileFormatError(f"{path} is empty")
-        self._decimal = decimal or self._shown_decimal()
+        self._decimal = decimal
 
     def error(self, row: Row, problem: str) -> FileFormatError:
         return FileFormatError(f"{self.path}, line {row.line}: {problem}")
+
+    def warn(self, row: Row, doubt: str) -> None:
+        warnings.warn(f"{self.path}, line {row.line}: {doubt}", stacklevel=2)
+
+    def infer_decimal(self, cells: Iterable[str]) -> None:
+        """Unless a decimal mark was given, take the one that `cells` show."""
+        self._decimal = self._decimal or self._shown_decimal(cells)
 
     def number(self, row: Row, cell: str) -> float:
         if self._decimal is None and _GROUPED.fullmatch(cell):
@@ -74,16 +84,14 @@ class Table:
             )
         return float(cell.replace(decimal, ".").replace("−", "-"))
 
-    def _shown_decimal(self) -> str | None:
-        cells = (cell for row in self.rows for cell in row.cells)
-        for cell in cells:
+    def _shown_decimal(self, cells: Iterable[str]) -> str | None:
+        has_comma = False
+        for cell in filter(is_number, cells):
             marks = re.findall("[.,]", cell)
-            if len(marks) == 1 and is_number(cell) and not _GROUPED.fullmatch(cell):
+            if len(marks) == 1 and not _GROUPED.fullmatch(cell):
                 return str(marks[0])
-        return None if self.separator == ";" or self._has_grouped_comma() else "."
-
-    def _has_grouped_comma(self) -> bool:
-        return any("," in cell and is_number(cell) for row in self.rows for cell in row.cells)
+            has_comma |= "," in marks
+        return None if self.separator == ";" or has_comma else "."
 
 
 def _split(text: str, separator: str, strict: bool) -> Iterator[Row]:
@@ -93,6 +101,14 @@ def _split(text: str, separator: str, strict: bool) -> Iterator[Row]:
     for cells in reader:
         if any(stripped := [cell.strip() for cell in cells]):
             yield Row(reader.line_num, stripped)
+
+
+def _is_one_column(text: str) -> bool:
+    """Whether, from the header down, a line with a separator in it is a single number."""
+    lines = list(filter(None, map(str.strip, text.splitlines())))
+    first = next((i for i, line in enumerate(lines) if is_number(line)), 0)
+    worded = itertools.filterfalse(is_number, lines[max(first - 1, 0) :])
+    return not any(separator in line for line in worded for separator in _SEPARATORS)
 
 
 def _merit(text: str, separator: str) -> tuple[bool, int, bool, int]:

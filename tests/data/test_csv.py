@@ -5,6 +5,8 @@ import pytest
 import nnlayers as nn
 from nnlayers.data import data_iterator_csv_dataset
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 CLEAN = "x__0,x__1,#note,y:label;cat;dog\n0.5,-2,first,1\n1.25,3e2,second,0\n"
 
 
@@ -29,6 +31,11 @@ def read(folder, text, **options):
         CLEAN.replace("\n", ",,\n"),
         "," + CLEAN.replace("\n", "\n,"),
         "Measurements of 2024\n\n" + CLEAN,
+        "2024\n" + CLEAN,
+        "Exported from train.csv\n" + CLEAN,
+        "Report,,,\n2024,,,\n" + CLEAN,
+        "Version;1.2\nx__0;x__1;y\n0,5;-2;1\n1,25;300;0\n",
+        "#id;x__0;x__1;y\n1.1;0,5;-2;1\n1.2;1,25;300;0\n",
         "Cats, dogs, mice, and more, 2024\n" + CLEAN,
         "#a,x__0,x__1,y,#b,#c\nfirst,0.5,-2,1,odd\nsecond,1.25,300,0\n",
         "Measurements,,,\nYear,2024,,\n" + CLEAN,
@@ -40,8 +47,37 @@ def test_a_file_as_spreadsheets_save_it(tmp_path, text):
 
 
 def test_a_single_column(tmp_path):
-    for text in ("x\n1.5\n2\n", "My data\nx\n1,5\n2\n"):
+    for text in ("x\n1.5\n2\n", "My data\nx\n1,5\n2\n", "Source: a lab\nx\n1.5\n2\n"):
         assert read(tmp_path, text) == {"x": [[1.5], [2]]}
+
+
+@pytest.mark.parametrize("title", ["", "Weights, in kg\n\n"])
+def test_a_single_column_of_decimal_commas(tmp_path, title):
+    assert read(tmp_path, title + "x\n0,5\n1,5\n", decimal=",") == {"x": [[0.5], [1.5]]}
+
+
+def test_commas_still_separate_under_a_header_that_has_them(tmp_path):
+    assert read(tmp_path, "x,y\n0,5\n1,5\n", decimal=",") == {"x": [[0], [1]], "y": [[5], [5]]}
+
+
+@pytest.mark.parametrize(
+    ("text", "decimal"), [("0,5\n1,5\n", ","), ("Version;1.2\n0,5;0;0\n1,5;0;0\n", None)]
+)
+def test_decimal_commas_in_a_file_that_a_cell_names(tmp_path, text, decimal):
+    (tmp_path / "m.csv").write_text(text)
+    matrix, _ = read(tmp_path, "x\nm.csv\nm.csv\n", decimal=decimal)["x"]
+    assert [row[0] for row in matrix] == [0.5, 1.5]
+
+
+def test_the_column_that_savetxt_makes_a_comment_is_named(tmp_path):
+    np.savetxt(tmp_path / "saved.csv", [[1, 2, 3], [4, 5, 6]], delimiter=",", header="a,b,y")
+    with pytest.warns(UserWarning, match="line 1: the column '# a' is skipped.*savetxt"):
+        assert list(read(tmp_path, (tmp_path / "saved.csv").read_text())) == ["b", "y"]
+
+
+def test_a_title_in_the_form_of_a_heading_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="line 2: .*line 1.*'lost' is taken as the header"):
+        assert read(tmp_path, "x:my label\nlost\n1\n2\n") == {"lost": [[1], [2]]}
 
 
 def test_ambiguous_numbers_need_the_decimal_mark(tmp_path):
@@ -68,6 +104,11 @@ def test_large_integers_stay_exact(tmp_path):
         ("Sales, north\nx,y\n3,4\n", "line 2: .* this or line 1 may be the header"),
         ("x,y\nindoors\n3,4\n", "line 2: .* this or line 1 may be the header"),
         ("x;y\n1.5;2\n3,5;4\n", "line 3: '3,5' is not a number with the decimal mark '.'"),
+        ("#date;x\n12.03;1.500\n13.03;2.250", "line 2: '1.500' may be a fraction or thousands"),
+        ("x:my label\nNA\n1\n2\n", "line 2: this may be the header or a sample.*'NA'"),
+        ("my x\n-\n1\n2\n", "line 2: this may be the header or a sample.*'-'"),
+        ("x\n0,5\n1,5\n", "line 2: .*if '0,5' is one number, pass decimal=','"),
+        ("x,y\n1,2\na,b,c\n3,4,5\n", "line 3: 3 cells, but 2 headings"),
         ("x,x\n1,2\n", "'x' appears twice"),
         ("x__1,x__2\n1,2\n", "count from x__0"),
         (",y\n1,2\n", "column 1 has no name"),
@@ -90,3 +131,10 @@ def test_cells_that_name_files(tmp_path, normalize, white):
     image = [[[0, 0]], [[white, white]], [[0, 0]]]
     expected = {"a": [image] * 2, "b": [[7]] * 2, "c": [[[1, 2], [3, 4]]] * 2}
     assert read(tmp_path, text, normalize=normalize) == expected
+
+
+def test_a_one_bit_image_is_normalized_to_floats(tmp_path):
+    iio.imwrite(tmp_path / "a.png", np.array([[False, True]]))
+    (tmp_path / "set.csv").write_text("x\na.png\n")
+    (images,) = data_iterator_csv_dataset(tmp_path / "set.csv", 1, normalize=True).next()
+    np.testing.assert_array_equal(images, np.float32([[[[0, 1]]]]), strict=True)
