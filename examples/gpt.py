@@ -1,6 +1,7 @@
 """Train a small GPT on the characters of a text file, and print a sample of what it writes."""
 
 import argparse
+import math
 import sys
 import time
 from pathlib import Path
@@ -106,6 +107,12 @@ def positive(text):
     return int(text)
 
 
+def rate(text):
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be finite and above 0, got {text}")
+    return float(text)
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -122,7 +129,7 @@ def parse_arguments():
         ("--sample", 500, "characters to write at the end"),
     ):
         add(name, metavar="N", type=positive, default=default, help=f"{meaning}: {default}")
-    add("--learning-rate", metavar="X", type=float, default=0.003, help="at its peak: 0.003")
+    add("--learning-rate", metavar="X", type=rate, default=0.003, help="at its peak: 0.003")
     add("--output", metavar="DIR", type=Path, default="gpt-run", help="default: gpt-run")
     args = parser.parse_args()
     if args.width % args.heads:

@@ -59,7 +59,10 @@ def train(examples, args, communicator):
     checkpoint = args.output / "checkpoint.safetensors"
     done = {"epochs": 0, "steps": 0}
     if args.resume and checkpoint.exists():
-        done = nn.load_checkpoint(checkpoint, solvers=[solver], iterators=[batches])
+        try:
+            done = nn.load_checkpoint(checkpoint, solvers=[solver], iterators=[batches])
+        except (OSError, ValueError) as error:
+            sys.exit(f"error: cannot resume with this data and checkpoint: {error}")
     monitor = Monitor(args.output, resume_at=done["steps"]) if rank == 0 else None
     curve = MonitorSeries("loss", monitor, verbose=False)
     if args.resume and rank == 0:
@@ -96,6 +99,20 @@ def report(examples, curve, folder):
     print(f"test accuracy {np.mean(digits == labels):.1%}")
 
 
+def check(mnist):
+    """Refuse data that `lenet` cannot take."""
+    size, test_size = (images.shape[2:] for images, _ in mnist)
+    if size != test_size:
+        raise ValueError(f"the training images are {size} pixels, but the test images {test_size}")
+    if min(size) < 16:
+        raise ValueError(f"the images are {size} pixels, and the network needs at least (16, 16)")
+    for name, labels in (("training", mnist.train.labels), ("test", mnist.test.labels)):
+        if len(labels) == 0:
+            raise ValueError(f"the {name} set is empty")
+        if labels.max() > 9:
+            raise ValueError(f"the {name} labels go up to {labels.max()}, and digits only to 9")
+
+
 def positive(text):
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
@@ -125,6 +142,8 @@ def main():
         nn.set_default_context(get_extension_context(args.context, type_config=args.type_config))
         communicator = nn.communicators.world()
         mnist = nn.data.mnist(args.data, download=args.download, mirror=args.mirror)
+        check(mnist)
+        args.output.mkdir(parents=True, exist_ok=True)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")
     curve = train(mnist.train, args, communicator)

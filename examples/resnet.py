@@ -112,6 +112,12 @@ def positive(text):
     return int(text)
 
 
+def rate(text):
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be finite and above 0, got {text}")
+    return float(text)
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
@@ -122,7 +128,7 @@ def parse_arguments():
     add("--width", metavar="N", type=positive, default=16, help="default: 16; the full net has 64")
     add("--epochs", metavar="N", type=positive, default=3, help="default: 3")
     add("--batch-size", metavar="N", type=positive, default=128, help="default: 128")
-    add("--learning-rate", metavar="X", type=float, default=0.1, help="at its peak; default: 0.1")
+    add("--learning-rate", metavar="X", type=rate, default=0.1, help="at its peak; default: 0.1")
     add("--output", metavar="DIR", type=Path, default="resnet-run", help="default: resnet-run")
     return parser.parse_args()
 
@@ -132,6 +138,9 @@ def main():
     try:
         nn.set_default_context(get_extension_context(args.context, type_config=args.type_config))
         data = nn.data.cifar10(args.cifar10) if args.cifar10 else nn.data.mnist(args.data)
+        for name, examples in (("training", data.train), ("test", data.test)):
+            if len(examples.labels) == 0:
+                raise ValueError(f"the {name} set is empty")
         args.output.mkdir(parents=True, exist_ok=True)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")

@@ -29,6 +29,12 @@ def accuracy(run):
     return float(re.fullmatch(r"test accuracy (\d+\.\d)%", run.stdout.splitlines()[-1])[1])
 
 
+def write_blanks(folder, train=(4, 28, 28), test=(4, 28, 28), label=0):
+    for split, shape in (("train", train), ("t10k", test)):
+        (folder / f"{split}-images-idx3-ubyte").write_bytes(idx(np.zeros(shape, np.uint8)))
+        (folder / f"{split}-labels-idx1-ubyte").write_bytes(idx(np.full(shape[0], label, np.uint8)))
+
+
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     """The arguments of a run on 100 images."""
@@ -83,3 +89,28 @@ def test_two_ranks_train_like_one(tmp_path, small, straight):
 def test_bad_data_is_one_line(tmp_path):
     run = example(tmp_path, "--data", "missing", status=1)
     assert re.fullmatch(r"error: missing is not a folder.*\n", run.stderr)
+
+
+@pytest.mark.parametrize(
+    ("data", "arguments", "message"),
+    [
+        ({"test": (4, 20, 20)}, [], r"but the test images \(20, 20\)"),
+        ({"train": (4, 28, 15), "test": (4, 28, 15)}, [], r"needs at least \(16, 16\)"),
+        ({"test": (0, 28, 28)}, [], "the test set is empty"),
+        ({"label": 10}, [], "labels go up to 10"),
+        ({}, ["--resume"], "cannot resume.* 100 rows, not 4"),
+        ({}, ["--output", "mnist-run/loss.series.txt"], "exists.*loss.series.txt"),
+    ],
+)
+def test_wrong_input_leaves_the_last_run_alone(tmp_path, straight, data, arguments, message):
+    output = shutil.copytree(straight, tmp_path / "mnist-run")
+    write_blanks(tmp_path, **data)
+    run = example(tmp_path, "--context", "numpy", "--data", ".", *arguments, status=1)
+    assert re.fullmatch(f"error: .*{message}.*\n", run.stderr)
+    for path in straight.iterdir():
+        assert (output / path.name).read_bytes() == path.read_bytes()
+
+
+def test_the_smallest_images_train(tmp_path):
+    write_blanks(tmp_path, train=(4, 16, 16), test=(4, 16, 16), label=9)
+    assert accuracy(example(tmp_path, "--context", "numpy", "--data", ".")) == 100

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.data.test_cifar import write_binary
+from tests.examples.test_mnist import write_blanks
 
 ROOT = Path(__file__).parents[2]
 TINY_GPT = "--context numpy --width 16 --heads 2 --blocks 1 --length 8 --batch-size 8"
@@ -55,14 +56,22 @@ def test_gpt_learns_a_verse_by_heart(tmp_path):
     ("name", "arguments", "message"),
     [
         ("resnet", "--cifar10 missing", "missing is not a folder"),
+        ("resnet", "--data .", "the test set is empty"),
         ("gpt", "--text short.txt", "the text has 5 characters"),
         ("gpt", "--text latin.txt", "latin.txt is not UTF-8"),
     ],
 )
 def test_bad_data_is_one_line(tmp_path, name, arguments, message):
+    write_blanks(tmp_path, test=(0, 28, 28))
     (tmp_path / "short.txt").write_text("short")
     (tmp_path / "latin.txt").write_text(VERSE * 9, encoding="latin-1")
     assert re.fullmatch(f"error: {message}.*\n", example(tmp_path, name, arguments, 1).stderr)
+
+
+@pytest.mark.parametrize(("name", "rate"), [("resnet", "-1"), ("gpt", "0"), ("gpt", "nan")])
+def test_a_bad_learning_rate_is_refused(tmp_path, name, rate):
+    run = example(tmp_path, name, f"--learning-rate {rate}", 2)
+    assert f"--learning-rate: must be finite and above 0, got {rate}" in run.stderr
 
 
 def check_both_learn(folder, arguments):
