@@ -71,14 +71,21 @@ def load_parameters(
     return proto
 
 
+def _format_of(file: File, extension: str | None) -> Format:
+    """A binary format that `extension` names outranks a text format's suffix."""
+    binary = {key: entry for key, entry in FORMATS.items() if key not in (".nntxt", ".prototxt")}
+    named = "." + (extension or "").lower().removeprefix(".")
+    return by_extension(binary if named in binary else FORMATS, file, extension)
+
+
 def read_parameters(file: File, extension: str | None = None) -> StoredParameters:
     if safetensors.has_header(file):  # A checkpoint is safetensors under any name.
         return safetensors.read_parameters(file)
-    return by_extension(FORMATS, file, extension).read(file)
+    return _format_of(file, extension).read(file)
 
 
 def write_parameters(file: File, stored: StoredParameters, extension: str | None = None) -> None:
-    write = by_extension(FORMATS, file, extension).write
+    write = _format_of(file, extension).write
     with atomic_write(file) as scratch:
         write(scratch, stored)
     rewind(file)

@@ -320,3 +320,11 @@ def test_extra_memory(tmp_path, extension, size, pieces):
     print(output)
     saving, loading = map(float, output.split())
     assert saving < 0.2 and loading < 1.2
+
+
+def test_a_named_binary_format_outranks_a_text_suffix(tmp_path):
+    path = tmp_path / "weights.nntxt"
+    nn.save_parameters(path, {"w": nn.Variable.from_numpy_array(np.float32([3]))}, extension=".h5")
+    assert path.read_bytes().startswith(b"\x89HDF")
+    nn.load_parameters(path, extension=".h5")
+    assert nn.get_parameters(grad_only=False)["w"].d == 3
