@@ -66,6 +66,4 @@ def test_a_planted_fault_is_found(tool, gpu):
 @pytest.mark.parametrize("tool", FAULTS)
 def test_the_kernels_are_clean(tool, gpu):
     options = ["-p", "tests.support.exact_buffers", "-n", "auto", "--dist", "worksteal"]
-    if tool == "racecheck":  # It follows each block's shared memory, and these have millions.
-        options += ["-k", "not test_more_than"]
     assert run_under(tool, "-m", "pytest", *options, "-m", "gpu", *KERNEL_TESTS) == (0, 0)
