@@ -113,8 +113,8 @@ def positive(text):
 
 
 def rate(text):
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be finite and above 0, got {text}")
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be finite and not negative, got {text}")
     return float(text)
 
 

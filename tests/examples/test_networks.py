@@ -71,7 +71,7 @@ def test_bad_data_is_one_line(tmp_path, name, arguments, message):
 @pytest.mark.parametrize(("name", "rate"), [("resnet", "-1"), ("gpt", "0"), ("gpt", "nan")])
 def test_a_bad_learning_rate_is_refused(tmp_path, name, rate):
     run = example(tmp_path, name, f"--learning-rate {rate}", 2)
-    assert f"--learning-rate: must be finite and above 0, got {rate}" in run.stderr
+    assert re.search(f"--learning-rate: must be finite and .*, got {rate}", run.stderr)
 
 
 def check_both_learn(folder, arguments):
