@@ -81,6 +81,16 @@ def accuracy(examples):
     return np.mean(digits[: len(examples.labels)] == examples.labels[:, 0])
 
 
+def run(mnist, epochs):
+    size, test_size = (images.shape[2:] for images, _ in mnist)
+    if size != test_size or min(size) < 16:
+        raise ValueError(f"the images need one size of at least (16, 16): got {size}, {test_size}")
+    print(adder)
+    check_layers()
+    train(mnist.train, epochs)
+    print(f"test accuracy {accuracy(mnist.test):.1%}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -90,13 +100,9 @@ def main():
     args = parser.parse_args()
     try:
         nn.set_default_context(get_extension_context(args.context))
-        mnist = nn.data.mnist(args.data)
+        run(nn.data.mnist(args.data), args.epochs)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")
-    print(adder)
-    check_layers()
-    train(mnist.train, args.epochs)
-    print(f"test accuracy {accuracy(mnist.test):.1%}")
 
 
 if __name__ == "__main__":
