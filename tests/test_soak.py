@@ -92,7 +92,8 @@ def test_graphs_that_all_differ():
 
 @needs_proc
 @pytest.mark.slow
-def test_500_batch_sizes(extension):
+def test_500_batch_sizes(extension, tmp_path, monkeypatch):
+    monkeypatch.setenv("NNLAYERS_CACHE", str(tmp_path))  # So that the compilers are soaked too.
     assert_flat(FLAT_IN_BATCH_SIZES, "batch_sizes", extension, 500)
 
 

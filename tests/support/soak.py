@@ -82,7 +82,8 @@ def constants(count):
 def batch_sizes(count):
     """Each is larger than the last, so that no freed block can serve again."""
     rng = np.random.default_rng(0)
-    classifier(1, 256)
+    for size in range(1, 500):  # Else the cache of traces would still fill in the last quarter.
+        classifier(size, 256)
     solver = adam()
     for turn in range(count):
         x, t, loss = classifier(1000 + turn, 256)
