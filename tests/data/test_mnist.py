@@ -4,13 +4,13 @@ import hashlib
 import http.server
 import random
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
 
 import nnlayers as nn
 from nnlayers.data import digits, mnist, read_idx
+from tests.support.caps import capped
 
 IMAGES, LABELS = np.arange(24, dtype=np.uint8).reshape(2, 3, 4), np.array([7, 1], np.uint8)
 ARRAYS = dict(zip(digits._CHECKSUMS, [IMAGES, LABELS, IMAGES[:1], LABELS[:1]], strict=True))
@@ -106,20 +106,16 @@ def test_fuzzed_idx_files_give_an_array_or_a_clear_error(tmp_path, rounds):
             contents[start : start + rng.choice([0, 1, len(new), 30])] = new
         return bytes(contents)
 
-    tracemalloc.start()
-    try:
-        for _ in range(rounds):
-            plain = mutated(idx(rng.choice([IMAGES, LABELS, IMAGES[:0]])))
-            packed = mutated(gzip.compress(plain, mtime=0))
-            path.write_bytes(rng.choice([plain, packed]))
+    for _ in range(rounds):
+        plain = mutated(idx(rng.choice([IMAGES, LABELS, IMAGES[:0]])))
+        packed = mutated(gzip.compress(plain, mtime=0))
+        path.write_bytes(rng.choice([plain, packed]))
+        with capped(mebibytes=16):
             try:
                 assert plain.endswith(read_idx(path).tobytes())
                 arrays += 1
             except nn.FileFormatError as error:
                 assert str(path) in str(error)
-        assert tracemalloc.get_traced_memory()[1] < 16 << 20
-    finally:
-        tracemalloc.stop()
     assert 0 < arrays < rounds
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import nnlayers as nn
 from nnlayers.io.nnp import NnpLoader
+from tests.support.caps import capped
 
 NNP = Path(__file__).with_name("nnabla_files") / "network.nnp"
 with zipfile.ZipFile(NNP) as original:
@@ -121,9 +122,10 @@ def test_damage_loads_or_raises_a_format_error(rounds):
             damaged[at] = rng.choice(strings if words[at].startswith('"') else numbers)
             data = archive(MEMBERS | {"network.nntxt": " ".join(damaged)})
         nn.clear_parameters()
-        try:
-            load(bytes(data))
-        except nn.FileFormatError:
-            refused += 1
-            assert not nn.get_parameters(grad_only=False)
+        with capped(mebibytes=64):
+            try:
+                load(bytes(data))
+            except nn.FileFormatError:
+                refused += 1
+                assert not nn.get_parameters(grad_only=False)
     assert 0 < refused < rounds

@@ -9,6 +9,7 @@ import numpy as np
 
 import nnlayers as nn
 from nnlayers.custom.samples import guess_sample
+from tests.support.caps import capped
 from tests.support.random_nests import for_seeds, random_formula, random_nest
 
 SPEC = (Path(__file__).parents[1] / "custom/layers.yaml").read_text(encoding="utf-8")
@@ -50,7 +51,7 @@ def survivors(seed, text, load):
     for _ in range(TRIES):
         changed = damaged(rng, text)
         print(repr(changed))
-        with contextlib.suppress(nn.FormulaError):
+        with capped(mebibytes=64), contextlib.suppress(nn.FormulaError):
             for layer in load(changed):
                 exercise(layer)
             count += 1
