@@ -35,9 +35,11 @@ def _datasets(file: File, packed_size: int | None = None) -> Iterator[dict[str, 
 
     found: dict[str, Any] = {}
 
-    def collect(path: str, item: Any) -> None:
+    def collect(path: str | bytes, item: Any) -> None:
         if not isinstance(item, h5py.Dataset):
             return
+        if isinstance(path, bytes):  # h5py's answer to a name that it cannot decode
+            raise FileFormatError(f"{name_of(file)}: the name {path!r} is not UTF-8 text")
         if item.external or item.is_virtual:
             raise FileFormatError(f"{name_of(file)}: {path!r} is stored in another file")
         if item.dtype.kind not in "biuf" or item.shape is None:

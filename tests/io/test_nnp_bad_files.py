@@ -46,6 +46,13 @@ def sparse_parameters():
     return file.getvalue() + bytes(4 << 20)
 
 
+def misnamed_parameters():
+    file = io.BytesIO(MEMBERS["parameter.h5"])
+    with h5py.File(file, "a") as root:
+        root.create_dataset(b"w\xff", (1,), "f4").attrs["need_grad"] = True
+    return file.getvalue()
+
+
 BAD = {
     "is empty": lambda: b"",
     "not a zip file": lambda: NNP.read_bytes()[:-30],
@@ -55,6 +62,7 @@ BAD = {
     "not a network text": lambda: archive({"network.nntxt": "a {" * 5000}),
     "parameter.h5 is cut off": lambda: archive(MEMBERS | {"parameter.h5": b"\x89HDF"}),
     "declares 268,435,456 bytes": lambda: archive(MEMBERS | {"parameter.h5": sparse_parameters()}),
+    "name .* is not UTF-8": lambda: archive(MEMBERS | {"parameter.h5": misnamed_parameters()}),
     "no such operation": lambda: edited('"ReLU"', '"Mystery"'),
     "does not declare": lambda: edited('input: "x"', 'input: "z"'),
     "has a cycle": lambda: edited('input: "x"', 'input: "y"'),
@@ -110,11 +118,20 @@ def test_a_repacked_archive_is_read_in_place(tmp_path, monkeypatch):
 def test_damage_loads_or_raises_a_format_error(rounds):
     rng, words, whole = random.Random(0), TEXT.split(), NNP.read_bytes()
     numbers = ["0", "-1", "-7", "1", "3", "70", "2147483648", "9223372036854775807", "1e30"]
+    members = MEMBERS | {"network.protobuf": NNP.with_suffix(".protobuf").read_bytes()}
     refused = 0
     for _ in range(rounds):
-        if rng.random() < 0.25:
+        kind = rng.random()
+        if kind < 0.2:
             data = bytearray(whole)
             data[rng.choice([rng.randrange(100), -rng.randrange(1, 250)])] = rng.randrange(256)
+        elif kind < 0.5:
+            # Packed after the damage, or the archive's checksum would hide it from the reader.
+            name = rng.choice(list(members))
+            member = bytearray(members[name])
+            member[rng.randrange(len(member))] = rng.randrange(256)
+            beside = {} if name == "network.protobuf" else MEMBERS
+            data = archive(beside | {name: bytes(member)})
         else:
             damaged = list(words)
             at = rng.choice([i for i, word in enumerate(words) if re.match(r'["\d-]', word)])
