@@ -36,8 +36,10 @@ def _mean(total: Expr, *, count: float) -> Expr:
 
 @elementwise
 def _moments(shift: Expr, total: Expr, squares: Expr, *, share: float) -> tuple[Expr, Expr]:
+    """The mean and variance, from the sums of `x - shift` and of its square."""
     offset = total * share
-    return shift + offset, s.maximum(squares * share - offset * offset, 0)
+    variance = s.maximum(squares * share - offset * offset, 0)
+    return shift + offset, s.where(squares == math.inf, squares, variance)
 
 
 @elementwise
@@ -91,11 +93,11 @@ class Normalize(Function):
             variance = self._sum(x * x) * self._share
             return full(variance.shape, 0), variance
         if self.axes == tuple(range(x.ndim - len(self.axes), x.ndim)) or x.size == 0:
-            # A row stays in registers for the second pass.
-            mean = _mean(self._sum(x), count=max(math.prod(x.shape[i] for i in self.axes), 1))
-            return mean, self._sum((x - mean) ** 2) * self._share
-        # One pass. Measuring from the first element keeps a large mean from eating the digits.
-        shift = views.window(x, *(slice(1 if i in self.axes else None) for i in range(x.ndim)))
+            # A row stays in registers for a second pass, which corrects this mean's rounding.
+            shift = _mean(self._sum(x), count=max(math.prod(x.shape[i] for i in self.axes), 1))
+        else:
+            # One pass. Measuring from the first element keeps a large mean from eating the digits.
+            shift = views.window(x, *(slice(1 if i in self.axes else None) for i in range(x.ndim)))
         shifted = x - shift
         moments: Variables = _moments(
             shift, self._sum(shifted), self._sum(shifted**2), share=self._share

@@ -39,6 +39,24 @@ def normalization(name, *unused, **kwargs):
     return row(call, [[[10000, 10001, 10002], [7, 7, 7]]], [UNIT, [0, 0, 0]])
 
 
+def pooled_block(x):
+    return F.max_pooling(F.relu(F.convolution(x[None, None], np.ones((1, 1, 1, 1)))), (2, 2))[0, 0]
+
+
+def rectified_affine(x):
+    return F.relu(F.affine(x, np.ones((1, 1)), np.zeros(1)))
+
+
+def normalized_convolution(x):
+    one = np.ones((1, 1, 1))
+    return F.fused_convolution(x[None, None], one, gamma=one, nonlinearity="identity")[0, 0]
+
+
+def self_attention(x, hidden):
+    w = np.ones((1, 1))
+    return F.multi_head_attention(x, x, x, 1, w, w, w, w, key_padding_mask=hidden)[0]
+
+
 EDGES = [
     row(F.pow_scalar, [[0, 2]], [1, 1], [0, 0], val=0),
     row(F.pow2, [[0, 2], [0, 0]], [1, 1], [0, 0], [0, np.log(2)]),
@@ -90,6 +108,11 @@ EDGES = [
     row(F.reset_nan, [[nan, 2]], [0, 2], [0, 1]),
     row(F.reset_inf, [[-inf, 2]], [0, 2], [0, 1]),
     row(F.max, [[3, 3, 1]], 3, [1, 0, 0]),
+    row(F.min, [[1, 1, 3]], 1, [1, 0, 0]),
+    *(row(f, [[1]], [1], [0], val=1) for f in (F.maximum_scalar, F.minimum_scalar)),
+    row(pooled_block, [[[3, 3], [3, 3]]], [[3]], [[1, 0], [0, 0]]),
+    row(pooled_block, [[[1, nan], [2, -1]]], [[nan]]),
+    row(rectified_affine, [[[nan], [-1]]], [[nan], [0]]),
     row(F.max, [[-3e9, -2e9]], -2e9),
     row(F.max, [[-inf, -inf]], -inf, [1, 0]),
     row(F.min, [[inf, inf]], inf, [1, 0]),
@@ -110,9 +133,11 @@ EDGES = [
         row(F.scaled_dot_product_attention, [PAIR, PAIR, PAIR, mask], *ONE_KEY)
         for mask in (SEEN, np.where(SEEN, 0, -inf))
     ),
+    row(self_attention, [[[[1]], [[2]]], label([1, 1])], np.zeros((2, 1, 1)), np.zeros((2, 1, 1))),
     row(F.softmax, [[[0, -inf, 0], [-inf] * 3]], [[0.5, 0, 0.5], [nan] * 3]),
     row(F.softmax_cross_entropy, [[1000, 0, -1000], label(2)], [2000], [1, 0, -1]),
     row(F.softmax_cross_entropy, [[1, 2, 3], label(-1)], [0], [0, 0, 0]),
+    row(F.softmax_cross_entropy, [[1, 2, 3], label(-1)], [0], [0, 0, 0], label_smoothing=0.1),
     row(F.categorical_cross_entropy, [[0, 1], label(-1)], [0], [0, 0]),
     row(F.categorical_cross_entropy, [[0, 1], label(0)], [87.3365], [-(2.0**126), 0]),
     row(
@@ -129,6 +154,14 @@ EDGES = [
     normalization("group_normalization", None, None, 1),
     normalization("batch_normalization", None, None, None, None, axes=[0]),
     normalization("weight_standardization"),
+    normalization("tensor_normalization", 0),
+    row(
+        F.fused_batch_normalization,
+        [[[10000], [10001], [10002]]],
+        [[0], [0], [1.2247]],
+        **dict.fromkeys(("beta", "gamma", "mean", "variance")),
+    ),
+    row(normalized_convolution, [[10000, 10001, 10002]], UNIT),
     row(F.mul2, [[[1], [2]], [[10, 20, 30]]], None, [[60], [60]], [[3, 3, 3]]),
     row(F.sum, [np.zeros((0, 3))], [0, 0, 0], axis=0),
 ]
@@ -243,6 +276,17 @@ def test_values_and_gradients(function, inputs, incoming, expected, context):
             np.testing.assert_allclose(have, want, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize("width", [3, 768, 20_001])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_constant_whose_sum_rounds_is_normalized_to_zeros(width, transposed, context):
+    constants = np.float32([[0.1], [10000.1], [-123456.7], [1e15], [1e30]])
+    values = np.broadcast_to(constants, (len(constants), width))
+    normalized = partial(F.tensor_normalization, axes=int(transposed))
+    y, gradient = evaluate(normalized, values.T if transposed else values)
+    assert not y.any()
+    assert np.isfinite(gradient).all()
+
+
 def test_activations_pass_nan_on(context):
     names = [
         "relu",
@@ -333,8 +377,8 @@ def test_indices_outlast_a_short_float(indices, context):
         (lambda x: F.weight_normalization(x[None], x[:1])[0, 0], 512, 8),
     ],
 )
-@pytest.mark.parametrize("context", ["numpy", "cuda"], indirect=True)
 def test_half_precision_accumulates_in_float32(function, value, expected, context):
-    with nn.context_scope(context.replace(type_config="half")):
+    fallback = context.extension == "cpu"  # Which has no kernels of 16 bits.
+    with nn.context_scope(context.replace(type_config="half", fallback=fallback)):
         y, _ = evaluate(function, np.full(4096, value, np.float16))
     assert y == pytest.approx(expected, rel=4e-4)
