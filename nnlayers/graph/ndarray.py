@@ -165,9 +165,7 @@ class NdArray(Operand):
 
     def clear(self) -> None:
         """Free the memory. The array then reads as zeros."""
-        self.zero()
-        self._storage.copies = {}
-        self._storage.freed = self._storage.written
+        self._storage.free()
 
     @property
     def clear_called(self) -> bool:

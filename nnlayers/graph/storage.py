@@ -42,6 +42,7 @@ class Storage:
         "exposed",
         "freed",
         "lent",
+        "lost",
         "pending",
         "seen",
         "shared",
@@ -51,6 +52,8 @@ class Storage:
 
     #: While set, the first view after that time takes a checksum, to tell reading from writing.
     audit_since: ClassVar[int] = 0
+    #: When the user last freed any storage.
+    last_freed: ClassVar[int] = 0
 
     def __init__(self, size: int, dtype: DType = _FLOAT32) -> None:
         self.size = size
@@ -66,8 +69,9 @@ class Storage:
         #: When it was last written, and when a writable view was last handed out.
         self.written = 0
         self.exposed = 0
-        #: When the user last freed it.
+        #: When the user last freed it, and when the values that it then lost were written.
         self.freed = -1
+        self.lost = 0
         #: Whether anything has read the values that it now holds.
         self.seen = False
         self._look: _Look | None = None
@@ -90,6 +94,13 @@ class Storage:
     @property
     def has_value(self) -> bool:
         return self.cleared is None and bool(self.written or self.current)
+
+    @property
+    def is_freed(self) -> bool:
+        """Whether it holds nothing but the zeros that `free` left."""
+        if self.freed != self.written or self.cleared is not None:
+            return False
+        return self.zeroing or not self.read(HOST).any()
 
     def read(self, memory: Memory) -> Array:
         """The current copy in `memory`, which the caller must not change."""
@@ -150,6 +161,14 @@ class Storage:
     def fill(self, value: float) -> None:
         self.current, self.pending, self.cleared = (), value, None
         self.written = tick()
+
+    def free(self) -> None:
+        """Free the values, for the user. Reading them then gives zeros."""
+        if self.freed != self.written:
+            self.lost = self.written
+        self.fill(0)
+        self.copies = {}
+        self.freed = Storage.last_freed = self.written
 
     def clear(self, reason: str) -> None:
         """Free the values. Reading them then raises `reason`."""

@@ -17,6 +17,7 @@ from nnlayers.graph.storage import Storage
 from nnlayers.graph.upcalls import Hook
 from nnlayers.graph.variable import Variable
 from nnlayers.plan import stepwise
+from nnlayers.plan.freed import as_not_kept, freed_since_forward
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.pipeline import Recent
 from nnlayers.plan.runner import Runner
@@ -41,6 +42,8 @@ class _History:
         self.halfway: Runner | None = None
         #: Set once something has looked, before backward, at a value that a joint plan would drop.
         self.watched = False
+        #: Nothing that was freed up to this time is missed by backward.
+        self.whole_at = 0
 
 
 def _history(root: Variable) -> _History:
@@ -82,6 +85,17 @@ class Executor:
         history.forward_time = time if trains else None
 
     def backward(
+        self, root: Variable, grad: Any, clear_buffer: bool, hooks: tuple[Hook | None, Hook | None]
+    ) -> None:
+        history, last_freed = _history(root), Storage.last_freed
+        if history.whole_at != last_freed and (freed := freed_since_forward(root)):
+            with as_not_kept(freed):
+                self._backward(root, grad, clear_buffer, hooks)
+        else:
+            history.whole_at = last_freed
+            self._backward(root, grad, clear_buffer, hooks)
+
+    def _backward(
         self, root: Variable, grad: Any, clear_buffer: bool, hooks: tuple[Hook | None, Hook | None]
     ) -> None:
         history = _history(root)

@@ -322,4 +322,6 @@ class _Fuser:
                 if not waiting[task]:
                     heapq.heappush(ready, (task.first, task))
         assert len(order) == len(tasks)
+        for task in self._tasks:
+            task.after.clear()  # Merging made cycles, which would keep the users' Functions alive.
         return order
