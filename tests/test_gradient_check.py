@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -19,8 +21,10 @@ POINT = [np.zeros(2, np.float32), np.array([0, 3], np.float32)]
 
 
 def test_a_failure_names_the_input_the_index_and_both_values():
-    with pytest.raises(nn.GradientError, match=r"square.*input 1 at index \(1,\).*gives .* give"):
+    with pytest.raises(nn.GradientError, match=r"square.*input 1 at index \(1,\)") as caught:
         nn.check_gradients(square_with(lambda dy, x: dy * x * 2.001), POINT)
+    claimed, numeric = map(float, re.findall(r"gives? (-?[\d.]+)", str(caught.value)))
+    assert claimed / numeric == pytest.approx(2.001 / 2)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -52,8 +56,20 @@ def test_kinks_are_reported_and_not_failed(function, values, kinks):
     assert report.checked == len(values) - len(kinks)
 
 
+def test_nan_is_not_excused_by_a_kink():
+    @nn.elementwise
+    def magnitude(x):
+        return abs(x)
+
+    magnitude.gradient(lambda dy, x: (dy * x / abs(x),))
+    with pytest.raises(nn.GradientError, match="gives nan"):
+        nn.check_gradients(magnitude, [np.zeros(1)])
+
+
 def test_differences_are_taken_in_float64():
-    assert nn.check_gradients(F.tanh, [np.array([0.5], np.float16)], order=3).worst < 1
+    # Near 100, a step of 1e-6 is lost in any shorter type.
+    report = nn.check_gradients(F.sin, [np.array([100], np.float16)], order=3)
+    assert (report.checked, report.kinks) == (3, [])
 
 
 def test_random_and_stateful_layers_repeat_their_draws():

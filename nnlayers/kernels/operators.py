@@ -36,7 +36,8 @@ def _erf(x: Any) -> Any:
 
 def out_of_range(what: str, value: int, low: int, high: int) -> ValueError:
     """The error of the `checked` operator, on every backend."""
-    return ValueError(f"{what} {value} is out of range: expected {low} to {high - 1}")
+    shown = "NaN, inf or a huge number" if value == np.iinfo(np.int64).min else value
+    return ValueError(f"{what} {shown} is out of range: expected {low} to {high - 1}")
 
 
 def _checked(index: Any, low: Any, high: Any, *, what: str) -> Any:

@@ -222,6 +222,18 @@ def test_host_writes_reach_every_replay(context):
     assert_array_equal(computed(y), [3, 3])
 
 
+@pytest.mark.parametrize("value", [0, 5])
+def test_a_gradient_written_after_a_fill_is_added_to(value, context):
+    x = leaf([0, 0])
+    y = x * 3
+    for step in range(4):
+        x.grad.fill(value)
+        x.g[0] = step
+        y.forward(clear_no_need_grad=True)
+        y.backward(clear_buffer=True)
+        assert_array_equal(x.g, [step + 3, value + 3])
+
+
 def test_array_basics():
     array = nn.NdArray(2, 3)
     assert (array.shape, array.strides, array.size_from_axis(1)) == ((2, 3), [3, 1], 3)

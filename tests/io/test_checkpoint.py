@@ -133,6 +133,14 @@ def test_a_failed_load_changes_nothing(path, change, message):
     assert {state.t for state in run.solver.get_states().values()} == {2}
 
 
+def test_a_parameter_of_another_shape_is_named(path):
+    nn.parameter.set_parameter("w", nn.Variable((2,)))
+    nn.save_checkpoint(path)
+    nn.parameter.set_parameter("w", nn.Variable((3,)))
+    with pytest.raises(ValueError, match=r"'w' has shape \(2,\) there, but \(3,\)"):
+        nn.load_checkpoint(path)
+
+
 def test_other_files_are_named(path):
     nn.save_checkpoint(path, **Run().parts)
     whole, tensors = path.read_bytes(), load_file(path)
@@ -145,9 +153,10 @@ def test_other_files_are_named(path):
         save_file(tensors, path, metadata | changes)
         with pytest.raises(nn.FileFormatError, match=message):
             nn.load_checkpoint(path)
-    path.write_bytes(whole[:-1])
-    with pytest.raises(nn.FileFormatError, match="cut off"):
-        nn.load_checkpoint(path)
+    for end, message in [(-1, "cut off"), (0, "is empty")]:
+        path.write_bytes(whole[:end])
+        with pytest.raises(nn.FileFormatError, match=message):
+            nn.load_checkpoint(path)
     nn.save_parameters(path)
     with pytest.raises(nn.FileFormatError, match="not a checkpoint"):
         nn.load_checkpoint(path)
@@ -183,5 +192,6 @@ def test_a_run_that_is_killed_ends_with_the_same_bits(tmp_path, path, kills):
     resumed = weights()
     main(tmp_path / "alone.safetensors", steps)
     assert weights() == resumed
-    assert interrupted_saves >= kills // 10
+    if kills > 10:  # A few kills may all fall between saves.
+        assert interrupted_saves >= kills // 10
     assert not any(tmp_path.glob(".partial-*")) or sys.platform == "win32"

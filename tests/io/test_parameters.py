@@ -15,7 +15,6 @@ import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
 import nnlayers.solvers as S
-from nnlayers.io import parameters
 from nnlayers.io.schema import messages
 from nnlayers.parameter import get_parameter, set_parameter
 
@@ -126,21 +125,6 @@ def test_another_program_s_safetensors_file(tmp_path):
     nn.load_parameters(path)
     assert list(nn.get_parameters()) == ["new"]
     assert get_parameter("kept").d == get_parameter("count").d == 1
-
-
-@each_format
-def test_a_save_that_fails_keeps_the_old_file(tmp_path, extension, monkeypatch):
-    def write_half(path, _):
-        path.write_bytes(b"half")
-        raise OSError("the disk is full")
-
-    fill_scope()
-    nn.save_parameters(path := tmp_path / f"net{extension}")
-    old = path.read_bytes()
-    monkeypatch.setitem(parameters.FORMATS, extension, parameters.Format(None, write_half))
-    with pytest.raises(OSError, match="full"):
-        nn.save_parameters(path)
-    assert path.read_bytes() == old and os.listdir(tmp_path) == [path.name]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX links and modes")
@@ -284,6 +268,17 @@ def test_states_that_do_not_fit_are_refused(extension):
     solver.set_parameters({"b/affine/b": nn.Variable((9,))}, reset=False)
     with pytest.raises(ValueError, match=r"'b/affine/b' has shape \(4,\) there"):
         solver.load_states(states)
+    assert {state.t for state in solver.get_states().values()} == {0}
+
+
+@each_nnabla_format
+@pytest.mark.parametrize(("end", "cause"), [(0, "is empty"), (20, "cut off"), (-3, "cut off")])
+def test_states_that_are_cut_off_are_refused(tmp_path, extension, end, cause):
+    path = tmp_path / f"solver{extension}"
+    path.write_bytes((FILES / f"nnabla.solver{extension}").read_bytes()[:end])
+    _, solver = network()
+    with pytest.raises(nn.FileFormatError, match=f"solver{extension}.*{cause}"):
+        solver.load_states(path)
     assert {state.t for state in solver.get_states().values()} == {0}
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import nnlayers as nn
+import nnlayers.functions as F
 import nnlayers.solvers as S
 from tests.support.case import assert_close
 
@@ -31,6 +32,19 @@ def test_global_clipping_scales_all_alike(context):
     assert_close([a.g, b.g], [[3, 0], [0, 4]])
     solver.clip_grad_by_global_norm(1)
     assert_close([a.g, b.g], [[0.6, 0], [0, 0.8]])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("gradient", "clipped"), [([3e20, 4e20], [0.6, 0.8]), ([0, 0], [0, 0])])
+def test_global_clipping_survives_overflow_and_zero(gradient, clipped, compiled, context):
+    solver = S.Sgd(1)
+    (w,) = attach(solver, w=gradient)
+    if compiled:
+        nn.compile(F.sum(w * np.float32(gradient)), solver=solver, clip_norm=1)()
+    else:
+        solver.clip_grad_by_global_norm(1)
+        solver.update()
+    assert_close(1 - w.d, clipped)
 
 
 @pytest.mark.parametrize(
