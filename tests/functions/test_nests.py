@@ -139,6 +139,11 @@ def test_the_printed_loops_are_python_that_does_the_same():
         ("x[i] = x[i]", {}, ["another name"]),
         ("y[i] = x[i", {}, ["never closed", "^"]),
         ("y[i] = __import__('os').getcwd()", {}, ["bare name"]),
+        (
+            "y[i] = x[i]",
+            {"bounds": {"i": "x.shape[0] // parts"}, "arguments": {"parts": 0}},
+            ["bound of i divides by zero: x.shape[0] // parts"],
+        ),
         ("y[i] = x[i]", {"bounds": {"q": 2}}, ["bounds names 'q'"]),
         ("y[i] = x[i]", {"bounds": [2]}, ["bounds must be a dict"]),
         ("y[i] = x[i]", {"functions": [abs]}, ["functions must be a dict"]),

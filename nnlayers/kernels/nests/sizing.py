@@ -76,6 +76,9 @@ class Sizing:
     def _range(self, i: Expr, bound: Bound) -> range:
         start, stop = map(self._number, bound)
         if i in self._program.stated:
+            for e in walk(bound):
+                if e.op == "floordiv" and self._number(e.args[1]) == 0:
+                    raise FormulaError(f"a bound of {i.payload} divides by zero: {show(e)}")
             if stop < start:
                 raise FormulaError(f"the bounds of {i.payload} run backwards: {start} to {stop}")
             return range(start, stop)
