@@ -39,6 +39,7 @@ def _moments(shift: Expr, total: Expr, squares: Expr, *, share: float) -> tuple[
     """The mean and variance, from the sums of `x - shift` and of its square."""
     offset = total * share
     variance = s.maximum(squares * share - offset * offset, 0)
+    # If the squares overflow, so may the offset's, and inf - inf would be NaN.
     return shift + offset, s.where(squares == math.inf, squares, variance)
 
 

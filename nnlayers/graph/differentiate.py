@@ -8,6 +8,7 @@ from typing import Any
 from nnlayers.graph import upcalls
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, NO_GRAD
 from nnlayers.graph.elementwise import add, full
+from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.function import Role, as_variable
 from nnlayers.graph.node import Node, next_serial, ordered_nodes
 from nnlayers.graph.reduce import sum_to
@@ -145,7 +146,8 @@ def grad(
             if result.shape == x.shape:
                 x.grad = result.data
     if AUTO_FORWARD.get():
-        upcalls.executor.evaluate(results, since)
+        with withheld(freed_since_forward(ordered_nodes(ys))):
+            upcalls.executor.evaluate(results, since)
     return results
 
 

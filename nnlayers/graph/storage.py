@@ -35,6 +35,7 @@ class Storage:
     __slots__ = (
         "__weakref__",
         "_look",
+        "_lost",
         "cleared",
         "copies",
         "current",
@@ -42,7 +43,6 @@ class Storage:
         "exposed",
         "freed",
         "lent",
-        "lost",
         "pending",
         "seen",
         "shared",
@@ -71,7 +71,7 @@ class Storage:
         self.exposed = 0
         #: When the user last freed it, and when the values that it then lost were written.
         self.freed = -1
-        self.lost = 0
+        self._lost = 0
         #: Whether anything has read the values that it now holds.
         self.seen = False
         self._look: _Look | None = None
@@ -96,8 +96,11 @@ class Storage:
         return self.cleared is None and bool(self.written or self.current)
 
     @property
-    def is_freed(self) -> bool:
-        """Whether it holds nothing but the zeros that `free` left."""
+    def written_before_freeing(self) -> int:
+        return self._lost if self.freed == self.written else self.written
+
+    def is_still_freed(self) -> bool:
+        """Whether it holds only the zeros that `free` left. A view may have been written since."""
         if self.freed != self.written or self.cleared is not None:
             return False
         return self.zeroing or not self.read(HOST).any()
@@ -164,11 +167,19 @@ class Storage:
 
     def free(self) -> None:
         """Free the values, for the user. Reading them then gives zeros."""
-        if self.freed != self.written:
-            self.lost = self.written
+        self._lost = self.written_before_freeing
         self.fill(0)
-        self.copies = {}
-        self.freed = Storage.last_freed = self.written
+        self.copies, self.freed = {}, self.written
+        Storage.last_freed = tick()
+
+    def withhold(self, reason: str) -> None:
+        """Until `release`, a freed storage is one that a plan did not keep."""
+        self.clear(reason)
+        self.written = self._lost
+
+    def release(self) -> None:
+        if self.cleared is not None:  # Else it doubles as a gradient, which has been written.
+            self.pending, self.cleared, self.written = 0, None, self.freed
 
     def clear(self, reason: str) -> None:
         """Free the values. Reading them then raises `reason`."""

@@ -11,13 +11,13 @@ import numpy as np
 
 from nnlayers.graph import upcalls
 from nnlayers.graph.context import CONTEXT
+from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node, next_serial, ordered_nodes
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.upcalls import Hook
 from nnlayers.graph.variable import Variable
 from nnlayers.plan import stepwise
-from nnlayers.plan.freed import as_not_kept, freed_since_forward
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.pipeline import Recent
 from nnlayers.plan.runner import Runner
@@ -42,7 +42,7 @@ class _History:
         self.halfway: Runner | None = None
         #: Set once something has looked, before backward, at a value that a joint plan would drop.
         self.watched = False
-        #: Nothing that was freed up to this time is missed by backward.
+        #: `Storage.last_freed` when the graph was last found to have nothing freed.
         self.whole_at = 0
 
 
@@ -87,36 +87,42 @@ class Executor:
     def backward(
         self, root: Variable, grad: Any, clear_buffer: bool, hooks: tuple[Hook | None, Hook | None]
     ) -> None:
-        history, last_freed = _history(root), Storage.last_freed
-        if history.whole_at != last_freed and (freed := freed_since_forward(root)):
-            with as_not_kept(freed):
-                self._backward(root, grad, clear_buffer, hooks)
-        else:
-            history.whole_at = last_freed
-            self._backward(root, grad, clear_buffer, hooks)
-
-    def _backward(
-        self, root: Variable, grad: Any, clear_buffer: bool, hooks: tuple[Hook | None, Hook | None]
-    ) -> None:
         history = _history(root)
         Storage.audit_since = 0
         seed = _seed(root, grad, history)
-        fresh = history.forward_time == root._data._storage.written
-        halfway, history.halfway, history.forward_time = history.halfway, None, None
         if any(hooks):
-            history.habit = None
+            history.habit = history.halfway = history.forward_time = None
             stepwise.backward(root, seed, *hooks)
             return
-        joinable = fresh and clear_buffer
-        if joinable and halfway is not None and _finish_joint(root, seed, history, halfway):
-            return
+        with withheld(_freed(root, history)):
+            _planned_backward(root, seed, clear_buffer, history)
 
-        habit = _habit(root, seed, history) if joinable else None
-        options = Options(backward=Keep.NONE if clear_buffer else Keep.ALL)
-        history.runners.get(options, Runner).run(Job((root,), options, seed))
-        if habit is not None and halfway is None:
-            history.runners = Recent(_RUNNERS_PER_ROOT)  # Frees the separate plans' buffers.
-        history.habit = habit
+
+def _freed(root: Variable, history: _History) -> list[Storage]:
+    last_freed = Storage.last_freed
+    if history.whole_at == last_freed:
+        return []
+    freed = freed_since_forward(ordered_nodes([root]))
+    if not freed:
+        history.whole_at = last_freed
+    return freed
+
+
+def _planned_backward(
+    root: Variable, seed: NdArray | None, clear_buffer: bool, history: _History
+) -> None:
+    fresh = history.forward_time == root._data._storage.written
+    halfway, history.halfway, history.forward_time = history.halfway, None, None
+    joinable = fresh and clear_buffer
+    if joinable and halfway is not None and _finish_joint(root, seed, history, halfway):
+        return
+
+    habit = _habit(root, seed, history) if joinable else None
+    options = Options(backward=Keep.NONE if clear_buffer else Keep.ALL)
+    history.runners.get(options, Runner).run(Job((root,), options, seed))
+    if habit is not None and halfway is None:
+        history.runners = Recent(_RUNNERS_PER_ROOT)  # Frees the separate plans' buffers.
+    history.habit = habit
 
 
 def _seed(root: Variable, grad: Any, history: _History) -> NdArray | None:

@@ -9,6 +9,7 @@ from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT
 from nnlayers.graph.differentiate import call_backward
 from nnlayers.graph.elementwise import add, copier, full
+from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.function import BUILDER, Role, Variables
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node, next_serial, ordered_nodes
@@ -52,7 +53,8 @@ def backward(root: Variable, seed: NdArray | None, before: Hook | None, after: H
             if any(y._grad and y._grad._storage in written for y in node._all_results()):
                 if before is not None:
                     before(node)
-                with CONTEXT.scope(node.context), AUTO_FORWARD.scope(False):
+                freed = freed_since_forward([node])
+                with CONTEXT.scope(node.context), AUTO_FORWARD.scope(False), withheld(freed):
                     _step(node, inputs[node], written)
                 if after is not None:
                     after(node)

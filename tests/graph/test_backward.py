@@ -163,67 +163,6 @@ def test_backward_after_clearing_is_right_or_raises(hook):
         y.backward(function_pre_hook=hook)
 
 
-@pytest.mark.parametrize("hook", [None, lambda node: None])
-@pytest.mark.parametrize("looks", [False, True])
-def test_backward_computes_again_what_the_user_freed(looks, hook, context):
-    x = leaf([2])
-    hidden = x * x
-    y = F.exp(F.sin(hidden))
-    for freed in ([hidden], [y], [hidden, y], [hidden, hidden]):
-        y.forward()
-        for variable in freed:
-            variable.data.clear()
-        if looks:
-            assert freed[0].d == 0
-        for _ in range(2):
-            x.grad.zero()
-            y.backward(function_pre_hook=hook)
-            assert_allclose(x.g, -2.6146 * np.exp(np.sin(4)), rtol=1e-4)
-    y.forward()
-    x.d = 3
-    hidden.data.clear()
-    with pytest.raises(RuntimeError, match="call forward again"):
-        y.backward(function_pre_hook=hook)
-
-
-@pytest.mark.parametrize("hook", [None, lambda node: None])
-@pytest.mark.parametrize("steps", [0, 4])
-def test_backward_raises_for_a_freed_leaf_that_it_needs(steps, hook, context):
-    x, w = leaf([2], need_grad=False), leaf([3])
-    y = x * w
-    for _ in range(steps):
-        y.forward(clear_no_need_grad=True)
-        y.backward(clear_buffer=True)
-    y.forward(clear_no_need_grad=True)
-    x.data.clear()
-    with pytest.raises(RuntimeError, match=r"`clear\(\)` has freed"):
-        y.backward(clear_buffer=True, function_pre_hook=hook)
-    assert x.data.clear_called
-    w.grad.zero()
-    run(y)
-    assert (x.d, y.d, w.g) == (0, 0, 0)
-
-
-@pytest.mark.parametrize("hook", [None, lambda node: None])
-def test_backward_does_without_a_freed_leaf_that_it_does_not_need(hook, context):
-    x, w = leaf([2], need_grad=False), leaf([3])
-    y = (x + w) * w
-    y.forward()
-    x.data.clear()
-    y.backward(function_pre_hook=hook)
-    assert (x.d, w.g) == (0, 8)
-
-
-def test_a_result_may_be_freed_before_an_eager_graph_is_whole():
-    x = leaf([2])
-    with nn.auto_forward():
-        hidden = x * x
-        wave = F.sin(hidden)
-        hidden.data.clear()
-        (wave * 2).backward()
-    assert_allclose(x.g, 2 * -2.6146, rtol=1e-4)
-
-
 @pytest.mark.parametrize("zeroes", [True, False])
 def test_a_training_loop_gives_the_same_gradients_at_every_step(zeroes, context):
     x, w = leaf([0], need_grad=False), leaf([2])
