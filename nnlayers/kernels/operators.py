@@ -36,7 +36,7 @@ def _erf(x: Any) -> Any:
 
 def out_of_range(what: str, value: int, low: int, high: int) -> ValueError:
     """The error of the `checked` operator, on every backend."""
-    shown = "NaN, inf or a huge number" if value == np.iinfo(np.int64).min else value
+    shown = "NaN, inf or a huge number" if value in (-(2**63), 2**63 - 1) else value
     return ValueError(f"{what} {shown} is out of range: expected {low} to {high - 1}")
 
 
