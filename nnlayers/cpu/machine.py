@@ -26,7 +26,8 @@ class InstructionSet(NamedTuple):
         return self.vector_bytes // dtype.itemsize
 
 
-_AVX2 = ("-mavx2", "-mfma")
+# With wide vectors, GCC 12 may put an array in the red zone off the alignment that it assumes.
+_AVX2 = ("-mavx2", "-mfma", "-mno-red-zone")
 _AVX512 = ("-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mprefer-vector-width=512")
 #: From the fastest down.
 INSTRUCTION_SETS = {

@@ -41,3 +41,11 @@ def test_polynomials_are_within_a_few_ulp_and_keep_edge_values():
         with np.errstate(all="ignore"):
             expected = reference(values.astype(np.float64)).astype(np.float32)
         np.testing.assert_allclose(y.d, expected, rtol=6 * 2.0**-24, atol=1e-44)
+
+
+@pytest.mark.parametrize("rows", [12, 20])
+def test_sums_of_a_width_that_gcc_misaligns_in_the_red_zone(rows):
+    def errors(x, labels):
+        return F.top_n_error(F.transpose(F.flip(x, (0, 1)), (1, 0)), labels, n=10)
+
+    check(errors, (33, rows), np.arange(rows)[:, None])
