@@ -12,6 +12,7 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
 ]
+ROOT = Path(__file__).parents[2]
 KERNEL_TESTS = [
     "tests/cuda/test_kernels.py",
     "tests/functions/test_cases.py",
@@ -50,7 +51,7 @@ def run_under(tool, *arguments):
     options = ["--report-api-errors", "no", "--print-limit", "0", "--max-connections", "256"]
     options += ["--padding", "256"] if tool == "memcheck" else []
     command = ["compute-sanitizer", "--tool", tool, *options, sys.executable, *arguments]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     print(done.stdout)
     (count,) = re.findall(r"SUMMARY: (\d+)", done.stdout)
     racing = re.findall(r"Race reported between .*? access at (.*)", done.stdout)
@@ -66,4 +67,7 @@ def test_a_planted_fault_is_found(tool, gpu):
 @pytest.mark.parametrize("tool", FAULTS)
 def test_the_kernels_are_clean(tool, gpu):
     options = ["-p", "tests.support.exact_buffers", "-n", "auto", "--dist", "worksteal"]
-    assert run_under(tool, "-m", "pytest", *options, "-m", "gpu", *KERNEL_TESTS) == (0, 0)
+    arguments = ["-m", "pytest", *options, "-m", "gpu", *KERNEL_TESTS]
+    # Fills the tuning cache: timing the libraries' candidates under racecheck exhausts host memory.
+    subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True)
+    assert run_under(tool, *arguments) == (0, 0)
