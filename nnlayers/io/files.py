@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -21,6 +22,11 @@ File: TypeAlias = FilePath | IO[bytes]
 
 _FREE_ALLOWANCE = 64 << 20
 _MAX_EXPANSION = 100
+# How a mount says that it does not offer fsync. Any other error may mean lost data.
+_NOT_OFFERED = {
+    errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP,
+    errno.EPERM,
+}  # fmt: skip
 
 
 class FileFormatError(ValueError):
@@ -69,13 +75,16 @@ def atomic_write(file: File) -> Iterator[Path]:
     # A folder, because libraries put temporary files of their own beside the one they write.
     prefix = f".partial-{zlib.crc32(socket.gethostname().encode()):08x}-"
     _remove_abandoned(target.parent, prefix)
-    with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir=target.parent) as folder:
+    with tempfile.TemporaryDirectory(
+        prefix=f"{prefix}{os.getpid()}-", dir=target.parent, ignore_cleanup_errors=True
+    ) as folder:
         scratch = Path(folder, target.name)
         scratch.touch()
         mode = (target if target.exists() else scratch).stat().st_mode
         yield scratch
         _flush(scratch, os.O_RDWR)
-        scratch.chmod(mode)
+        with contextlib.suppress(OSError):  # FAT, and many network mounts, have no modes.
+            scratch.chmod(mode)
         scratch.replace(target)
     if os.name == "posix":
         _flush(target.parent, os.O_RDONLY)
@@ -90,11 +99,15 @@ def rewind(file: File) -> None:
 
 
 def _flush(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, flags)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _NOT_OFFERED:
+            raise
 
 
 @functools.lru_cache(maxsize=1024)  # Listing at each save would make filling a folder quadratic.
@@ -102,7 +115,11 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
     """Remove what killed processes of this machine left half written."""
     if os.name != "posix":  # Elsewhere, signal 0 is no harmless probe.
         return
-    for name in os.listdir(folder):
+    try:
+        names = os.listdir(folder)
+    except PermissionError:  # A folder can take files without showing them.
+        return
+    for name in names:
         if match := re.match(rf"{re.escape(prefix)}(\d{{1,9}})-", name):
             try:
                 os.kill(int(match[1]), 0)
