@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,30 @@ from nnlayers.io.files import (
     reading,
     size_of,
 )
+from nnlayers.io.names import check_parameter_names, check_text, path_of, scopes_of
 from nnlayers.io.stored import StoredParameter, StoredParameters, StoredState, StoredStates
 
 # h5py reports a damaged file with any of these.
 _ERRORS = (OSError, RuntimeError, KeyError, TypeError, ValueError, OverflowError)
+
+
+def check_names(names: Iterable[str]) -> None:
+    """Raise unless HDF5 gives each of `names` back as it is."""
+    for name in names:
+        if "\0" in name or {"", "."} & set(name.split("/")):
+            raise ValueError(
+                f".h5 cannot hold the name {name!r}: it must have no NUL, and no part between "
+                "slashes may be empty or a single dot"
+            )
+
+
+@contextlib.contextmanager
+def _created(path: Path) -> Iterator[Any]:
+    import h5py
+
+    # Through a Python file, since HDF5's own driver crashes the process after a failed write.
+    with path.open("w+b") as stream, h5py.File(stream, "w") as root:
+        yield root
 
 
 def _add(group: Any, name: str, values: np.ndarray, **attributes: Any) -> None:
@@ -54,11 +74,11 @@ def _datasets(file: File, packed_size: int | None = None) -> Iterator[dict[str, 
 
 
 def write_parameters(path: Path, parameters: StoredParameters) -> None:
-    import h5py
-
-    with h5py.File(path, "w") as root:
+    check_parameter_names(parameters)
+    check_names(map(path_of, parameters))
+    with _created(path) as root:
         for index, (name, (values, need_grad)) in enumerate(parameters.items()):
-            _add(root, name, values, index=index, need_grad=bool(need_grad))
+            _add(root, path_of(name), values, index=index, need_grad=bool(need_grad))
 
 
 def read_parameters(file: File, packed_size: int | None = None) -> StoredParameters:
@@ -76,10 +96,21 @@ def read_parameters(file: File, packed_size: int | None = None) -> StoredParamet
     return parameters
 
 
-def write_states(path: Path, states: StoredStates) -> None:
-    import h5py
+def _check_state_names(states: StoredStates) -> None:
+    """Each parameter is a group, which holds its states and its step count `t`."""
+    check_text(name for key, state in states.items() for name in (key, *state.arrays))
+    for key, state in states.items():
+        if odd := [name for name in state.arrays if name == "t" or "/" in name]:
+            raise ValueError(f".h5 cannot hold a state named {odd[0]!r}, which {key!r} has")
+    paths = {f"{key}/{name}" for key, state in states.items() for name in ("t", *state.arrays)}
+    check_names([*states, *paths])
+    if clashes := paths & scopes_of(paths):
+        raise ValueError(f".h5 cannot hold {min(clashes)!r} as both a state and a parameter")
 
-    with h5py.File(path, "w") as root:
+
+def write_states(path: Path, states: StoredStates) -> None:
+    _check_state_names(states)
+    with _created(path) as root:
         for index, (key, (t, arrays)) in enumerate(states.items()):
             group = root.require_group(key)
             group.attrs["index"] = index

@@ -21,6 +21,7 @@ from nnlayers.io.files import (
     name_of,
     rewind,
 )
+from nnlayers.io.names import check_parameter_names, path_of, scopes_of
 from nnlayers.io.schema import messages
 from nnlayers.io.stored import StoredParameter, StoredParameters
 from nnlayers.parameter import get_parameter, get_parameters, set_parameter
@@ -106,14 +107,13 @@ def snapshot(params: Mapping[str, Variable] | None = None) -> StoredParameters:
 
 def check_fit(stored: StoredParameters, origin: str) -> None:
     """Raise whatever would stop `restore` halfway. `origin` names the file."""
+    try:
+        check_parameter_names(stored)
+    except ValueError as error:
+        raise FileFormatError(f"{origin}: {error}") from None
     existing = get_parameters(grad_only=False)
-    paths = {name: "/".join(filter(None, name.split("/"))) for name in stored}
-    taken = {*existing, *paths.values()}
-    scopes = {path[:i] for path in taken for i, letter in enumerate(path) if letter == "/"}
-    for name, path in paths.items():
-        values = stored[name].values
-        if not path:
-            raise FileFormatError(f"{origin}: a parameter has no name")
+    for name, (values, _) in stored.items():
+        path = path_of(name)
         if values.dtype.kind == "c":
             raise FileFormatError(f"{origin}: parameter {name!r} is complex")
         if path in existing and existing[path].shape != values.shape:
@@ -121,7 +121,8 @@ def check_fit(stored: StoredParameters, origin: str) -> None:
                 f"{origin}: parameter {name!r} has shape {values.shape} there, but "
                 f"{existing[path].shape} here"
             )
-    if clashes := taken & scopes:
+    taken = {*existing, *map(path_of, stored)}
+    if clashes := taken & scopes_of(taken):
         raise ValueError(f"{origin}: {min(clashes)!r} would be both a parameter and a scope")
 
 
@@ -129,7 +130,7 @@ def restore(stored: StoredParameters) -> None:
     """Move checked values into the current scope, emptying `stored` to free them early."""
     for name in list(stored):
         values, need_grad = stored.pop(name)
-        parameter = get_parameter("/".join(filter(None, name.split("/"))))
+        parameter = get_parameter(path_of(name))
         if parameter is None:
             parameter = Variable.from_numpy_array(values, need_grad=is_float(values.dtype))
             set_parameter(name, parameter)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnlayers.io.files import File, FileFormatError, name_of, reading, size_of
+from nnlayers.io.names import check_parameter_names, check_text
 from nnlayers.io.schema import messages
 from nnlayers.io.stored import StoredParameter, StoredParameters, StoredState, StoredStates
 
@@ -63,6 +64,7 @@ def parameters_in(message: Any, origin: str) -> StoredParameters:
 
 
 def write_parameters(path: Path, parameters: StoredParameters) -> None:
+    check_parameter_names(parameters)
     _check_size(sum(parameter.values.size for parameter in parameters.values()))
     if not parameters:
         raise ValueError("there are no parameters to save, and an empty .protobuf cannot be read")
@@ -84,6 +86,7 @@ def add_states(optimizer: Any, states: StoredStates) -> None:
     """Fill the `solver.states` field of an Optimizer."""
     optimizer.solver.SetInParent()
     for key, (t, arrays) in states.items():
+        check_text([key, *arrays])
         state = optimizer.solver.states[key]
         state.t = t
         for name, values in arrays.items():

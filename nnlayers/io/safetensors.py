@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from nnlayers.io.files import File, is_path, reading
+from nnlayers.io.names import check_parameter_names
 from nnlayers.io.stored import StoredParameter, StoredParameters
 
 _LISTING = "nnlayers.parameters"
@@ -30,6 +31,9 @@ def write_parameters(
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
+    check_parameter_names(parameters)
+    if reserved := parameters.keys() & {"__metadata__", *(other_tensors or ())}:
+        raise ValueError(f"safetensors needs the name {min(reserved)!r}: rename that parameter")
     tensors = {name: p.values for name, p in parameters.items()} | dict(other_tensors or {})
     listing = json.dumps({name: p.need_grad for name, p in parameters.items()})
     dense = {name: np.asarray(values, order="C") for name, values in tensors.items()}

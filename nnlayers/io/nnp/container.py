@@ -20,6 +20,7 @@ from nnlayers.io.files import (
     rewind,
     size_of,
 )
+from nnlayers.io.names import check_parameter_names
 from nnlayers.io.nnp.messages import messages
 from nnlayers.io.stored import StoredParameters
 
@@ -111,6 +112,9 @@ def write(
     kind = by_extension(EXTENSIONS, file, extension)
     if parameter_format not in (".h5", ".protobuf"):
         raise ValueError(f"parameter_format must be '.h5' or '.protobuf', got {parameter_format!r}")
+    check_parameter_names(contents.parameters)
+    if kind == ".nnp" and parameter_format == ".h5":
+        hdf5.check_names(contents.parameters)  # A network finds them by their exact names.
     with atomic_write(file) as scratch:
         if kind == ".nnp":
             _write_archive(scratch, contents, parameter_format)

@@ -60,6 +60,9 @@ def save(
     proto, constants = messages().NNablaProtoBuf(), {}
     for description in contents.get("networks", ()):
         _require(description, "a network", "name", "batch_size", "outputs")
+        if any(network.name == description["name"] for network in proto.network):
+            raise ValueError(f"save: two networks are named {description['name']!r}")
+        _check_names(description, known)
         recorder = _Recorder(proto.network.add(), description, known, variable_batch_size)
         constants.update(recorder.constants)
     if not proto.network:
@@ -74,6 +77,18 @@ def save(
 def _require(description: Mapping[str, Any], what: str, *keys: str) -> None:
     if missing := [key for key in keys if key not in description]:
         raise ValueError(f"save: {what} lacks {missing}")
+
+
+def _check_names(description: Mapping[str, Any], parameters: Mapping[str, Variable]) -> None:
+    """A reader knows a variable by its name alone."""
+    storages = {name: parameter._data._storage for name, parameter in parameters.items()}
+    for named in (description.get("names", {}), description["outputs"]):
+        for name, x in named.items():
+            if storages.setdefault(name, x._data._storage) is not x._data._storage:
+                raise ValueError(
+                    f"save: in network {description['name']!r}, {name!r} names two variables: "
+                    "names, outputs and parameters must not share a name"
+                )
 
 
 def _add_executor(proto: Any, description: Mapping[str, Any]) -> None:
