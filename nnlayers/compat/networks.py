@@ -8,14 +8,22 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import nnlayers.functions as F
 from nnlayers.compat.config import nnabla_config
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.variable import Variable, forward_all
+from nnlayers.initializer import (
+    BaseInitializer,
+    ConstantInitializer,
+    NormalInitializer,
+    RangeInitializer,
+    UniformInitializer,
+)
 from nnlayers.io import nnp, parameters
 from nnlayers.io.files import File, FileFormatError, name_of
 from nnlayers.io.nnp import container
-from nnlayers.io.nnp.messages import messages
+from nnlayers.io.schema import messages
 from nnlayers.io.stored import StoredParameters
 from nnlayers.parameter import parameter_scope, set_parameter
 
@@ -58,25 +66,50 @@ def _network(proto: Any, batch_size: int | None, origin: str) -> SimpleNamespace
     )
 
 
+def _generator(proto: Any) -> BaseInitializer:
+    """What fills an input that no data set does."""
+    scale = proto.multiplier
+    makers: dict[str, Callable[[], BaseInitializer]] = {
+        "Constant": lambda: ConstantInitializer(scale),
+        "Normal": lambda: NormalInitializer(scale),
+        "Range": lambda: RangeInitializer(0, scale),
+        "Uniform": lambda: UniformInitializer((-scale, scale)),
+    }
+    return makers[proto.type]()
+
+
 def _executor(proto: Any, networks: dict[str, SimpleNamespace], origin: str) -> SimpleNamespace:
     try:
         network = networks[proto.network_name]
-        data, outputs = (
-            {network.variables[v.variable_name]: v.data_name for v in listed}
-            for listed in (proto.data_variable, proto.output_variable)
-        )
+        named = network.variables
+        data = {named[v.variable_name]: v.data_name for v in proto.data_variable}
+        generators = {named[v.variable_name]: _generator(v) for v in proto.generator_variable}
+        outputs = {named[v.variable_name]: [v.type, v.data_name] for v in proto.output_variable}
+        losses = [named[v.variable_name] for v in proto.loss_variable]
     except KeyError as error:
         raise FileFormatError(
             f"{origin}: executor {proto.name!r} names the unknown {error}"
         ) from None
+    backward = proto.need_back_propagation and losses
     return SimpleNamespace(
         proto=proto,
         network=network,
-        dataset_assign=data,
-        output_assign={y: ["", data_name] for y, data_name in outputs.items()},
-        parameters={network.variables[name]: name for name in network.parameters},
-        forward_target=_Outputs(list(outputs)),
+        num_evaluations=max(proto.num_evaluations, 1),
+        repeat_evaluation_type=proto.repeat_evaluation_type,
+        need_back_propagation=proto.need_back_propagation,
         no_image_normalization=proto.no_image_normalization,
+        dataset_assign=data,
+        generator_assign=generators,
+        output_assign=outputs,
+        loss_variables=losses,
+        parameters={named[name]: name for name in network.parameters},
+        parameter_learning_rate_multipliers={
+            named[v.variable_name]: v.learning_rate_multiplier
+            for v in proto.parameter_variable
+            if v.variable_name in named  # One that no function reads is never built.
+        },
+        forward_target=_Outputs(list(outputs)),
+        backward_target=F.sink(*(y.variable_instance for y in losses)) if backward else None,
     )
 
 

@@ -33,7 +33,7 @@ def replaced(sources: Sequence[tuple[Path, StoredParameters]]) -> Iterator[str]:
 
 def rounded(arrays: Mapping[str, np.ndarray], kind: str) -> Iterator[str]:
     if kind in _FLOAT32_ONLY and (names := [n for n, a in arrays.items() if not _fits_float32(a)]):
-        yield f"{kind} holds only float32, which changes the values of {_listed(names)}"
+        yield f"{kind} holds only float32, which rounds the values of {_listed(names)}"
 
 
 def _fits_float32(values: np.ndarray) -> bool:

@@ -2,95 +2,74 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from nnlayers.graph.node import ordered_nodes
 from nnlayers.graph.spec import is_float
-from nnlayers.io import checkpoint, conversion_notes, parameters, safetensors, solver_states
+from nnlayers.io import conversion_inputs, conversion_notes, parameters, safetensors, solver_states
 from nnlayers.io.files import FileFormatError, atomic_write, by_extension
 from nnlayers.io.nnp import NnpNetwork, container
 from nnlayers.io.nnp.container import Contents
-from nnlayers.io.nnp.messages import messages
 from nnlayers.io.onnx import export_onnx
 from nnlayers.io.stored import StoredParameter, StoredParameters, StoredStates
 from nnlayers.parameter import parameter_scope
 
-_READABLE = {name: name for name in (".safetensors", ".h5", *container.EXTENSIONS)}
-_WRITABLE = _READABLE | {".onnx": ".onnx"}
+_WRITABLE = conversion_inputs.READABLE | {".onnx": ".onnx"}
 
 
 def convert(sources: list[Path], target: Path, network: str | None = None) -> str:
     """Write what `sources` hold together to `target`. Say what that was, and a note a line."""
     kind = by_extension(_WRITABLE, target)
-    found = []
-    for source in sources:
-        try:
-            found.append((source, _read(source)))
-        except FileFormatError:
-            states = _read_states(source) if len(sources) == 1 else None
-            if states is None:
-                raise
-            return _write_states(states, target, kind)
-    notes = list(conversion_notes.replaced([(source, held) for source, (_, held) in found]))
-    for source, contents in found:
-        if lost := _left_out(source, contents, kind):
-            if target.exists() and target.samefile(source):
-                raise ValueError(f"{source} would lose {lost}: write to another file")
-            notes.append(f"left out of {source}: {lost}")
-    protos = [proto for _, (proto, _) in found if proto is not None]
-    stored = {name: p for _, (_, held) in found for name, p in held.items()}
-    names = [network.name for proto in protos for network in proto.network]
+    try:
+        inputs = [conversion_inputs.read(source) for source in sources]
+    except FileFormatError:
+        states = _read_states(sources[0]) if len(sources) == 1 else None
+        if states is None:
+            raise
+        return _write_states(states, sources[0], target, kind)
+    notes = list(conversion_notes.replaced([(each.path, each.parameters) for each in inputs]))
+    for each in inputs:
+        for lost in each.left_out(kind):
+            if target.exists() and target.samefile(each.path):
+                raise ValueError(f"{each.path} would lose {lost}: write to another file")
+            notes.append(f"left out of {each.path}: {lost}")
+    stored = conversion_inputs.joined_parameters(inputs)
+    proto = conversion_inputs.joined_message(inputs, notes)
+    names = [network.name for network in proto.network] if proto else []
 
     origin = ", ".join(map(str, sources))
     networks, values = f"the networks {names}", f"{len(stored)} parameters"
-    if kind in (".safetensors", ".h5") or (kind == ".protobuf" and not names):
+    if kind in (".safetensors", ".h5") or (kind == ".protobuf" and not proto):
         if not stored:
             raise ValueError(f"{origin} holds no parameters, and {kind} holds nothing else")
-        if kind != ".safetensors":
-            stored = _for_nnabla(stored, kind, notes)
-        with np.errstate(over="ignore"):  # A note says it, and names the parameter.
-            parameters.write_parameters(target, stored)
+        if kind == ".safetensors":
+            metadata = conversion_inputs.joined_entries({i.path: i.metadata for i in inputs}, notes)
+            with atomic_write(target) as scratch:
+                safetensors.write_parameters(scratch, stored, other_metadata=metadata)
+        else:
+            parameters.write_parameters(target, _for_nnabla(stored, kind, notes))
         return _report(values + (f", without {networks}" if names else ""), notes)
-    if not names:
+    if not names and kind != ".protobuf":
         raise ValueError(f"{origin} holds no network: also name an .nntxt or .nnp file that does")
-    joined = messages().NNablaProtoBuf()
-    for proto in protos:
-        joined.MergeFrom(proto)
     if kind == ".onnx":
-        return _report(_export(Contents(joined, stored), target, network, origin), notes)
+        return _report(_export(Contents(proto, stored), target, network, origin), notes)
     if kind == ".nntxt":
-        stored = {name: p for name, p in stored.items() if _is_constant(name)}
+        stored = {name: p for name, p in stored.items() if conversion_inputs.is_constant(name)}
         written = f"{networks}, without parameters"
     else:
-        notes += conversion_notes.unfilled(joined, stored)
-        written = f"{networks} and {values}"
-    _check_shapes(joined, stored, origin)
-    with np.errstate(over="ignore"):
-        container.write(target, Contents(joined, _for_nnabla(stored, kind, notes)))
+        notes += conversion_notes.unfilled(proto, stored)
+        written = f"{networks} and {values}" if names else values
+    _check_shapes(proto, stored, origin)
+    attachments = conversion_inputs.joined_entries({i.path: i.attachments for i in inputs}, notes)
+    container.write(target, Contents(proto, _for_nnabla(stored, kind, notes), attachments))
     return _report(written, notes)
 
 
 def _report(written: str, notes: Iterable[str]) -> str:
     return "\nnote: ".join([written, *notes])
-
-
-def _is_constant(name: str) -> bool:
-    return name.startswith("@")
-
-
-def _left_out(source: Path, contents: Contents, kind: str) -> str | None:
-    """What `source` loses, where the summary does not say it or `source` may be the target."""
-    if checkpoint.is_checkpoint(source):
-        return "the checkpoint's solvers, iterators, random state and extra"
-    if kind == source.suffix.lower() == ".nntxt" and not all(
-        map(_is_constant, contents.parameters)
-    ):
-        return "its parameters"
-    return None
 
 
 def _for_nnabla(stored: StoredParameters, kind: str, notes: list[str]) -> StoredParameters:
@@ -118,16 +97,6 @@ def _check_shapes(proto: Any, stored: StoredParameters, origin: str) -> None:
                 )
 
 
-def _read(source: Path) -> Contents:
-    """A parameter file comes with no message, so that it needs no protobuf package."""
-    if (
-        safetensors.has_header(source)
-        or by_extension(_READABLE, source) not in container.EXTENSIONS
-    ):
-        return Contents(None, parameters.read_parameters(source))
-    return container.read(source)
-
-
 def _read_states(source: Path) -> StoredStates | None:
     """The solver's states that `source` holds, if that is what it holds."""
     module = solver_states.FORMATS.get(source.suffix.lower())
@@ -137,11 +106,14 @@ def _read_states(source: Path) -> StoredStates | None:
         return None
 
 
-def _write_states(states: StoredStates, target: Path, kind: str) -> str:
+def _write_states(states: StoredStates, source: Path, target: Path, kind: str) -> str:
     if kind not in solver_states.FORMATS:
         raise ValueError(f"a solver's state goes to .h5 or .protobuf, not to {kind}")
-    with np.errstate(over="ignore"), atomic_write(target) as scratch:
-        solver_states.FORMATS[kind].write_states(scratch, states)
+    with atomic_write(target) as scratch:
+        if kind == source.suffix.lower():  # A copy also keeps whatever is beside the states.
+            shutil.copyfile(source, scratch)
+        else:
+            solver_states.FORMATS[kind].write_states(scratch, states)
     arrays = {f"{key}/{name}": a for key, s in states.items() for name, a in s.arrays.items()}
     notes = conversion_notes.rounded(arrays, kind)
     return _report(f"a solver's state for {len(states)} parameters", notes)

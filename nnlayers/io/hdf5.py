@@ -96,6 +96,16 @@ def read_parameters(file: File, packed_size: int | None = None) -> StoredParamet
     return parameters
 
 
+def other_attributes(file: File) -> list[str]:
+    """The names of the attributes that are no part of a parameter file."""
+    import h5py
+
+    with reading(file, "HDF5", *_ERRORS) as stream, h5py.File(stream, "r") as root:
+        found = set(root.attrs)
+        root.visititems(lambda _, item: found.update(item.attrs))
+    return sorted(map(str, found - {"index", "need_grad"}))
+
+
 def _check_state_names(states: StoredStates) -> None:
     """Each parameter is a group, which holds its states and its step count `t`."""
     check_text(name for key, state in states.items() for name in (key, *state.arrays))

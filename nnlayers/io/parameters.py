@@ -67,7 +67,10 @@ def load_parameters(
     check_fit(stored, name_of(path))
     if proto is not None or needs_proto:
         proto = messages().NNablaProtoBuf() if proto is None else proto
-        protobuf.add_parameters(proto, stored)
+        as_floats = {
+            n: p._replace(values=p.values.astype("f4", copy=False)) for n, p in stored.items()
+        }
+        protobuf.add_parameters(proto, as_floats)
     restore(stored)
     return proto
 

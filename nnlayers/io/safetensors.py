@@ -77,3 +77,8 @@ def parameters_in(reader: Any) -> StoredParameters:
 def read_parameters(file: File) -> StoredParameters:
     with opened(file) as reader:
         return parameters_in(reader)
+
+
+def read_other_metadata(file: File) -> dict[str, str]:
+    with opened(file) as reader:
+        return {key: text for key, text in (reader.metadata() or {}).items() if key != _LISTING}

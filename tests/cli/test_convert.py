@@ -109,6 +109,6 @@ def test_a_failure_names_the_cause_and_keeps_the_target(source, target, cause, c
 
 def test_parameter_files_need_no_protobuf_package(monkeypatch):
     convert(NNP, "a.h5")
-    monkeypatch.setattr("nnlayers.io.convert.messages", None)
+    monkeypatch.setattr("nnlayers.io.conversion_inputs.messages", None)
     convert("a.h5", "a.safetensors")
     assert list(read_parameters("a.safetensors")) == list(read_parameters(NNP))

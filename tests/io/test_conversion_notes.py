@@ -1,18 +1,24 @@
-"""`nnlayers convert` says what it cannot carry over, or refuses."""
+"""`nnlayers convert` carries over all that it can, and says what it cannot, or refuses."""
 
+import shutil
+import zipfile
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import nnlayers as nn
 import nnlayers.parametric_functions as PF
 from nnlayers.cli.main import main
 from nnlayers.io import hdf5
-from nnlayers.io.nnp import save
+from nnlayers.io.nnp import NnpLoader, save
 from nnlayers.io.parameters import read_parameters
 from nnlayers.io.stored import StoredState
+
+TRAINING = Path(__file__).with_name("nnabla_files") / "training.nnp"
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -69,15 +75,14 @@ def test_a_checkpoint_gives_its_parameters_and_is_never_written_over(notes, caps
 
 @pytest.mark.parametrize("inputs", [[], ["net.nntxt", "net.h5"]])
 def test_values_that_float32_changes_are_named(notes, inputs):
-    changed = {"index": np.array([2**40 + 1]), "huge": np.array([1e300]), "fine": np.array([0.1])}
-    write("a.h5", **changed, exact=np.array([0.5, np.nan]), small=np.array([7]))
+    write("a.h5", fine=np.array([0.1]), exact=np.array([0.5, np.nan]), small=np.array([7]))
     (note,) = notes(*inputs, "a.h5", "a.protobuf")
-    assert note.endswith("changes the values of 'index', 'huge', 'fine'\n")
+    assert note.endswith("rounds the values of 'fine'\n")
     assert not notes(*inputs, "a.h5", "b.h5")
 
 
 def test_a_solver_s_values_that_float32_changes_are_named(notes):
-    hdf5.write_states(Path("a.h5"), {"w": StoredState(1, {"m": np.array([1e300])})})
+    hdf5.write_states(Path("a.h5"), {"w": StoredState(1, {"m": np.array([0.1])})})
     (note,) = notes("a.h5", "a.protobuf")
     assert "'w/m'" in note
 
@@ -102,12 +107,85 @@ def test_missing_values_are_named(notes):
         ("net.nntxt wide.h5 a.nnp", "'affine/b' with shape (2,), but its values have shape (9,)"),
         ("whole.nntxt whole.nntxt", "would lose its parameters"),
         ("complex.safetensors net.h5", "'w' is complex"),
+        ("index.h5 a.protobuf", "16777217, which float32 cannot hold"),
+        ("net.nntxt index.h5 a.prototxt", "16777217, which float32 cannot hold"),
     ],
 )
 def test_a_refusal_changes_no_file(capsys, arguments, cause):
     write("wide.h5", **{"affine/b": np.zeros(9)})
+    write("index.h5", index=np.array([2**24 + 1]))
     save_file({"w": np.ones(1, np.complex64)}, "complex.safetensors")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert main(["convert", *arguments.split()]) == 1
     assert cause in capsys.readouterr().err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def members(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist() if name != "parameter.h5"}
+
+
+def test_new_parameters_leave_the_rest_of_an_nnp_as_it_was(notes):
+    shutil.copy(TRAINING, "a.nnp")
+    save_file({"affine/b": np.float32([7])}, "new.safetensors")
+    (note,) = notes("a.nnp", "new.safetensors", "a.nnp")
+    assert note.startswith("new.safetensors replaces")
+    assert read_parameters("a.nnp")["affine/b"] == ([7], True)
+    assert members("a.nnp").keys() == members(TRAINING).keys()
+    state = "adam_Adam_optimizer.h5.optimizer"
+    assert members("a.nnp")[state] == members(TRAINING)[state]
+    assert NnpLoader("a.nnp").proto == NnpLoader(TRAINING).proto
+
+
+def test_a_training_set_up_passes_through_every_network_format(notes):
+    (note,) = notes(str(TRAINING), "a.protobuf")
+    assert "its members ['adam_Adam_optimizer.h5.optimizer']" in note
+    assert not notes("a.protobuf", "a.prototxt") + notes("a.prototxt", "a.nnp")
+    proto = NnpLoader("a.nnp").proto
+    assert proto == NnpLoader(TRAINING).proto
+    assert (proto.training_config.max_epoch, proto.dataset[0].uri) == (3, "samples.csv")
+    assert proto.optimizer[0].solver.adam_param.alpha == 0.25
+    assert notes("a.nnp", "a.h5") == ["left out of a.nnp: its training set-up\n"]
+
+
+def test_a_later_input_replaces_the_parts_of_the_same_name(notes):
+    text = members(TRAINING)["network.nntxt"].decode()
+    edited = text.replace("max_epoch: 3", "").replace('"SquaredError"', '"AbsoluteError"')
+    Path("edited.nntxt").write_text(edited)
+    assert [note.split("'s ")[1] for note in notes(str(TRAINING), "edited.nntxt", "a.nnp")] == [
+        "training_config",
+        "network 'main'\n",
+    ]
+    assert NnpLoader("a.nnp").proto == NnpLoader("edited.nntxt").proto
+
+
+def test_the_need_grad_of_an_earlier_input_stays_where_a_later_has_none(notes):
+    write("a.h5", mean=np.zeros(1))
+    save_file({"mean": np.ones(1)}, "new.safetensors")
+    notes("a.h5", "new.safetensors", "a.h5")
+    assert read_parameters("a.h5")["mean"] == ([1], False)
+
+
+def test_another_program_s_metadata_stays_in_safetensors(notes):
+    save_file({"w": np.ones(1)}, "a.safetensors", {"format": "pt"})
+    assert not notes("a.safetensors", "net.h5", "a.safetensors")
+    assert safe_open("a.safetensors", "numpy").metadata()["format"] == "pt"
+    assert "left out of a.safetensors: its metadata ['format']" in notes("a.safetensors", "a.h5")
+
+
+@pytest.mark.parametrize(
+    ("name", "lost"),
+    [("net.nntxt", "fields that"), ("net.protobuf", "fields that"), ("net.h5", "['author']")],
+)
+def test_what_no_conversion_carries_is_named_and_never_written_over(notes, capsys, name, lost):
+    notes("net.nntxt", "net.h5", "net.protobuf")
+    for path, unknown in (("net.nntxt", b"novelty { size: 1 }"), ("net.protobuf", b"\x18\x01")):
+        Path(path).write_bytes(Path(path).read_bytes() + unknown)
+    with h5py.File("net.h5", "a") as file:
+        file["affine"].attrs["author"] = "me"
+    before = Path(name).read_bytes()
+    assert lost in notes(name, f"copy-{name}")[0]
+    assert main(["convert", name, name]) == 1
+    assert lost in capsys.readouterr().err
+    assert Path(name).read_bytes() == before

@@ -203,10 +203,42 @@ def test_a_protobuf_shape_must_match_its_values(tmp_path):
         nn.load_parameters(path)
 
 
-def test_protobuf_has_the_bytes_that_nnabla_writes(tmp_path):
+def test_protobuf_has_the_bytes_that_nnabla_writes_after_their_length(tmp_path):
     nn.load_parameters(FILES / "nnabla.parameters.h5")
     nn.save_parameters(path := tmp_path / "net.protobuf")
-    assert path.read_bytes() == (FILES / "nnabla.parameters.protobuf").read_bytes()
+    theirs = (FILES / "nnabla.parameters.protobuf").read_bytes()
+    assert path.read_bytes() == messages().Header(length=len(theirs)).SerializeToString() + theirs
+
+
+def test_a_protobuf_that_is_cut_anywhere_is_refused():
+    fill_scope()
+    nn.save_parameters(file := io.BytesIO(), extension=".protobuf")
+    for end in range(len(whole := file.getvalue())):
+        with pytest.raises(nn.FileFormatError, match=r"cut off|is empty"):
+            nn.load_parameters(io.BytesIO(whole[:end]), extension=".protobuf")
+
+
+@pytest.mark.parametrize("value", [np.int64(2**24 + 1), np.int64(2**63 - 1), np.float64(-1e300)])
+def test_protobuf_refuses_a_value_that_float32_cannot_hold(tmp_path, value):
+    put("w", [0, value], dtype=value.dtype)
+    with pytest.raises(ValueError, match=r"'w' has the value .* float32 cannot hold"):
+        nn.save_parameters(tmp_path / "net.protobuf")
+
+
+def test_protobuf_takes_small_integers_and_rounds_reals(tmp_path):
+    put("count", [-(2**24), 3], dtype=np.int64)
+    put("w", [0.1, np.inf], dtype=np.float64)
+    nn.save_parameters(path := tmp_path / "net.protobuf")
+    nn.clear_parameters()
+    nn.load_parameters(path)
+    assert [values for _, _, values, _ in contents()] == [[-(2**24), 3], [np.float32(0.1), np.inf]]
+
+
+def test_protobuf_s_limit_counts_the_names_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("nnlayers.io.protobuf._MAX_BYTES", 100)
+    put("w" * 100, [1])
+    with pytest.raises(ValueError, match="past protobuf's limit"):
+        nn.save_parameters(tmp_path / "net.protobuf")
 
 
 def network():

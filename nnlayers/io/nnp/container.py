@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import zlib
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from nnlayers.io import hdf5, parameters, protobuf
 from nnlayers.io.files import (
@@ -21,7 +23,7 @@ from nnlayers.io.files import (
     size_of,
 )
 from nnlayers.io.names import check_parameter_names
-from nnlayers.io.nnp.messages import messages
+from nnlayers.io.schema import messages
 from nnlayers.io.stored import StoredParameters
 
 MAX_TEXT_BYTES = 256 << 20
@@ -30,17 +32,22 @@ _TEXT = (".nntxt", ".prototxt")
 EXTENSIONS = {extension: extension for extension in (".nnp", *_TEXT, ".protobuf")}
 
 
-class Contents(NamedTuple):
-    #: An NNablaProtoBuf, with the networks and executors.
+@dataclass
+class Contents:
+    #: An NNablaProtoBuf, with all but the parameters.
     proto: Any
     parameters: StoredParameters
+    #: An .nnp's other members, such as solver states, by name.
+    attachments: dict[str, bytes] = field(default_factory=dict)
+    #: Whether the file had fields that nnabla.proto lacks. They are not in `proto`.
+    has_unknown_fields: bool = False
 
 
-def read(file: File, extension: str | None = None) -> Contents:
+def read(file: File, extension: str | None = None, with_attachments: bool = False) -> Contents:
     kind = by_extension(EXTENSIONS, file, extension)
     contents = Contents(messages().NNablaProtoBuf(), {})
     if kind == ".nnp":
-        _read_archive(file, contents)
+        _read_archive(file, contents, with_attachments)
     else:
         _read_message(file, kind, contents)
     if not contents.proto.network and not contents.parameters:
@@ -50,22 +57,35 @@ def read(file: File, extension: str | None = None) -> Contents:
 
 def _read_message(file: File, kind: str, contents: Contents) -> None:
     message = messages().NNablaProtoBuf()
-    (_parse_text if kind in _TEXT else protobuf.parse)(file, message)
+    if kind in _TEXT:
+        contents.has_unknown_fields |= not _parse_text(file, message)
+    else:
+        protobuf.parse(file, message)
     contents.parameters.update(protobuf.parameters_in(message, name_of(file)))
     message.ClearField("parameter")
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    contents.has_unknown_fields |= message.ByteSize() < size
     contents.proto.MergeFrom(message)
 
 
-def _parse_text(file: File, message: Any) -> None:
+def _parse_text(file: File, message: Any) -> bool:
+    """Fill `message`, and say whether all the text's fields were known."""
     from google.protobuf import text_format
 
-    # Training set-ups are skipped, as the binary format skips them.
     with reading(file, "network text", text_format.Error, ValueError, RecursionError) as stream:
         if size_of(stream) > MAX_TEXT_BYTES:
             raise FileFormatError(
                 f"{name_of(file)} is past the limit of {MAX_TEXT_BYTES >> 20} MiB for text"
             )
-        text_format.Merge(stream.read().decode("utf-8-sig"), message, allow_unknown_field=True)
+        text = stream.read().decode("utf-8-sig")
+        try:
+            text_format.Merge(text, message)
+        except text_format.ParseError:
+            message.Clear()
+            text_format.Merge(text, message, allow_unknown_field=True)
+            return False
+    return True
 
 
 class _Member(io.BytesIO):
@@ -74,7 +94,7 @@ class _Member(io.BytesIO):
         self.name = name
 
 
-def _read_archive(file: File, contents: Contents) -> None:
+def _read_archive(file: File, contents: Contents, with_attachments: bool) -> None:
     import lzma
     import zipfile
 
@@ -85,13 +105,17 @@ def _read_archive(file: File, contents: Contents) -> None:
         for info in archive.infolist():
             path = PurePosixPath(info.filename)
             kind = path.suffix.lower()
-            if path.name.startswith("._"):  # What macOS adds to an archive.
+            if info.is_dir() or path.name.startswith("._"):  # The latter is what macOS adds.
                 continue
-            if path.name != "nnp_version.txt" and kind not in (*_TEXT, ".protobuf", ".h5"):
+            is_version = path.name == "nnp_version.txt"
+            is_attachment = not is_version and kind not in (*_TEXT, ".protobuf", ".h5")
+            if is_attachment and not with_attachments:
                 continue
             with archive.open(info) as source:
                 member = _Member(f"{name_of(file)}: {path}", source.read(info.file_size))
-            if kind == ".txt":
+            if is_attachment:
+                contents.attachments[info.filename] = member.getvalue()
+            elif is_version:
                 _check_version(member)
             elif kind == ".h5":
                 contents.parameters.update(hdf5.read_parameters(member, stored))
@@ -118,11 +142,11 @@ def write(
     with atomic_write(file) as scratch:
         if kind == ".nnp":
             _write_archive(scratch, contents, parameter_format)
+        elif kind in _TEXT:
+            message = protobuf.add_parameters(copy.deepcopy(contents.proto), contents.parameters)
+            scratch.write_bytes(_text(message))
         else:
-            message = messages().NNablaProtoBuf()
-            message.CopyFrom(contents.proto)
-            protobuf.add_parameters(message, contents.parameters)
-            scratch.write_bytes(_text(message) if kind in _TEXT else message.SerializeToString())
+            protobuf.write_parameters(scratch, contents.parameters, contents.proto)
     rewind(file)
 
 
@@ -147,6 +171,8 @@ def _write_archive(path: Path, contents: Contents, parameter_format: str) -> Non
             member = path.with_name(f"{path.name}{parameter_format}")
             parameters.FORMATS[parameter_format].write(member, contents.parameters)
             archive.write(member, f"parameter{parameter_format}")
+        for name, data in contents.attachments.items():
+            archive.writestr(name, data)
 
 
 def _parameters_in_text(file: File) -> StoredParameters:

@@ -32,10 +32,11 @@ class NnpLoader:
 
     def __init__(self, filepath: File, scope: Scope | None = None, extension: str = ".nntxt"):
         self._origin = name_of(filepath)
-        self.proto, stored = container.read(filepath, extension)
+        contents = container.read(filepath, extension)
+        self.proto = contents.proto
         self._parameters = {
             name: Variable.from_numpy_array(values, need_grad=need_grad and is_float(values.dtype))
-            for name, (values, need_grad) in stored.items()
+            for name, (values, need_grad) in contents.parameters.items()
         }
         if scope is not None:
             with parameter_scope("", scope):

@@ -15,9 +15,10 @@ from nnlayers.graph.variable import Variable
 from nnlayers.io.files import File, by_extension
 from nnlayers.io.nnp import calls, container
 from nnlayers.io.nnp.batch import unbatched_nodes
-from nnlayers.io.nnp.messages import messages
+from nnlayers.io.nnp.executors import add_executor
 from nnlayers.io.nnp.substitutes import substitute
 from nnlayers.io.parameters import snapshot
+from nnlayers.io.schema import messages
 from nnlayers.parameter import get_parameters
 
 # The operations whose `shape` argument is that of their result.
@@ -40,7 +41,8 @@ def save(
 
     Args:
         contents: "networks" lists {"name", "batch_size", "outputs", "names"}, of which the last
-            two map names to Variables. "executors" lists {"name", "network", "data", "output"}.
+            two map names to Variables. "executors" lists {"name", "network"}, with any of an
+            executor's settings, such as the names of its "data" and "output".
         include_params: also store the parameters, as an .nnp always does.
         variable_batch_size: let a reader choose the batch size.
         extension: the format, where `filename` does not name one.
@@ -68,7 +70,8 @@ def save(
     if not proto.network:
         raise ValueError("save: contents lists no network")
     for description in contents.get("executors", ()):
-        _add_executor(proto, description)
+        _require(description, "an executor", "name", "network")
+        add_executor(proto, description)
     whole = include_params or by_extension(container.EXTENSIONS, filename, extension) == ".nnp"
     stored = snapshot(known | constants if whole else constants)
     container.write(filename, container.Contents(proto, stored), extension, parameter_format)
@@ -89,23 +92,6 @@ def _check_names(description: Mapping[str, Any], parameters: Mapping[str, Variab
                     f"save: in network {description['name']!r}, {name!r} names two variables: "
                     "names, outputs and parameters must not share a name"
                 )
-
-
-def _add_executor(proto: Any, description: Mapping[str, Any]) -> None:
-    _require(description, "an executor", "name", "network", "data", "output")
-    network = next((n for n in proto.network if n.name == description["network"]), None)
-    if network is None:
-        raise ValueError(f"save: an executor names the unknown network {description['network']!r}")
-    executor = proto.executor.add(name=description["name"], network_name=network.name)
-    executor.no_image_normalization = description.get("no_image_normalization", False)
-    types = {variable.name: variable.type for variable in network.variable}
-    for key, field in (("data", executor.data_variable), ("output", executor.output_variable)):
-        for name in description[key]:
-            if name not in types:
-                raise ValueError(f"save: network {network.name!r} has no variable {name!r}")
-            field.add(variable_name=name, data_name=name)
-    for name in (name for name, kind in types.items() if kind == "Parameter"):
-        executor.parameter_variable.add(variable_name=name)
 
 
 class _Recorder:
