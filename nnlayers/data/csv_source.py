@@ -44,6 +44,7 @@ class CsvDataSource(IndexedDataSource):
         self._normalize, self._decimal = normalize, decimal
         table = Table(Path(filename), decimal)
         header, *rows = _from_header(table)
+        _check_first_heading(table, header, rows)
         columns = _columns(table, header)
         read = sorted(itertools.chain(*columns.values()))
         table.infer_decimal(row.cells[i] for row in rows for i in read if i < len(row.cells))
@@ -106,11 +107,13 @@ def _from_header(table: Table) -> list[Row]:
 
 def _check_lone_heading(table: Table, title: Row, header: Row) -> None:
     """In one column, a title looks like a heading, and so does a sample that is no number."""
-    doubt = f"this may be the header or a sample: remove line {title.line} if it is a title"
-    if re.fullmatch(r"\S+", title.cells[0]) or _MISSING.fullmatch(header.cells[0]):
-        raise table.error(header, f"{doubt}, or else correct {header.cells[0]!r}")
-    if re.match(r"\w+:\S", title.cells[0]):
-        table.warn(header, f"{doubt}; {header.cells[0]!r} is taken as the header")
+    could_be_heading = re.fullmatch(r"\S+|\w+:\S.*", title.cells[0], re.S)
+    if could_be_heading or _MISSING.fullmatch(header.cells[0]):
+        raise table.error(
+            header,
+            f"this may be the header or a sample: remove line {title.line} if it is a title, or "
+            f"else correct {header.cells[0]!r}",
+        )
 
 
 def _without_wide_title(rows: list[Row]) -> list[Row]:
@@ -122,14 +125,18 @@ def _without_wide_title(rows: list[Row]) -> list[Row]:
     return below if wide and plain and not any(map(_is_value, below[0].cells)) else rows
 
 
+def _check_first_heading(table: Table, header: Row, rows: list[Row]) -> None:
+    """np.savetxt starts the header with "# ", which would make a comment of a variable."""
+    if header.cells[0].startswith("# ") and all(_is_value(row.cells[0]) for row in rows):
+        raise table.error(
+            header,
+            f"the column {header.cells[0]!r} may be a variable or a comment: if np.savetxt wrote "
+            "the '# ', remove it or save with comments=''; if it is a comment, remove the space",
+        )
+
+
 def _columns(table: Table, header: Row) -> dict[str, list[int]]:
     """The columns of each variable, in the order of its elements."""
-    if header.cells[0].startswith("# "):
-        table.warn(
-            header,
-            f"the column {header.cells[0]!r} is skipped as a comment. If np.savetxt wrote the "
-            "'# ', remove it or save with comments=''; if it is a comment, remove the space",
-        )
     found: dict[str, dict[int | None, int]] = {}
     for column, heading in enumerate(header.cells):
         if heading.startswith("#"):
@@ -198,9 +205,10 @@ def _read_matrix(table: Table) -> np.ndarray:
 
 def _read_image(path: Path) -> np.ndarray:
     """As (C, H, W)."""
-    try:
-        from imageio.v3 import imread
-    except ImportError as error:
-        raise ImportError("images need imageio: pip install 'nnlayers[image]'") from error
-    with reading(path, "picture", OSError, ValueError, SyntaxError) as file:
-        return np.atleast_3d(imread(file.read(), plugin="pillow", index=0)).transpose(2, 0, 1)
+    from PIL import Image
+
+    errors = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+    with reading(path, "picture", *errors) as file, Image.open(file) as picture:
+        palette = picture.palette if picture.mode == "P" else None
+        pixels = np.array(picture.convert(palette.mode) if palette else picture)
+    return np.atleast_3d(pixels).transpose(2, 0, 1)

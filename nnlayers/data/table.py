@@ -6,7 +6,6 @@ import csv
 import io
 import itertools
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -60,9 +59,6 @@ class Table:
 
     def error(self, row: Row, problem: str) -> FileFormatError:
         return FileFormatError(f"{self.path}, line {row.line}: {problem}")
-
-    def warn(self, row: Row, doubt: str) -> None:
-        warnings.warn(f"{self.path}, line {row.line}: {doubt}", stacklevel=2)
 
     def infer_decimal(self, cells: Iterable[str]) -> None:
         """Unless a decimal mark was given, take the one that `cells` show."""

@@ -1,6 +1,6 @@
-import imageio.v3 as iio
 import numpy as np
 import pytest
+from PIL import Image
 
 import nnlayers as nn
 from nnlayers.data import data_iterator_csv_dataset
@@ -36,6 +36,7 @@ def read(folder, text, **options):
         "Report,,,\n2024,,,\n" + CLEAN,
         "Version;1.2\nx__0;x__1;y\n0,5;-2;1\n1,25;300;0\n",
         "#id;x__0;x__1;y\n1.1;0,5;-2;1\n1.2;1,25;300;0\n",
+        "# note,x__0,x__1,y\nfirst,0.5,-2,1\n2,1.25,300,0\n",
         "Cats, dogs, mice, and more, 2024\n" + CLEAN,
         "#a,x__0,x__1,y,#b,#c\nfirst,0.5,-2,1,odd\nsecond,1.25,300,0\n",
         "Measurements,,,\nYear,2024,,\n" + CLEAN,
@@ -71,13 +72,8 @@ def test_decimal_commas_in_a_file_that_a_cell_names(tmp_path, text, decimal):
 
 def test_the_column_that_savetxt_makes_a_comment_is_named(tmp_path):
     np.savetxt(tmp_path / "saved.csv", [[1, 2, 3], [4, 5, 6]], delimiter=",", header="a,b,y")
-    with pytest.warns(UserWarning, match="line 1: the column '# a' is skipped.*savetxt"):
-        assert list(read(tmp_path, (tmp_path / "saved.csv").read_text())) == ["b", "y"]
-
-
-def test_a_title_in_the_form_of_a_heading_is_named(tmp_path):
-    with pytest.warns(UserWarning, match="line 2: .*line 1.*'lost' is taken as the header"):
-        assert read(tmp_path, "x:my label\nlost\n1\n2\n") == {"lost": [[1], [2]]}
+    with pytest.raises(nn.FileFormatError, match=r"line 1: the column '# a' may be.*savetxt"):
+        read(tmp_path, (tmp_path / "saved.csv").read_text())
 
 
 def test_ambiguous_numbers_need_the_decimal_mark(tmp_path):
@@ -106,6 +102,7 @@ def test_large_integers_stay_exact(tmp_path):
         ("x;y\n1.5;2\n3,5;4\n", "line 3: '3,5' is not a number with the decimal mark '.'"),
         ("#date;x\n12.03;1.500\n13.03;2.250", "line 2: '1.500' may be a fraction or thousands"),
         ("x:my label\nNA\n1\n2\n", "line 2: this may be the header or a sample.*'NA'"),
+        ("x:my label\nlost\n1\n2\n", "line 2: this may be the header or a sample.*'lost'"),
         ("my x\n-\n1\n2\n", "line 2: this may be the header or a sample.*'-'"),
         ("x\n0,5\n1,5\n", "line 2: .*if '0,5' is one number, pass decimal=','"),
         ("x,y\n1,2\na,b,c\n3,4,5\n", "line 3: 3 cells, but 2 headings"),
@@ -122,9 +119,11 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, text, message):
 
 
 @pytest.mark.parametrize(("normalize", "white"), [(True, 1), (False, 255)])
-def test_cells_that_name_files(tmp_path, normalize, white):
+@pytest.mark.parametrize("palette", [False, True])
+def test_cells_that_name_files(tmp_path, normalize, white, palette):
     (tmp_path / "in").mkdir()
-    iio.imwrite(tmp_path / "in/a.PNG", np.array([[[0, 255, 0]] * 2], np.uint8), extension=".png")
+    green = Image.fromarray(np.array([[[0, 255, 0]] * 2], np.uint8))
+    (green.quantize() if palette else green).save(tmp_path / "in/a.PNG")
     np.save(tmp_path / "b.npy", [7])
     (tmp_path / "c.csv").write_text("Weights\n1,2\n3,4\n")
     text = "a:image,b,c\nin/a.PNG,b.npy,c.csv\nin\\a.PNG,./b.npy,c.csv"
@@ -134,7 +133,7 @@ def test_cells_that_name_files(tmp_path, normalize, white):
 
 
 def test_a_one_bit_image_is_normalized_to_floats(tmp_path):
-    iio.imwrite(tmp_path / "a.png", np.array([[False, True]]))
+    Image.fromarray(np.array([[False, True]])).save(tmp_path / "a.png")
     (tmp_path / "set.csv").write_text("x\na.png\n")
     (images,) = data_iterator_csv_dataset(tmp_path / "set.csv", 1, normalize=True).next()
     np.testing.assert_array_equal(images, np.float32([[[[0, 1]]]]), strict=True)
