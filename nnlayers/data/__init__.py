@@ -8,4 +8,5 @@ from nnlayers.data.digits import *
 from nnlayers.data.factories import *
 from nnlayers.data.idx import *
 from nnlayers.data.iterator import *
+from nnlayers.data.slices import *
 from nnlayers.data.sources import *

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import csv
 import math
+import os
+import shutil
 import tempfile
+import weakref
 from pathlib import Path
 from typing import IO
 
@@ -120,8 +123,8 @@ class DataSourceWithFileCache(CacheDataSource):
     ) -> None:
         self._temporary = None
         if cache_dir is None:
-            self._temporary = tempfile.TemporaryDirectory(prefix="nnlayers-")
-            cache_dir = self._temporary.name
+            self._temporary = _TemporaryFolder()
+            cache_dir = self._temporary.path
         _write_cache(data_source, Path(cache_dir), Path(cache_file_name_prefix).name)
         super().__init__(cache_dir, shuffle, rng)
         self._variables, self._close_source = data_source.variables, data_source.close
@@ -130,6 +133,19 @@ class DataSourceWithFileCache(CacheDataSource):
         self._temporary = None  # The folder goes with its last user, which may be a slice.
         self._close_source()
         super().close()
+
+
+class _TemporaryFolder:
+    """Unlike tempfile's, it stays when a forked child drops it or exits."""
+
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix="nnlayers-")
+        weakref.finalize(self, self._remove, self.path, os.getpid())
+
+    @staticmethod
+    def _remove(path: str, owner: int) -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _write_cache(source: DataSource, folder: Path, prefix: str) -> None:

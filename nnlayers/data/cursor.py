@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from nnlayers.data.slices import Share
 from nnlayers.data.sources import GENERATORS, DataSource, Sample, family
 
 Batch: TypeAlias = tuple[np.ndarray, ...]
@@ -30,6 +31,7 @@ class Cursor:
         self.consumed = 0
         self._resets = 0
         self._pending: list[Sample] = []
+        self._before_reset: Mapping[str, Any] = {}
         self._reset()
 
     def rewind(self) -> None:
@@ -51,6 +53,8 @@ class Cursor:
             self.consumed += 1
             if self.consumed % self.source.size == 0:
                 self._reset()
+                if isinstance(self.source, Share) and (wanted := count - len(self._pending)):
+                    self.source.avoid_repeats(len(self._pending), wanted)
         samples, self._pending = self._pending, []
         return stacked(samples)
 
@@ -61,6 +65,7 @@ class Cursor:
             "resets": self._resets,
             "before_reset": self._before_reset,
             "now": self._source_state(),
+            "swaps": [*self.source.swaps.items()] if isinstance(self.source, Share) else [],
         }
 
     def go_to(self, place: Mapping[str, Any]) -> None:
@@ -71,17 +76,23 @@ class Cursor:
         while self._resets < place["resets"] - 1:  # A source may shuffle its last order again.
             self._reset()
         if self._resets != place["resets"] or not _same(self._before_reset, place["before_reset"]):
+            self._resets = place["resets"] - 1
             self._repeat_reset(place["before_reset"])
         self._set_source_state(place["now"])
-        self._resets, self.consumed, self._pending = place["resets"], place["consumed"], []
+        if isinstance(self.source, Share):
+            self.source.swaps = dict(place.get("swaps", ()))
+        self.consumed, self._pending = place["consumed"], []
         self.source._position = self.consumed % self.source.size
 
     def _reset(self) -> None:
         own, shared = self._source_state(), np.random.get_state(legacy=False)
+        self._before_reset = {}  # If this is cut short, `go_to` must not trust the order.
         self.source.reset()
+        if self._resets:
+            self.source.apply_order()
         # NumPy's global generator counts only if this source shuffles with it.
         used = not _same(shared, np.random.get_state(legacy=False))
-        self._before_reset: dict[str, Any] = {"own": own, "numpy": shared if used else None}
+        self._before_reset = {"own": own, "numpy": shared if used else None}
         self.source._position = 0  # Not every subclass calls the base class's reset.
         self._resets += 1
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextvars
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, Self, TypeAlias
 
 from nnlayers.data.arrays import checked_batch_size
 from nnlayers.data.caches import DataSourceWithFileCache, DataSourceWithMemoryCache
 from nnlayers.data.cursor import Batch, Cursor
-from nnlayers.data.sources import DataSource, Rng, SlicedDataSource
+from nnlayers.data.read_ahead import ReadAhead
+from nnlayers.data.slices import Share, SlicedDataSource
+from nnlayers.data.sources import DataSource, Rng
 from nnlayers.io.files import FilePath
 
 __all__ = ["DataIterator"]
@@ -48,7 +47,7 @@ class DataIterator:
         self._cursor = Cursor(data_source)
         #: After the last batch that was handed out. The cursor may be ahead of it.
         self._place = self._cursor.place()
-        self._ahead: Future[tuple[Batch, dict[str, Any]]] | None = None
+        self._ahead: ReadAhead[tuple[Batch, dict[str, Any]]] | None = None
         self._closed = False
 
     @property
@@ -81,19 +80,16 @@ class DataIterator:
         if self._is_exhausted():
             raise StopIteration
         first = self.epoch
+        self._wait()
         ahead, self._ahead = self._ahead, None
-        try:
-            batch, self._place = ahead.result() if ahead else self._read()
-        except KeyboardInterrupt:
-            self._ahead = ahead  # Its thread still has the cursor.
-            raise
+        batch, self._place = ahead.result() if ahead else self._read()
         for epoch in range(first, self.epoch):
             for callback in self._on_end:
                 callback(epoch)
             for callback in self._on_begin:
                 callback(epoch + 1)
         if self._use_thread and not self._is_exhausted():
-            self._read_ahead()
+            self._ahead = ReadAhead(self._read)
         return batch
 
     def __next__(self) -> Batch:
@@ -137,14 +133,14 @@ class DataIterator:
         Shares are equally long: the last ones overlap, unless `drop_last` leaves the rest out.
         `use_cache` or `cache_dir` keeps the first epoch's share for good.
         """
-        if num_of_slices is not None or slice_pos is not None:
-            if num_of_slices is None or slice_pos is None or not 0 <= slice_pos < num_of_slices:
-                raise ValueError(f"slice: there is no slice_pos {slice_pos} of {num_of_slices}")
-            length = self._size // num_of_slices if drop_last else -(-self._size // num_of_slices)
-            slice_start = min(slice_pos * length, self._size - length)
-            slice_end = slice_start + length
         self._wait()
-        source: DataSource = SlicedDataSource(self._data_source, False, rng, slice_start, slice_end)
+        source: DataSource
+        if num_of_slices is None and slice_pos is None:
+            source = SlicedDataSource(self._data_source, False, rng, slice_start, slice_end)
+        elif num_of_slices is None or slice_pos is None or not 0 <= slice_pos < num_of_slices:
+            raise ValueError(f"slice: there is no slice_pos {slice_pos} of {num_of_slices}")
+        else:
+            source = Share(self._data_source, slice_pos, num_of_slices, drop_last)
         if cache_dir is not None:
             source = DataSourceWithFileCache(source, cache_dir, shuffle=source.shuffle, rng=rng)
         if use_cache:
@@ -177,18 +173,12 @@ class DataIterator:
     def _read(self) -> tuple[Batch, dict[str, Any]]:
         return self._cursor.read(self._batch_size), self._cursor.place()
 
-    def _read_ahead(self) -> None:
-        future = self._ahead = Future()
-
-        def read() -> None:
-            try:
-                future.set_result(self._read())
-            except BaseException as error:
-                future.set_exception(error)
-
-        # A daemon, unlike a pool's threads, never holds up the process's exit.
-        threading.Thread(target=contextvars.copy_context().run, args=[read], daemon=True).start()
-
     def _wait(self) -> None:
-        if self._ahead is not None:
-            self._ahead.exception()
+        """Take the cursor back from the thread that reads ahead."""
+        if self._ahead is None:
+            return
+        if self._ahead.is_lost:
+            self._cursor.go_to(self._place)
+            self._ahead = None
+        else:
+            self._ahead.wait()

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import bisect
-import copy
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-__all__ = ["ConcatDataSource", "DataSource", "SimpleDataSource", "SlicedDataSource"]
+__all__ = ["ConcatDataSource", "DataSource", "SimpleDataSource"]
 
 #: One value for each of a source's variables.
 Sample: TypeAlias = Sequence[Any]
@@ -22,7 +21,8 @@ class DataSource:
     """The base class of data sets.
 
     A subclass sets `_size` and `_variables` (the names of a sample's values) and defines
-    `_get_data`. It shuffles in `reset`, which an iterator calls before each epoch.
+    `_get_data`. It shuffles in `reset`, which an iterator calls before each epoch, or in
+    `apply_order`, which follows every `reset` but the first.
     """
 
     def __init__(self, shuffle: bool = False, rng: Rng = None) -> None:
@@ -65,7 +65,7 @@ class DataSource:
         self.close()
 
     def apply_order(self) -> None:
-        """A hook for subclasses, called when `order` is assigned."""
+        """Take the order of a new epoch, unless `reset` has just done so."""
 
     @property
     def order(self) -> Any:
@@ -74,7 +74,6 @@ class DataSource:
     @order.setter
     def order(self, order: Any) -> None:
         self._order = order
-        self.apply_order()
 
     @property
     def position(self) -> int:
@@ -102,12 +101,6 @@ def sample_at(source: DataSource, position: int) -> Sample:
     return source._get_data(position)
 
 
-def is_order(value: Any, size: int) -> bool:
-    """Whether `value` could be a source's list of sample numbers."""
-    listed = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim == 1)
-    return listed and len(value) == size > 0 and isinstance(value[0], (int, np.integer))
-
-
 def family(source: DataSource) -> list[DataSource]:
     """`source` and the sources inside it."""
     members = [source]
@@ -117,20 +110,6 @@ def family(source: DataSource) -> list[DataSource]:
             found = (x for x in (value if nested else [value]) if isinstance(x, DataSource))
             members.extend(x for x in found if all(x is not known for known in members))
     return members
-
-
-def fork(source: DataSource) -> DataSource:
-    """A source on the same data, whose order moves on independently."""
-    twins = {id(member): copy.copy(member) for member in family(source)}
-    memo: dict[int, Any] = dict(twins)
-    for twin in twins.values():
-        for name, value in list(vars(twin).items()):
-            first = value[0] if isinstance(value, (list, tuple)) and value else value
-            if isinstance(first, (DataSource, *GENERATORS)) or is_order(value, twin.size):
-                vars(twin)[name] = copy.deepcopy(value, memo)
-        if isinstance(twin, IndexedDataSource):
-            twin._generation = -1
-    return twins[id(source)]
 
 
 class IndexedDataSource(DataSource):
@@ -145,6 +124,7 @@ class IndexedDataSource(DataSource):
             raise ValueError(f"the number of samples must be a whole number, got {size!r}")
         self._size, self._variables = int(size), variables
         self._order = self._first_order = self._initial_order()
+        self._reset_has_moved_on = False
 
     def _load(self, number: int) -> Sample:
         raise NotImplementedError
@@ -159,10 +139,19 @@ class IndexedDataSource(DataSource):
         return self._load(int(self._order[position]))
 
     def reset(self) -> None:
-        self._generation += 1
-        early = self._generation < self._epochs_in_first_order
-        self._order = self._first_order if early else self._fresh_order()
+        self._begin_epoch(self._generation + 1)
+        self._reset_has_moved_on = self._generation > 0
         super().reset()
+
+    def apply_order(self) -> None:
+        if not self._reset_has_moved_on:
+            self._begin_epoch(max(self._generation, 0) + 1)
+        self._reset_has_moved_on = False
+
+    def _begin_epoch(self, number: int) -> None:
+        self._generation = number
+        early = number < self._epochs_in_first_order
+        self._order = self._first_order if early else self._fresh_order()
 
 
 class SimpleDataSource(IndexedDataSource):
@@ -209,38 +198,3 @@ class ConcatDataSource(IndexedDataSource):
         for source in self._sources:
             source.close()
         super().close()
-
-
-class SlicedDataSource(DataSource):
-    """Positions `slice_start` to `slice_end` of each epoch, in `data_source`'s own order.
-
-    Slices of one source, or of equally seeded ones, therefore never overlap within an epoch.
-    `shuffle` and `rng` are accepted as in nnabla, and change nothing.
-    """
-
-    def __init__(
-        self,
-        data_source: DataSource,
-        shuffle: bool = False,
-        rng: Rng = None,
-        slice_start: int | None = None,
-        slice_end: int | None = None,
-    ) -> None:
-        super().__init__(data_source.shuffle)
-        start = 0 if slice_start is None else int(slice_start)
-        end = data_source.size if slice_end is None else int(slice_end)
-        if not 0 <= start < end <= data_source.size:
-            raise ValueError(f"cannot take samples {start} to {end} of {data_source.size}")
-        self._data_source = fork(data_source)
-        self._start, self._size = start, end - start
-
-    def _get_data(self, position: int) -> Sample:
-        return sample_at(self._data_source, self._start + position)
-
-    def reset(self) -> None:
-        self._data_source.reset()
-        super().reset()
-
-    @property
-    def variables(self) -> Any:
-        return self._data_source.variables

@@ -8,7 +8,11 @@ import pytest
 
 import nnlayers as nn
 from nnlayers.data import (
+    ConcatDataSource,
     DataSource,
+    DataSourceWithMemoryCache,
+    SimpleDataSource,
+    SlicedDataSource,
     caches,
     data_iterator,
     data_iterator_cache,
@@ -47,6 +51,24 @@ class ShuffledInPlace(Numbers):
     def reset(self):
         self._indexes = getattr(self, "_indexes", list(range(self._size)))
         self.rng.shuffle(self._indexes)
+
+
+class ShuffledInApplyOrder(DataSource):
+    def __init__(self, size, shuffle=True):
+        super().__init__(shuffle=shuffle)
+        self._size, self._variables = size, ("x",)
+        self._labels = [i % 2 for i in range(size)]
+        self.apply_order()
+
+    def _get_data(self, position):
+        return (self._rows[position],)
+
+    def apply_order(self):
+        self._rows = self._rng.permutation(self._size)
+
+
+def counting(size, shuffle=True):
+    return SimpleDataSource(lambda i: (i,), size, shuffle)
 
 
 def simple(size, batch_size, **options):
@@ -100,6 +122,51 @@ def test_slices_cover_each_epoch_once(source, cached):
         assert sorted(row for part in slices for row in drawn(part, 2)) == list(range(12))
 
 
+@pytest.mark.parametrize("source", [counting, Numbers, ShuffledInPlace, ShuffledInApplyOrder])
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize(
+    ("size", "ranks", "batch_size"), [(50, 2, 11), (23, 3, 4), (12, 3, 3), (21, 4, 5)]
+)
+def test_ranks_share_no_sample_in_a_step(source, cached, size, ranks, batch_size):
+    whole = data_iterator(source(size, True), batch_size, with_memory_cache=cached)
+    length = size // ranks
+    slices = (whole.slice(None, ranks, rank, drop_last=True) for rank in range(ranks))
+    rows = np.array([drawn(part, length) for part in slices])
+    for run in (batch_size, length):  # Neither a step nor an epoch repeats a sample.
+        for part in np.split(rows, rows.shape[1] // run, axis=1):
+            assert len(np.unique(part)) == part.size
+
+
+def test_shares_of_a_share_share_no_sample_in_a_step():
+    half = simple(28, 5, shuffle=True).slice(None, 2, 1)
+    quarters = [half.slice(None, 2, rank) for rank in range(2)]
+    for _ in range(14):
+        assert len({row for part in quarters for row in drawn(part, 1)}) == 10
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: counting(6), "541320 143250 312450"),
+        (lambda: DataSourceWithMemoryCache(counting(6), True), "541320 541320 024315"),
+        (lambda: ConcatDataSource([counting(3, False)] * 2), "211020 110220 012120"),
+        (lambda: SlicedDataSource(counting(6), True, None, 0, 3), "541 143 312"),
+    ],
+)
+def test_apply_order_gives_nnabla_s_orders(make, expected):
+    source = make()
+    for epoch in expected.split():
+        assert "".join(str(source.next()[0]) for _ in epoch) == epoch
+        source.reset()
+        source.apply_order()
+
+
+def test_an_iterator_lets_a_source_shuffle_in_apply_order():
+    iterator = data_iterator(ShuffledInApplyOrder(6), 6, with_memory_cache=False)
+    rng = np.random.RandomState(313)
+    assert drawn(iterator, 3) == [row for _ in range(3) for row in rng.permutation(6)]
+
+
 @threads
 def test_stop_exhausted(use_thread):
     iterator = simple(5, 2, stop_exhausted=True, use_thread=use_thread)
@@ -118,6 +185,8 @@ def test_stop_exhausted(use_thread):
         lambda: data_iterator(Augmented(7, True), 3, with_memory_cache=False),
         lambda: data_iterator(ShuffledInPlace(7), 3, with_memory_cache=False),
         lambda: data_iterator(Numbers(14, True), 3).slice(None, 2, 1),
+        lambda: simple(22, 3, shuffle=True).slice(None, 3, 0, drop_last=True),
+        lambda: data_iterator(ShuffledInApplyOrder(7), 3, with_memory_cache=False),
         lambda: data_iterator_concat_datasets([Numbers(3, True), Numbers(4)], 3, True),
     ],
 )
@@ -130,6 +199,24 @@ def test_a_resumed_iterator_goes_on_in_the_same_order(tmp_path, make, batches):
     nn.load_checkpoint(tmp_path / "run.safetensors", iterators=[second])
     assert (second.epoch, second.position) == divmod(3 * batches, 7)
     assert drawn(second, 8) == drawn(first, 8)
+
+
+def test_a_share_goes_back_to_any_place():
+    iterator = simple(22, 5, shuffle=True).slice(None, 3, 1, drop_last=True)
+    states, batches = zip(
+        *[(iterator.get_state(), drawn(iterator, 1)) for _ in range(9)], strict=True
+    )
+    assert any(state["swaps"] for state in states)
+    for step in range(7, -1, -1):
+        iterator.set_state(states[step])
+        assert drawn(iterator, 2) == batches[step] + batches[step + 1]
+
+
+def test_a_share_resumes_from_a_state_that_lists_no_swaps():
+    first, second = (simple(10, 2, shuffle=True).slice(None, 2, 1) for _ in range(2))
+    drawn(first, 1)
+    second.set_state({key: value for key, value in first.get_state().items() if key != "swaps"})
+    assert drawn(second, 6) == drawn(first, 6)
 
 
 def test_a_source_that_shuffles_with_numpy_s_global_generator_resumes():
