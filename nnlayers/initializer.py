@@ -32,6 +32,7 @@ __all__ = [
 ]
 
 Rng = np.random.RandomState | None
+Kernel = Sequence[int] | int
 
 
 def _floats(values: ArrayLike) -> np.ndarray:
@@ -113,38 +114,47 @@ class OrthogonalInitializer(BaseInitializer):
 
 
 class WeightNormalizationScaleInitializer(BaseInitializer):
-    """`sqrt(sum(w ** 2) + eps)` over all axes but `dim`, with which normalising changes nothing."""
+    """`sqrt(sum(w ** 2) + eps)` over all axes but `dim`, with which normalising changes nothing.
+
+    The result is a vector, unless the shape asked for holds just as many values.
+    """
 
     def __init__(self, w: Variable, dim: int = 0, eps: float = 1e-12) -> None:
         self.w, self.dim, self.eps = w, dim, eps
 
-    def __call__(self, shape: Sequence[int]) -> np.ndarray:
+    def __call__(self, shape: Sequence[int] | None = None) -> np.ndarray:
         dim = as_axis(self.dim, self.w.ndim, "WeightNormalizationScaleInitializer: dim")
         if self.w.parent is not None:
             self.w.forward()
         squares = self.w.data.get_data("r", np.float64) ** 2
         others = tuple(axis for axis in range(self.w.ndim) if axis != dim)
-        return _floats(np.sqrt(squares.sum(others) + self.eps)).reshape(as_shape(shape))
+        norms = _floats(np.sqrt(squares.sum(others) + self.eps))
+        sizes = norms.shape if shape is None else as_shape(shape)
+        return norms.reshape(sizes) if math.prod(sizes) == norms.size else norms
 
 
-def calc_normal_std_he_forward(inmaps: int, outmaps: int, kernel: Sequence[int] = (1, 1)) -> float:
+def _volume(kernel: Kernel) -> float:
+    return float(np.prod(kernel))
+
+
+def calc_normal_std_he_forward(inmaps: int, outmaps: int, kernel: Kernel = (1, 1)) -> float:
     """sqrt(2 / (K inmaps)), for a kernel of volume K."""
-    return math.sqrt(2 / (math.prod(kernel) * inmaps))
+    return math.sqrt(2 / (_volume(kernel) * inmaps))
 
 
-def calc_normal_std_he_backward(inmaps: int, outmaps: int, kernel: Sequence[int] = (1, 1)) -> float:
+def calc_normal_std_he_backward(inmaps: int, outmaps: int, kernel: Kernel = (1, 1)) -> float:
     """sqrt(2 / (K outmaps)), for a kernel of volume K."""
-    return math.sqrt(2 / (math.prod(kernel) * outmaps))
+    return math.sqrt(2 / (_volume(kernel) * outmaps))
 
 
-def calc_normal_std_glorot(inmaps: int, outmaps: int, kernel: Sequence[int] = (1, 1)) -> float:
+def calc_normal_std_glorot(inmaps: int, outmaps: int, kernel: Kernel = (1, 1)) -> float:
     """sqrt(2 / (K (inmaps + outmaps))), for a kernel of volume K."""
-    return math.sqrt(2 / (math.prod(kernel) * (inmaps + outmaps)))
+    return math.sqrt(2 / (_volume(kernel) * (inmaps + outmaps)))
 
 
 def calc_uniform_lim_glorot(
-    inmaps: int, outmaps: int, kernel: Sequence[int] = (1, 1)
+    inmaps: int, outmaps: int, kernel: Kernel = (1, 1)
 ) -> tuple[float, float]:
     """±sqrt(6 / (K (inmaps + outmaps))), for a kernel of volume K."""
-    limit = math.sqrt(6 / (math.prod(kernel) * (inmaps + outmaps)))
+    limit = math.sqrt(6 / (_volume(kernel) * (inmaps + outmaps)))
     return -limit, limit

@@ -86,6 +86,24 @@ def set_parameter(key: str, param: Variable) -> None:
     scope[name] = param
 
 
+def _created(name: str, shape: Any, initializer: Initializer, need_grad: bool) -> Variable:
+    if shape is None:
+        if initializer is None or callable(initializer):
+            raise ValueError(f"parameter {name!r} does not exist, and no shape is given")
+        shape = np.shape(initializer)
+    parameter = Variable(shape, need_grad)
+    if initializer is not None:
+        values = np.asarray(initializer(parameter.shape) if callable(initializer) else initializer)
+        if values.shape != parameter.shape:
+            raise ValueError(
+                f"parameter {name!r} has shape {parameter.shape}, but its initializer gives "
+                f"{values.shape}"
+            )
+        exact = values.dtype.kind in "iu" and not need_grad
+        parameter.d = values if exact else values.astype(CONTEXT.get().wide_dtype)
+    return parameter
+
+
 def get_parameter_or_create(
     name: str,
     shape: Any = None,
@@ -95,24 +113,12 @@ def get_parameter_or_create(
 ) -> Variable:
     """The parameter `name` in the current scope, made from `initializer` if it is new.
 
+    An array as `initializer` makes `shape` optional.
     `as_need_grad` applies to this use alone: the stored parameter keeps `need_grad`.
     """
     parameter = get_parameter(name)
     if parameter is None:
-        if shape is None:
-            raise ValueError(f"parameter {name!r} does not exist, and no shape is given")
-        parameter = Variable(shape, need_grad)
-        if initializer is not None:
-            values = np.asarray(
-                initializer(parameter.shape) if callable(initializer) else initializer
-            )
-            if values.shape != parameter.shape:
-                raise ValueError(
-                    f"parameter {name!r} has shape {parameter.shape}, but its initializer gives "
-                    f"{values.shape}"
-                )
-            exact = values.dtype.kind in "iu" and not need_grad
-            parameter.d = values if exact else values.astype(CONTEXT.get().wide_dtype)
+        parameter = _created(name, shape, initializer, need_grad)
         set_parameter(name, parameter)
     elif shape is not None and parameter.shape != as_shape(shape):
         raise ValueError(

@@ -42,6 +42,12 @@ def test_weight_normalization_scale_of_a_computed_weight():
     assert_close(I.WeightNormalizationScaleInitializer(w, dim=1)((2,)), [10, 2])
 
 
+@pytest.mark.parametrize(("asked", "shape"), [((2, 3), (3,)), (None, (3,)), ((1, 3), (1, 3))])
+def test_weight_normalization_scale_takes_its_size_from_the_weight(asked, shape):
+    w = nn.Variable.from_numpy_array(np.ones((2, 3)))
+    assert I.WeightNormalizationScaleInitializer(w, dim=1)(asked).shape == shape
+
+
 def test_limits():
     deviations = (
         I.calc_normal_std_he_forward,
@@ -49,4 +55,5 @@ def test_limits():
         I.calc_normal_std_glorot,
     )
     assert_close([f(3, 5, (2, 2)) ** -2 for f in deviations], [6, 10, 16])
+    assert_close([f(3, 5, 4) ** -2 for f in deviations], [6, 10, 16])
     assert_close(I.calc_uniform_lim_glorot(3, 5, (2, 2)), [-0.4330127, 0.4330127])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import numpy as np
 
 import nnlayers.functions as F
@@ -15,6 +17,17 @@ from nnlayers.parametric_functions.scoping import parametric_function_api, train
 from nnlayers.parametric_functions.weights import glorot, or_default
 
 __all__ = ["LSTMCell", "gru", "lstm", "lstm_cell", "rnn"]
+
+
+def _depth(h: Variable, num_layers: int) -> int:
+    """As in nnabla, the first axis of `h` gives the number of layers."""
+    layers = h.shape[0] if h.ndim == 4 else num_layers
+    if num_layers not in (1, layers):
+        warnings.warn(
+            f"num_layers is {num_layers}, but h of shape {h.shape} decides: there are {layers}",
+            stacklevel=4,
+        )
+    return layers
 
 
 def _parameters(
@@ -61,8 +74,8 @@ def rnn(
     with_bias: bool = True,
     fix_parameters: bool = False,
 ) -> tuple[Variable, ...]:
-    """`F.rnn` with parameters `weight_l0`, `weight` and `bias`."""
-    starts = (w0_init, w_init, b_init)
+    """`F.rnn` with parameters `weight_l0`, `weight` and `bias`, and as many layers as `h`."""
+    num_layers, starts = _depth(h, num_layers), (w0_init, w_init, b_init)
     parameters = _parameters(
         "tanh", x, h, num_layers, bidirectional, starts, rng, with_bias, fix_parameters
     )
@@ -85,8 +98,8 @@ def lstm(
     with_bias: bool = True,
     fix_parameters: bool = False,
 ) -> tuple[Variable, ...]:
-    """`F.lstm` with parameters `weight_l0`, `weight` and `bias`."""
-    starts = (w0_init, w_init, b_init)
+    """`F.lstm` with parameters `weight_l0`, `weight` and `bias`, and as many layers as `h`."""
+    num_layers, starts = _depth(h, num_layers), (w0_init, w_init, b_init)
     parameters = _parameters(
         "lstm", x, h, num_layers, bidirectional, starts, rng, with_bias, fix_parameters
     )
@@ -108,8 +121,8 @@ def gru(
     with_bias: bool = True,
     fix_parameters: bool = False,
 ) -> tuple[Variable, ...]:
-    """`F.gru` with parameters `weight_l0`, `weight` and `bias`."""
-    starts = (w0_init, w_init, b_init)
+    """`F.gru` with parameters `weight_l0`, `weight` and `bias`, and as many layers as `h`."""
+    num_layers, starts = _depth(h, num_layers), (w0_init, w_init, b_init)
     parameters = _parameters(
         "gru", x, h, num_layers, bidirectional, starts, rng, with_bias, fix_parameters
     )

@@ -52,6 +52,12 @@ def test_get_set_pop_and_clear():
     assert pop_parameter("other") is None
 
 
+def test_an_array_gives_a_parameter_its_shape():
+    assert_array_equal(get_parameter_or_create("p", initializer=np.eye(2, 3)).d, np.eye(2, 3))
+    with pytest.raises(ValueError, match="no shape is given"):
+        get_parameter_or_create("q", initializer=np.ones)
+
+
 def test_a_scope_of_ones_own():
     own = {}
     with nn.parameter_scope("", own):

@@ -101,6 +101,18 @@ def test_rms_normalization():
     assert_close(computed(y), 3 * STEPS / np.sqrt(np.mean(STEPS**2, -1, keepdims=True)))
 
 
+@pytest.mark.parametrize("layer", [PF.rnn, PF.gru, PF.lstm])
+def test_recurrent_layers_take_their_depth_from_h(layer):
+    x, h = variable(np.ones((5, 3, 2))), variable(np.ones((3, 2, 3, 4)))
+    states = [h, h] if layer is PF.lstm else [h]
+    implied = layer(x, *states, bidirectional=True)[0]
+    stated = layer(x, *states, num_layers=3, bidirectional=True)[0]
+    nn.forward_all([implied, stated])
+    np.testing.assert_array_equal(implied.d, stated.d)
+    with pytest.warns(UserWarning, match="num_layers is 2, .* there are 3"):
+        assert layer(x, *states, num_layers=2, bidirectional=True)[1].shape == (3, 2, 3, 4)
+
+
 def test_an_lstm_cell_carries_its_state_until_reset():
     cell, x = PF.LSTMCell(2, 3, name="cell"), variable(STEPS[0])
     first, second = cell(x), cell(x)
