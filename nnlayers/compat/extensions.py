@@ -6,11 +6,19 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+from nnlayers import ext_utils
+from nnlayers.compat import streams
 from nnlayers.cuda import device
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.context import CONTEXT, Context
 
-__all__ = ["extension_context", "import_extension_module"]
+__all__ = ["extension_context", "import_extension_module", "list_extensions"]
+
+
+def list_extensions() -> list[str]:
+    """The extensions that work on this machine: scripts look for "cudnn" here to find a GPU."""
+    missing = () if CUDA.get_device_count() else ("cuda", "cudnn")
+    return [name for name in ext_utils.list_extensions() if name not in missing]
 
 
 def import_extension_module(ext_name: str) -> ModuleType:
@@ -22,8 +30,8 @@ def extension_context(extension_name: str = "cpu", **kw: Any) -> Context:
     return get_extension_context(extension_name.rpartition(".")[2], **kw)
 
 
-class _Host:
-    """The functions of `nnabla_ext.cpu`."""
+class ExtensionModule:
+    """The functions of `nnabla_ext.NAME`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -47,8 +55,10 @@ class _Host:
         """The host keeps no cache."""
 
 
-class _Gpus(_Host):
+class _Gpus(ExtensionModule):
     """The functions of `nnabla_ext.cuda` and `nnabla_ext.cudnn`."""
+
+    Event, StreamEventHandler = streams.Event, streams.StreamEventHandler
 
     def get_device_count(self) -> int:
         try:
@@ -59,6 +69,15 @@ class _Gpus(_Host):
 
         return int(cupy.cuda.runtime.getDeviceCount())
 
+    def get_device_memory_size(self) -> list[int]:
+        """The free and the total bytes of the current context's GPU."""
+        with device.open_gpu(CONTEXT.get().device_id).current() as gpu:
+            return list(gpu.mem_info)
+
+    def array_classes(self) -> list[str]:
+        """The values that scripts give as `Context.array_class`, which nnlayers ignores."""
+        return ["CudaCachedArray", "CudaArray"]
+
     def clear_memory_cache(self) -> None:
         memory = CONTEXT.get().memory
         if isinstance(memory, device.Gpu):
@@ -67,8 +86,8 @@ class _Gpus(_Host):
     def _choose_allocator(self, *args: Any) -> None:
         """Changes nothing: nnlayers has one allocator."""
 
-    prefer_cuda_cached_array = prefer_cuda_virtual_array = _choose_allocator
+    prefer_cuda_cached_array = prefer_cuda_virtual_array = prefer_unified_array = _choose_allocator
     prefer_cpu_pinned_array = set_cuda_virtual_memory_chunk_size = _choose_allocator
 
 
-CPU, CUDA, CUDNN = _Host("cpu"), _Gpus("cuda"), _Gpus("cudnn")
+CPU, CUDA, CUDNN = ExtensionModule("cpu"), _Gpus("cuda"), _Gpus("cudnn")

@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
+from PIL import Image, ImageFile
 
-from nnlayers.io.files import File, atomic_write, name_of, reading
+from nnlayers.io.files import File, FileFormatError, atomic_write, name_of, reading
 
-__all__ = ["imload", "imread", "imresize", "imsave", "imwrite", "set_backend"]
+__all__ = [
+    "backend_manager",
+    "get_available_backends",
+    "get_backend",
+    "imload",
+    "imread",
+    "imresize",
+    "imsave",
+    "imwrite",
+    "minmax_auto_scale",
+    "rescale_pixel_intensity",
+    "set_backend",
+]
 
+_BACKEND = "PilBackend"
 _FILTERS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 _COLOUR_MODES = {3: "RGB", 4: "RGBA"}
-
-
-def _pillow() -> Any:
-    try:
-        from PIL import Image
-    except ImportError as error:
-        raise ImportError("images need Pillow: pip install 'nnlayers[image]'") from error
-    return Image
+_OWN_MODES = {"P": "RGB", "PA": "RGBA", "1": "L"}
 
 
 def _channels_last(image: np.ndarray, channel_first: bool) -> np.ndarray:
@@ -33,6 +43,22 @@ def _channels_last(image: np.ndarray, channel_first: bool) -> np.ndarray:
 
 def _as_asked(image: np.ndarray, channel_first: bool) -> np.ndarray:
     return image.transpose(2, 0, 1) if channel_first and image.ndim == 3 else image
+
+
+def _has_deep_colour(picture: ImageFile.ImageFile) -> bool:
+    """Only the decoder's arguments, such as "RGB;16B", show it: the mode is plain RGB."""
+    stored = " ".join(str(tile[3]) for tile in picture.tile)
+    return not picture.mode.startswith("I") and re.search(r";16[BLN]", stored) is not None
+
+
+def _deep_grey(pixels: np.ndarray, num_channels: int, name: str) -> np.ndarray:
+    """Integer grey levels as uint16. Pillow's own conversion to colour would clip them at 255."""
+    grey = pixels.astype(np.uint16)
+    if not np.array_equal(grey, pixels):
+        raise FileFormatError(f"{name} has grey levels outside 0 to 65535")
+    if num_channels not in _COLOUR_MODES:
+        return grey
+    return np.dstack([grey, grey, grey, np.full_like(grey, 65535)][:num_channels])
 
 
 def imread(
@@ -50,15 +76,16 @@ def imread(
     allowed = (-1, 0, 1) if grayscale else (-1, 3, 4)
     if num_channels not in allowed:
         raise ValueError(f"imread: with {grayscale=}, num_channels must be one of {allowed}")
-    pillow = _pillow()
-    errors = (OSError, SyntaxError, ValueError, pillow.DecompressionBombError)
-    with reading(path, "picture", *errors) as stream, pillow.open(stream) as picture:
-        if picture.mode.startswith("I") and num_channels not in _COLOUR_MODES:  # 16-bit grey
-            image = np.array(picture).astype(np.uint16)
+    errors = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+    with reading(path, "picture", *errors) as stream, Image.open(stream) as picture:
+        if as_uint16 and _has_deep_colour(picture):
+            raise FileFormatError(f"{name_of(path)}: Pillow reads only 8 bits of 16-bit colour")
+        if picture.mode.startswith("I"):
+            image = _deep_grey(np.array(picture), num_channels, name_of(path))
         elif picture.mode == "P" and return_palette_indices:
             image = np.array(picture)
         else:
-            own = {"P": "RGB", "PA": "RGBA", "1": "L"}.get(picture.mode, picture.mode)
+            own = _OWN_MODES.get(picture.mode, picture.mode)
             mode = "L" if grayscale else _COLOUR_MODES.get(num_channels, own)
             image = np.array(picture.convert(mode))
     if as_uint16 and image.dtype == np.uint8:
@@ -78,12 +105,12 @@ def imresize(
     """`img` at `size`. uint8 and uint16 keep their type, and any other becomes float32."""
     if interpolate not in _FILTERS:
         raise ValueError(f"imresize: interpolate must be one of {_FILTERS}, got {interpolate!r}")
-    pillow, image = _pillow(), _channels_last(img, channel_first)
+    image = _channels_last(img, channel_first)
     width, height = map(int, size)
 
     def resized(part: np.ndarray) -> np.ndarray:
-        method = pillow.Resampling[interpolate.upper()]
-        return np.array(pillow.fromarray(part).resize((width, height), method))
+        method = Image.Resampling[interpolate.upper()]
+        return np.array(Image.fromarray(part).resize((width, height), method))
 
     if image.dtype == np.uint8 and image.shape[2:] in ((3,), (4,)):
         return _as_asked(resized(image), channel_first)
@@ -103,7 +130,7 @@ def imsave(
     **kwargs: Any,
 ) -> None:
     """Write uint8 or uint16 pixels or, with `auto_scale`, others between 0 and 1."""
-    pillow, image = _pillow(), _channels_last(img, channel_first)
+    image = _channels_last(img, channel_first)
     dtype = np.dtype(np.uint16 if as_uint16 else np.uint8)
     if image.dtype != dtype:
         if not auto_scale:
@@ -121,14 +148,61 @@ def imsave(
     if image.ndim == 3 and (as_uint16 or image.shape[2] > 4):
         raise ValueError(f"imsave: cannot write {dtype} pixels with {image.shape[2]} channels")
     suffix = Path(name_of(path)).suffix.lower() or ".png"
-    if suffix not in pillow.registered_extensions():
+    if suffix not in Image.registered_extensions():
         raise ValueError(f"imsave: {name_of(path)} does not end in a picture's extension")
     with atomic_write(path) as scratch:
-        pillow.fromarray(image).save(scratch, pillow.registered_extensions()[suffix])
+        Image.fromarray(image).save(scratch, Image.registered_extensions()[suffix])
+
+
+def rescale_pixel_intensity(
+    img: np.ndarray,
+    input_low: float = 0,
+    input_high: float = 255,
+    output_low: float = 0,
+    output_high: float = 255,
+    output_type: DTypeLike | None = None,
+) -> np.ndarray:
+    """Map the input range to the output range, in `img`'s type unless `output_type` is given.
+
+    An input range of one value counts from 0. An integer type saturates, and never wraps.
+    """
+    img = np.asarray(img)
+    dtype: np.dtype[Any] = np.dtype(img.dtype if output_type is None else output_type)
+    low, high = float(input_low if input_low != input_high else 0), float(input_high)
+    fraction = (img.astype(np.float64) - low) / ((high - low) or 1)
+    scaled = output_low + fraction * (float(output_high) - float(output_low))
+    if dtype.kind in "iu":
+        scaled = scaled.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return scaled.astype(dtype)
+
+
+def minmax_auto_scale(img: np.ndarray, as_uint16: bool = False) -> np.ndarray:
+    """`img` stretched to fill the range of uint8, or of uint16."""
+    top, dtype = (65535, np.uint16) if as_uint16 else (255, np.uint8)
+    return rescale_pixel_intensity(img, np.min(img), np.max(img), 0, top, dtype)
+
+
+def get_available_backends() -> list[str]:
+    return [_BACKEND]
+
+
+def get_backend() -> str:
+    return _BACKEND
 
 
 def set_backend(backend: str) -> None:
-    """Changes nothing: Pillow does all the work."""
+    """Changes nothing: as in nnabla, a backend that is not available is passed over."""
 
 
 imload, imwrite = imread, imsave
+#: nnabla's object that picks a backend for each call. Here it is the only backend too.
+backend_manager: Any = SimpleNamespace(
+    get_available_backends=get_available_backends,
+    get_backend=get_backend,
+    get_backend_from_name=lambda name: backend_manager if name == _BACKEND else None,
+    get_best_backend=lambda path, operator: backend_manager,
+    imread=imread,
+    imresize=imresize,
+    imsave=imsave,
+    set_backend=set_backend,
+)

@@ -1,6 +1,7 @@
 """Where each of nnabla's modules finds its names."""
 
 _FILES = "nnlayers.io.parameters"
+_IMAGES = "nnlayers.compat.images"
 
 #: The objects, as "module" or "module:attribute", that are searched in turn for each module.
 SOURCES: dict[str, tuple[str, ...]] = {
@@ -19,14 +20,18 @@ SOURCES: dict[str, tuple[str, ...]] = {
     "nnabla.core": (),
     "nnabla.core.module": ("nnlayers",),
     "nnabla.core.sequential": ("nnlayers",),
+    "nnabla.experimental": (),
+    "nnabla.experimental.viewers": ("nnlayers.compat.viewers",),
     "nnabla.ext_utils": ("nnlayers.compat.extensions", "nnlayers.ext_utils"),
     "nnabla.function": ("nnlayers.function", "nnlayers"),
+    "nnabla.function_bases": ("nnlayers.functions", "nnlayers.compat.decorators"),
     "nnabla.functions": ("nnlayers.functions", "nnlayers.compat.decorators"),
     "nnabla.initializer": ("nnlayers.initializer",),
     "nnabla.lms": ("nnlayers.compat.lms",),
     "nnabla.logger": ("nnlayers.log:logger", "nnlayers.log"),
     "nnabla.monitor": ("nnlayers.monitor",),
     "nnabla.normalization_functions": ("nnlayers.functions",),
+    "nnabla.numpy_compat_functions": ("nnlayers.functions",),
     "nnabla.parameter": ("nnlayers.parameter", _FILES),
     "nnabla.parametric_functions": (
         "nnlayers.parametric_functions",
@@ -38,16 +43,19 @@ SOURCES: dict[str, tuple[str, ...]] = {
     "nnabla.solvers": ("nnlayers.solvers",),
     "nnabla.testing": ("nnlayers.compat.testing",),
     "nnabla.utils": (),
+    "nnabla.utils.communicator_util": ("nnlayers.compat.communicator_util",),
     "nnabla.utils.data_iterator": ("nnlayers.data",),
     "nnabla.utils.data_source": ("nnlayers.data",),
     "nnabla.utils.data_source_implements": ("nnlayers.data",),
     "nnabla.utils.data_source_loader": ("nnlayers.compat.downloads",),
     "nnabla.utils.download": ("nnlayers.compat.downloads",),
-    "nnabla.utils.image_utils": ("nnlayers.compat.images",),
+    "nnabla.utils.image_utils": (_IMAGES,),
+    "nnabla.utils.image_utils.backend_manager": (f"{_IMAGES}:backend_manager", _IMAGES),
     "nnabla.utils.learning_rate_scheduler": ("nnlayers.solvers.schedulers",),
     "nnabla.utils.load": ("nnlayers.compat.networks",),
     "nnabla.utils.nnp_graph": ("nnlayers.io.nnp",),
     "nnabla.utils.profiler": ("nnlayers.compat.profiler",),
+    "nnabla.utils.progress": ("nnlayers.compat.progress",),
     "nnabla.utils.rnn": ("nnlayers.compat.sequences",),
     "nnabla.utils.save": ("nnlayers.compat.networks",),
     "nnabla.variable": ("nnlayers",),
@@ -56,4 +64,16 @@ SOURCES: dict[str, tuple[str, ...]] = {
     "nnabla_ext.cuda": ("nnlayers.compat.extensions:CUDA",),
     "nnabla_ext.cuda.init": ("nnlayers.compat.extensions:CUDA",),
     "nnabla_ext.cudnn": ("nnlayers.compat.extensions:CUDNN",),
+    "nnabla_ext.cudnn.init": ("nnlayers.compat.extensions:CUDNN",),
+}
+
+#: Modules that scripts reach through one of nnabla's that imports them.
+IMPORTED = {
+    "nnabla.functions.nn": "nnabla",
+    "nnabla.functions.np": "numpy",
+    "nnabla.initializer.np": "numpy",
+    "nnabla.initializer.random": "nnabla.random",
+    "nnabla.parametric_functions.F": "nnabla.functions",
+    "nnabla.parametric_functions.nn": "nnabla",
+    "nnabla.parametric_functions.np": "numpy",
 }

@@ -91,7 +91,7 @@ class Share(SlicedDataSource):
             return
         offsets = np.arange(self._size)
         ends, beginnings = self._starts + offsets[-taken:], self._starts + offsets[:wanted]
-        in_use = before[name][[old_swaps.get(position, position) for position in ends.flat]]
+        in_use = before[name][[old_swaps.get(p, p) for p in ends.ravel().tolist()]]
         is_repeat = np.isin(now[name], in_use)
         is_early = np.isin(np.arange(len(is_repeat)), beginnings)
         repeats, spares = (

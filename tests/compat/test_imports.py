@@ -13,6 +13,7 @@ import pytest
 import nnlayers as nn
 from nnlayers import compat
 from nnlayers.compat.paths import SOURCES
+from nnlayers.graph import extension
 
 
 @pytest.mark.parametrize("path", SOURCES)
@@ -67,7 +68,7 @@ def test_every_way_to_the_logger(capsys):
 @pytest.mark.parametrize(
     ("statement", "error", "name"),
     [
-        ("import nnabla.experimental.viewers", ImportError, "nnabla.experimental"),
+        ("import nnabla.models.imagenet", ImportError, "nnabla.models"),
         ("import nnabla_ext.opencl", ImportError, "nnabla_ext.opencl"),
         ("from nnabla.functions import unheard_of", ImportError, "nnabla.functions.unheard_of"),
         ("nnabla.graph_def", AttributeError, "nnabla.graph_def"),
@@ -98,6 +99,30 @@ def test_extension_modules():
     assert cpu.get_devices() == ["0"]
     cpu.synchronize(device_id="0")
     assert len(nnabla_ext.cudnn.get_devices()) == nnabla_ext.cudnn.get_device_count()
+
+
+def test_every_listed_extension_imports_and_gives_its_context():
+    names = nnabla.ext_utils.list_extensions()
+    assert {"numpy", "cpu"} <= set(names)
+    for name in names:
+        assert nnabla.ext_utils.import_extension_module(name).context().extension == name
+
+
+def test_another_packages_extension_imports(monkeypatch):
+    monkeypatch.setitem(extension._BUILT_IN, "plain", "nnlayers.graph.extension:Extension")
+    module = nnabla.ext_utils.import_extension_module("plain")
+    assert module.context(type_config="half").type_config == "half"
+
+
+def test_modules_that_a_module_imports():
+    assert nnabla.initializer.random.prng is nn.random.prng
+    assert nnabla.parametric_functions.F.relu is nn.functions.relu
+
+
+def test_install_puts_back_numpy_s_names():
+    assert np.alltrue([1]) and np.int is int
+    assert np.in1d([[1, 2]], [2]).tolist() == [False, True]
+    assert np.asfarray([1], int).dtype == np.float64
 
 
 def test_assert_allclose_has_an_absolute_tolerance():

@@ -2,10 +2,13 @@
 
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from nnlayers.cli.main import main
 
 SCRIPTS = Path(__file__).with_name("scripts")
 ROOT = Path(__file__).parents[2]
@@ -49,6 +52,27 @@ def test_a_script_gets_its_arguments_neighbours_children_and_exit_status(tmp_pat
     )
     result = nnlayers_run(tmp_path / "main.py", "-h", "--", "a b")
     assert (result.stdout, result.returncode) == ("['-h', '--', 'a b'] (2,) 0\n", 7)
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.4.0", reason="needs NumPy 2.4")
+@pytest.mark.parametrize(
+    ("line", "advised"),
+    [
+        ("np.reshape(a, newshape=-1)", True),
+        ("float(a)", True),
+        ("a[0] = a", True),
+        ("np.percentile(a, 1, interpolation='lower')", True),
+        ("float(None)", False),
+    ],
+)
+def test_the_extra_is_named_for_what_numpy_dropped(line, advised, tmp_path, monkeypatch):
+    (script := tmp_path / "old.py").write_text(f"import numpy as np\na = np.ones(1)\n{line}")
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("PYTHONPATH", "")  # `run` changes all three.
+    with pytest.raises((TypeError, ValueError)) as raised:
+        main(["run", str(script)])
+    assert ("nnlayers[nnabla]" in "".join(traceback.format_exception(raised.value))) == advised
 
 
 def test_a_missing_script_is_named():

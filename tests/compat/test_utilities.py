@@ -1,16 +1,20 @@
 import csv
 import http.server
 import io
+import struct
 import threading
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
+from nnabla.utils import image_utils
 from nnabla.utils.data_source_loader import download, get_data_home, load_image, load_npy
 from nnabla.utils.image_utils import imread, imresize, imsave
 from nnabla.utils.profiler import GraphProfiler, GraphProfilerCsvWriter
 from numpy.testing import assert_array_equal
 from PIL import Image
+from PIL.PngImagePlugin import putchunk
 
 import nnlayers as nn
 import nnlayers.functions as F
@@ -49,6 +53,42 @@ def test_grey_pictures(tmp_path):
     assert imread(path, num_channels=3).shape == (4, 6, 3)
     assert_array_equal(load_image(path), PIXELS[None, ..., 0])
     assert load_image(path, (3, 2, 3), normalize=True).max() <= 1
+
+
+def test_16_bit_grey_read_as_colour_keeps_its_levels(tmp_path):
+    imsave(path := tmp_path / "a.png", np.uint16([[300]]), as_uint16=True)
+    assert imread(path, num_channels=4).tolist() == [[[300, 300, 300, 65535]]]
+
+
+def test_levels_that_would_be_lost_are_refused(tmp_path):
+    Image.fromarray(np.int32([[70_000]])).save(tmp_path / "a.tif")
+    with pytest.raises(nn.FileFormatError, match="outside 0 to 65535"):
+        imread(tmp_path / "a.tif")
+    with (tmp_path / "a.png").open("wb") as file:  # Pillow does not write 16-bit colour.
+        file.write(b"\x89PNG\r\n\x1a\n")
+        putchunk(file, b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
+        putchunk(file, b"IDAT", zlib.compress(bytes(range(7))))
+        putchunk(file, b"IEND")
+    assert imread(tmp_path / "a.png").tolist() == [[[1, 3, 5]]]
+    with pytest.raises(nn.FileFormatError, match="only 8 bits"):
+        imread(tmp_path / "a.png", as_uint16=True)
+
+
+def test_rescaling_pixels():
+    rescale, stretch = image_utils.rescale_pixel_intensity, image_utils.minmax_auto_scale
+    assert rescale(np.array([-50.0, 100, 300]), 0, 200, 0, 1).tolist() == [-0.25, 0.5, 1.5]
+    assert rescale(np.array([-1, 0.5, 2]), 0, 1, output_type=np.uint8).tolist() == [0, 127, 255]
+    assert stretch(np.int8([-128, -43, 127]), as_uint16=True).tolist() == [0, 21845, 65535]
+    assert [stretch(np.full(1, level), False).item() for level in (0, 0.5)] == [0, 255]
+
+
+def test_the_one_backend(tmp_path):
+    from nnabla.utils.image_utils.backend_manager import backend_manager
+
+    image_utils.set_backend("cv2")
+    assert image_utils.get_available_backends() == [image_utils.backend_manager.get_backend()]
+    backend_manager.get_best_backend(path := tmp_path / "a.png", "save").imsave(path, PIXELS)
+    assert_array_equal(backend_manager.get_backend_from_name("PilBackend").imread(path), PIXELS)
 
 
 def test_resizing():

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from nnlayers import compat
-from nnlayers.compat.old_numpy import restore_numpy_names
+from nnlayers.compat.old_numpy import advice_on
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +24,15 @@ def run(args: argparse.Namespace) -> int:
         print(f"nnlayers run: {problem}", file=sys.stderr)
         return 2
     compat.install()
-    restore_numpy_names()
     # The shims serve the Python processes that the script starts.
     shims = str(Path(compat.__file__).with_name("shims"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [shims, os.getenv("PYTHONPATH")]))
     sys.argv = args.command
     sys.path[:0] = [str(Path(args.command[0]).resolve().parent), shims]
-    runpy.run_path(args.command[0], run_name="__main__")
+    try:
+        runpy.run_path(args.command[0], run_name="__main__")
+    except Exception as error:
+        if advice := advice_on(error):
+            error.add_note(advice)
+        raise
     return 0
