@@ -15,8 +15,7 @@ import numpy as np
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.variable import Variable
 from nnlayers.io.files import FileFormatError, FilePath, atomic_write
-from nnlayers.io.pictures import draw_curve, lettering, tile_images
-from nnlayers.io.png import write_png
+from nnlayers.io.pictures import add_captions, tile_images, write_curve, write_png
 from nnlayers.log import logger
 
 __all__ = [
@@ -163,8 +162,8 @@ class MonitorSeries:
         """Draw the curve so far into NAME.series.png, and return that path."""
         if self._log.path is None:
             raise ValueError(f"plot: the series {self.name!r} has no Monitor to write into")
-        table = _table(self._log.path, _SERIES)
-        write_png(picture := self._log.path.with_suffix(".png"), draw_curve(*table.T))
+        indices, means = _table(self._log.path, _SERIES).T
+        write_curve(picture := self._log.path.with_suffix(".png"), indices, means, self.name)
         return picture
 
 
@@ -213,19 +212,13 @@ def _pixels(images: np.ndarray) -> np.ndarray:
 def save_tiles(path: FilePath, images: Any, captions: Sequence[str] | None = None) -> None:
     """Write images (N, C, H, W) as one PNG, stretched to the full range of brightness.
 
-    A caption goes under its image, and is made of digits, spaces and `. - + e >`.
+    Each caption goes under its image.
     """
     pixels = _pixels(_stretched(_values(images)))
     if captions is not None:
         if len(captions) != len(pixels):
             raise ValueError(f"save_tiles: {len(captions)} captions for {len(pixels)} images")
-        masks = [lettering(caption) for caption in captions]
-        height, width = pixels.shape[2:]
-        missing = max([0, *(mask.shape[1] - width for mask in masks)])
-        pixels = np.pad(pixels, ((0, 0), (0, 0), (0, 8), (0, missing)))
-        for image, mask in zip(pixels, masks, strict=True):
-            left = (image.shape[2] - mask.shape[1]) // 2
-            image[:, height + 1 : height + 6, left : left + mask.shape[1]] = mask * 255
+        pixels = add_captions(pixels, captions)
     write_png(path, tile_images(pixels, padval=64))
 
 
@@ -288,10 +281,8 @@ class MonitorImageTile(MonitorImage):
 
 
 def _plot(x: np.ndarray, y: np.ndarray, plot_kwargs: dict[str, Any] | None) -> None:
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("this plot needs matplotlib: pip install 'nnlayers[plot]'") from error
+    from matplotlib import pyplot
+
     pyplot.plot(x, y, **(plot_kwargs or {}))
 
 

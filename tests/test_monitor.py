@@ -1,4 +1,6 @@
 import struct
+import subprocess
+import sys
 
 import imageio.v3 as iio
 import numpy as np
@@ -113,15 +115,20 @@ def test_only_the_shown_images_are_normalized_and_bytes_are_kept(folder):
     assert [iio.imread(folder / name / "000000-001.png").item() for name in "ab"] == [255, 20]
 
 
-def test_captions(tmp_path):
-    M.save_tiles(tmp_path / "a.png", np.zeros((1, 1, 2, 4)), ["7"])
-    seven = [[255, 255, 255]] + [[0, 0, 255]] * 4
-    assert iio.imread(tmp_path / "a.png")[3:8, :3].tolist() == seven
+@pytest.mark.parametrize("channels", [1, 3])
+def test_each_caption_goes_whole_under_its_own_image(tmp_path, channels):
+    images = np.ones((4, channels, 2, 4)) * np.reshape([0, 1, 1, 1], (4, 1, 1, 1))
+    M.save_tiles(tmp_path / "a.png", images, ["cat", "", "cat cat cat", "cat\ncat"])
+    picture = np.atleast_3d(iio.imread(tmp_path / "a.png"))[..., -1].astype(int)
+    tiles = [tile[:-1, :-1] for row in np.split(picture, 2) for tile in np.split(row, 2, axis=1)]
+    assert [tile[:2].sum() for tile in tiles] == [0, 8 * 255, 8 * 255, 8 * 255]
+    ink = np.array([tile[2:].sum() for tile in tiles])
+    np.testing.assert_allclose(ink / ink[0], [1, 0, 3, 2], rtol=0.05)
 
 
-def curve(folder, values):
+def curve(folder, values, name="loss"):
     """The rows and columns of the line's pixels."""
-    series = M.MonitorSeries("loss", M.Monitor(folder), verbose=False)
+    series = M.MonitorSeries(name, M.Monitor(folder), verbose=False)
     for i, value in enumerate(values):
         series.add(i, value)
     picture = iio.imread(series.plot())
@@ -133,9 +140,25 @@ def test_a_falling_series_is_drawn_falling(folder):
     assert np.corrcoef(rows, columns)[0, 1] > 0.999 and np.ptp(columns) > 400
 
 
-@pytest.mark.parametrize("values", [[], [np.nan], [5], [0, 0], [1, np.inf, -1e30], [1e-40, 2e-40]])
+@pytest.mark.parametrize("values", [[], [np.nan], [5], [1, np.inf, -1e30], [1e-40, 1e308, -1e308]])
 def test_odd_series_are_drawn(folder, values):
     assert bool(curve(folder, values)[0].size) == np.isfinite(values).any()
+
+
+def test_a_name_is_drawn_as_plain_text(folder):
+    assert curve(folder, [1, 2], name="$x^$")[0].size
+
+
+def test_libraries_load_on_first_use_and_pyplot_never(folder):
+    program = """if True:
+        import sys, nnlayers, nnlayers.monitor as M
+        names = {"matplotlib", "matplotlib.pyplot", "PIL", "google.protobuf"}
+        print(sorted(names & sys.modules.keys()))
+        M.MonitorSeries("loss", M.Monitor(sys.argv[1])).plot()
+        print(sorted(names & sys.modules.keys()))
+    """
+    output = subprocess.check_output([sys.executable, "-c", program, folder], text=True)
+    assert output.splitlines() == ["[]", "['PIL', 'matplotlib']"]
 
 
 def test_plots_go_to_matplotlib(tmp_path, monkeypatch):

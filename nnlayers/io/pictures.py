@@ -1,29 +1,19 @@
-"""Drawing curves, captions and tiles as arrays of pixels."""
+"""Tiles, captions and charts, as PNG files.
+
+Pillow and matplotlib are slow to import, so each function loads the one that it needs.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-# Five rows of three pixels, an octal digit each.
-_GLYPHS = {
-    "0": "75557", "1": "26227", "2": "71747", "3": "71717", "4": "55711", "5": "74717",
-    "6": "74757", "7": "71111", "8": "75757", "9": "75717", ".": "00002", "-": "00700",
-    "+": "02720", "e": "25743", ">": "42124", " ": "00000",
-}  # fmt: skip
-_HEIGHT, _WIDTH = 400, 640
-_LEFT, _RIGHT, _TOP, _BOTTOM = 90, 600, 20, 365
-_GRID, _INK, _LINE = 225, 60, (31, 119, 180)
+from nnlayers.io.files import FilePath, atomic_write
 
-
-def lettering(text: str) -> np.ndarray:
-    """A mask of shape (5, 4 * len(text)) that spells out numbers."""
-    if unknown := set(text) - _GLYPHS.keys():
-        raise ValueError(f"a caption may hold only {''.join(_GLYPHS)!r}, got {min(unknown)!r}")
-    rows = np.array([[int(row) for row in _GLYPHS[letter]] for letter in text or " "]).T
-    mask: np.ndarray = (rows[:, :, None] & (4, 2, 1, 0)) > 0
-    return mask.reshape(5, -1)
+# matplotlib's axes overflow near the end of float64's range.
+_LARGEST_DRAWN = 1e300
 
 
 def tile_images(data: np.ndarray, padsize: int = 1, padval: float = 0) -> np.ndarray:
@@ -39,40 +29,43 @@ def tile_images(data: np.ndarray, padsize: int = 1, padval: float = 0) -> np.nda
     return tiles[..., 0] if channels == 1 else tiles
 
 
-def _ticks(values: np.ndarray) -> np.ndarray:
-    """A few round numbers that enclose `values`."""
-    low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
-    rough = max(high - low, 1e-4 * abs(high), 1e-4 * abs(low)) / 6 or 1.0
-    unit = 10.0 ** math.floor(math.log10(rough))
-    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
-    first = math.floor(low / step)
-    return np.arange(first, max(math.ceil(high / step), first + 1) + 1) * step
+def add_captions(images: np.ndarray, captions: Sequence[str]) -> np.ndarray:
+    """Bytes (N, C, H, W), grown to hold a white caption under each image."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    font, ruler = ImageFont.load_default(), ImageDraw.Draw(Image.new("L", (1, 1)))
+    boxes = [ruler.textbbox((0, 0), caption, font) for caption in captions]
+    count, channels, height, width = images.shape
+    full_width = max([width, *(math.ceil(right) for _, _, right, _ in boxes)])
+    strip_height = max([0, *(math.ceil(bottom) for *_, bottom in boxes)]) + 2
+    grown = np.zeros((count, channels, height + strip_height, full_width), np.uint8)
+    left = (full_width - width) // 2
+    grown[:, :, :height, left : left + width] = images
+    for tile, caption, (_, _, right, _) in zip(grown, captions, boxes, strict=True):
+        strip = Image.new("L", (full_width, strip_height))
+        ImageDraw.Draw(strip).text(((full_width - right) // 2, 0), caption, 255, font)
+        tile[:, height:] = np.asarray(strip)
+    return grown
 
 
-def draw_curve(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """An RGB chart of `y` against `x`. The line breaks at values that are not finite."""
-    finite = np.abs(y) < 1e300
-    x_ticks, y_ticks = _ticks(x), _ticks(y[finite])
-    canvas = np.full((_HEIGHT, _WIDTH, 3), 255, np.uint8)
+def write_png(path: FilePath, pixels: np.ndarray) -> None:
+    """Write bytes of shape (H, W), or (H, W, C) with 1, 3 or 4 channels."""
+    from PIL import Image
 
-    def write(number: float, row: int, column: int, align: float) -> None:
-        mask = lettering(f"{number:g}").repeat(2, 0).repeat(2, 1)
-        column = min(max(column - int(align * mask.shape[1]), 0), _WIDTH - mask.shape[1])
-        canvas[row : row + mask.shape[0], column : column + mask.shape[1]][mask] = _INK
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    with atomic_write(path) as scratch:
+        image.save(scratch, "PNG")
 
-    for tick, at in zip(x_ticks, np.linspace(_LEFT, _RIGHT, len(x_ticks), dtype=int), strict=True):
-        canvas[_TOP : _BOTTOM + 1, at] = _GRID
-        write(tick, _BOTTOM + 10, at, align=0.5)
-    for tick, at in zip(y_ticks, np.linspace(_BOTTOM, _TOP, len(y_ticks), dtype=int), strict=True):
-        canvas[at, _LEFT : _RIGHT + 1] = _GRID
-        write(tick, at - 5, _LEFT - 8, align=1)
 
-    columns = np.interp(x, x_ticks[[0, -1]], (_LEFT, _RIGHT))
-    rows = np.interp(np.where(finite, y, np.nan), y_ticks[[0, -1]], (_BOTTOM, _TOP))
-    points = np.column_stack([rows, columns])
-    for i in np.flatnonzero(finite):
-        end = points[i + 1] if i + 1 < len(x) and finite[i + 1] else points[i]
-        line = np.linspace(points[i], end, int(np.abs(end - points[i]).max()) + 2).astype(int)
-        for down, right in np.ndindex(2, 2):
-            canvas[line[:, 0] + down, line[:, 1] + right] = _LINE
-    return canvas
+def write_curve(path: FilePath, x: np.ndarray, y: np.ndarray, name: str) -> None:
+    """Write a chart of `y` against the iterations `x`. Values that are not finite leave a gap."""
+    from matplotlib.figure import Figure  # Unlike pyplot, it leaves the user's figures alone.
+
+    figure = Figure(figsize=(6.4, 4), dpi=100, layout="constrained")
+    axes = figure.subplots()
+    axes.plot(x, np.where(np.abs(y) < _LARGEST_DRAWN, y, np.nan), marker=".", markersize=3)
+    axes.set_xlabel("iteration")
+    axes.set_ylabel(name, parse_math=False, usetex=False)
+    axes.grid(alpha=0.3)
+    with atomic_write(path) as scratch:
+        figure.savefig(scratch, format="png")
