@@ -99,6 +99,7 @@ def test_bad_data_is_one_line(tmp_path):
         ({"test": (0, 28, 28)}, [], "the test set is empty"),
         ({"label": 10}, [], "labels go up to 10"),
         ({}, ["--resume"], "cannot resume.* 100 rows, not 4"),
+        ({"train": (100, 28, 28)}, ["--resume"], "cannot resume.* other images or labels"),
         ({}, ["--output", "mnist-run/loss.series.txt"], "exists.*loss.series.txt"),
     ],
 )
