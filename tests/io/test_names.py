@@ -10,7 +10,7 @@ import nnlayers.parametric_functions as PF
 import nnlayers.solvers as S
 from nnlayers.io.nnp import NnpLoader, save
 from nnlayers.parameter import get_parameter
-from tests.support.variables import leaf
+from tests.support.variables import computed, leaf
 
 PARAMETERS = {"safetensors", "checkpoint", "h5", "protobuf"}
 NETWORKS = {"nnp", "nntxt"}
@@ -100,12 +100,22 @@ def test_solver_states(tmp_path, kind, names, fits_hdf5):
         assert fresh.get_states()[name].pstate["m"].d == i + 1
 
 
-@pytest.mark.parametrize(("x_name", "y_name"), [("a", "a"), ("affine/W", "y"), ("x", "affine/b")])
-def test_two_variables_of_a_network_cannot_share_a_name(tmp_path, x_name, y_name):
+@pytest.mark.parametrize(("x_name", "y_name"), [("affine/W", "y"), ("x", "affine/b")])
+def test_a_variable_cannot_take_the_name_of_a_parameter(tmp_path, x_name, y_name):
     x = leaf([[1, 2]])
     network = {"name": "n", "batch_size": 1, "outputs": {y_name: PF.affine(x, 2)}}
-    with pytest.raises(ValueError, match="names two variables"):
+    with pytest.raises(ValueError, match="names both a parameter and another variable"):
         save(tmp_path / "a.nnp", {"networks": [network | {"names": {x_name: x}}]})
+
+
+def test_an_input_whose_name_an_output_takes_stays_an_input(tmp_path):
+    x = leaf([1])
+    network = {"name": "n", "batch_size": 1, "outputs": {"a": x * 2}, "names": {"a": x}}
+    save(tmp_path / "a.nnp", {"networks": [network]})
+    loaded = NnpLoader(tmp_path / "a.nnp").get_network("n")
+    (only,) = loaded.inputs.values()
+    only.d = 5
+    assert computed(loaded.outputs["a"]) == 10
 
 
 def test_two_networks_cannot_share_a_name(tmp_path):

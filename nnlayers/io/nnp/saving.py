@@ -64,7 +64,6 @@ def save(
         _require(description, "a network", "name", "batch_size", "outputs")
         if any(network.name == description["name"] for network in proto.network):
             raise ValueError(f"save: two networks are named {description['name']!r}")
-        _check_names(description, known)
         recorder = _Recorder(proto.network.add(), description, known, variable_batch_size)
         constants.update(recorder.constants)
     if not proto.network:
@@ -80,18 +79,6 @@ def save(
 def _require(description: Mapping[str, Any], what: str, *keys: str) -> None:
     if missing := [key for key in keys if key not in description]:
         raise ValueError(f"save: {what} lacks {missing}")
-
-
-def _check_names(description: Mapping[str, Any], parameters: Mapping[str, Variable]) -> None:
-    """A reader knows a variable by its name alone."""
-    storages = {name: parameter._data._storage for name, parameter in parameters.items()}
-    for named in (description.get("names", {}), description["outputs"]):
-        for name, x in named.items():
-            if storages.setdefault(name, x._data._storage) is not x._data._storage:
-                raise ValueError(
-                    f"save: in network {description['name']!r}, {name!r} names two variables: "
-                    "names, outputs and parameters must not share a name"
-                )
 
 
 class _Recorder:
@@ -112,7 +99,10 @@ class _Recorder:
         outputs = description["outputs"]
         named = {**description.get("names", {}), **outputs}
         self._chosen: dict[Variable, str] = {x: name for name, x in named.items()}
+        # One whose name an output took is still an input, and must not be stored as a constant.
+        self._listed = set(description.get("names", {}).values())
         self._taken = {*named, *parameters}
+        self._declared: set[str] = set()
         self._counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._names: dict[Any, str] = {}
         #: Leaves that hold values and have no name, which are stored as parameters.
@@ -135,6 +125,12 @@ class _Recorder:
         return next(name for name in names if name not in self._taken)
 
     def _declare(self, name: str, kind: str, shape: Sequence[int]) -> str:
+        if name in self._declared:
+            raise ValueError(
+                f"save: in network {self._network.name!r}, {name!r} names both a parameter and "
+                "another variable"
+            )
+        self._declared.add(name)
         variable = self._network.variable.add(name=name, type=kind)
         variable.shape.SetInParent()
         variable.shape.dim[:] = shape
@@ -152,7 +148,7 @@ class _Recorder:
         storage = leaf._data._storage
         if (storage, leaf.shape) in self._parameters:
             return False
-        return bool(self._own_name(leaf)) or not storage.has_value
+        return leaf in self._listed or bool(self._own_name(leaf)) or not storage.has_value
 
     def _name_of(self, x: Variable, reader: str = "") -> str:
         if x._parent is not None:
