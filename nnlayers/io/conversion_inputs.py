@@ -91,7 +91,9 @@ def joined_entries(tables: Mapping[Path, Mapping[str, T]], notes: list[str]) -> 
 def joined_message(inputs: Sequence[Input], notes: list[str]) -> Any:
     """One NNablaProtoBuf, or None. A later input's part replaces an earlier one of its name."""
     protos = [(source.path, source.proto) for source in inputs if source.proto]
-    joined = messages().NNablaProtoBuf() if protos else None
+    if not protos:
+        return None
+    joined = messages().NNablaProtoBuf()
     for path, proto in protos:
         for descriptor, value in proto.ListFields():
             kind, earlier = descriptor.name, getattr(joined, descriptor.name)
