@@ -57,7 +57,7 @@ class PythonFunction:
         raise NotImplementedError(f"{self.name} must define setup_impl")
 
     def forward_impl(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
-        """Fill the outputs' values."""
+        """Fill the outputs' values. State is updated outside, with `F.assign` on an output."""
         raise NotImplementedError(f"{self.name} must define forward_impl")
 
     def backward_impl(
@@ -96,6 +96,7 @@ class _Call:
     ) -> None:
         self.function, self.shapes = function, shapes
         self._inputs = [(weakref.ref(x), x.need_grad) for x in inputs]
+        self.leaves = [position for position, x in enumerate(inputs) if x.parent is None]
 
     def wanted(self) -> tuple[bool, ...]:
         """Which inputs need a gradient by now."""
@@ -113,10 +114,19 @@ class _HostCall(Function):
     def name(self) -> str:
         return self._call.function.name
 
-    def _run(self, method: str, *arguments: Any) -> None:
+    def _run(self, method: str, inputs: Arrays, copies: list[Variable], *rest: Any) -> None:
+        """Call `method` on `copies` of the `inputs`."""
         function = self._call.function
         with CONTEXT.scope(function._ctx or self.context):
-            getattr(function, method)(*arguments)
+            getattr(function, method)(copies, *rest)
+        for position in self._call.leaves:
+            after = copies[position].data.get_data("r")
+            before = inputs[position].astype(after.dtype, copy=False)  # A cast is no change.
+            if not np.array_equal(before, after, equal_nan=True):
+                raise RuntimeError(
+                    f"{self.name}.{method} changed input {position}, but it works on a copy: "
+                    "return the new values as an output, and store them with F.assign"
+                )
 
 
 class _Forward(_HostCall):
@@ -125,7 +135,7 @@ class _Forward(_HostCall):
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         results = [Variable._blank(y.shape, y.dtype) for y in outputs]
-        self._run("forward_impl", list(map(Variable.from_numpy_array, inputs)), results)
+        self._run("forward_impl", inputs, list(map(Variable.from_numpy_array, inputs)), results)
         for output, result in zip(outputs, results, strict=True):
             np.copyto(output, result.data.get_data("r"), casting="unsafe")
 
@@ -158,7 +168,7 @@ class _Backward(_HostCall):
         for x in xs:
             x.g = np.zeros(x.shape, self.context.dtype)
         ys = list(map(Variable.from_numpy_array, inputs[count:-results], inputs[-results:]))
-        self._run("backward_impl", xs, ys, list(self._wanted), [False] * count)
+        self._run("backward_impl", inputs, xs, ys, list(self._wanted), [False] * count)
         for output, x in zip(outputs, compress(xs, self._wanted), strict=True):
             np.copyto(output, x.grad.get_data("r"), casting="unsafe")
 

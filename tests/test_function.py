@@ -64,6 +64,21 @@ def test_ndarrays_run_at_once():
     assert_close(Product()(a.data, b.data)[0].data, [3, 8])
 
 
+def test_a_write_to_a_leaf_is_refused_since_it_would_be_lost():
+    class Counting(Product):
+        def forward_impl(self, inputs, outputs):
+            inputs[0].data.cast(np.float16)
+            inputs[1].d += 1
+            super().forward_impl(inputs, outputs)
+
+    a, b = nn.Variable.from_numpy_array(np.float32([0.1, np.nan])), nn.Variable((2,))
+    with pytest.raises(RuntimeError, match=r"Counting.forward_impl changed input 1.*F.assign"):
+        Counting()(a, b)[0].forward()
+    y, _ = Counting()(a, b + 1)  # An intermediate may serve as scratch.
+    y.forward()
+    assert y.d[0] == pytest.approx(0.2, rel=1e-3)
+
+
 def test_second_order_is_refused():
     a, b = leaves()
     with pytest.raises(NotImplementedError, match="no second-order gradient"):
