@@ -11,11 +11,11 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from nnlayers.graph.extension import KernelsUnavailable
+from nnlayers.kernels import cache, forks
 
 SOURCES = Path(__file__).with_name("kernels")
 # No -ffast-math: inf, NaN and the order of sums are part of the results.
@@ -31,6 +31,8 @@ def unavailable(reason: str, advice: str = _ADVICE) -> KernelsUnavailable:
 @functools.cache
 def commands() -> list[tuple[str, ...]]:
     """`CC` alone, or else the system's compiler and then the one in the ziglang package."""
+    if sys.platform == "win32":
+        raise unavailable("the kernels need POSIX threads, which Windows lacks", "use WSL")
     try:
         chosen = shlex.split(os.environ.get("CC", ""))
     except ValueError as error:
@@ -73,16 +75,24 @@ def _digest(name: str) -> str:
 
 def compile_library(source: str, flags: Sequence[str]) -> bytes:
     """With the first compiler that works: a system's `cc` may be a stub, or lack its headers."""
-    with tempfile.TemporaryDirectory() as folder:
-        file, library = Path(folder, "kernels.c"), Path(folder, "kernels.so")
+    with cache.scratch_folder() as folder:
+        file, library = folder / "kernels.c", folder / "kernels.so"
         file.write_text(source)
         arguments = [*_FLAGS, f"-I{SOURCES}", str(file), *flags, "-o", str(library)]
         for program in commands():
-            done = subprocess.run(
-                [*program, *arguments], capture_output=True, text=True, errors="replace"
-            )
-            if not done.returncode and library.exists():
+            status, messages = _run([*program, *arguments])
+            if not status and library.exists():
                 return library.read_bytes()
-    lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+    lines = messages.splitlines() or [f"exit status {status}"]
     cause = next((line for line in lines if "error" in line), lines[0])
     raise unavailable(f"the C compiler {shlex.join(program)} failed ({cause.strip()})")
+
+
+def _run(arguments: Sequence[str]) -> tuple[int, str]:
+    """A program's exit status and its standard error."""
+    with forks.postponed():
+        process = subprocess.Popen(
+            arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace"
+        )
+    _, messages = process.communicate()
+    return process.returncode, messages

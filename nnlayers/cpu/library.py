@@ -9,17 +9,16 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-import tempfile
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from nnlayers.cpu import compiler
 from nnlayers.cpu.machine import thread_count
-from nnlayers.kernels import cache
+from nnlayers.kernels import cache, forks
 
 _BATCH_CHARACTERS = 12_000
 _RECENT_UNITS = 512
@@ -42,7 +41,7 @@ class Unit:
 # A library is unloaded once neither a recent unit nor a living program needs it.
 _recent: OrderedDict[Unit, ctypes.CDLL] = OrderedDict()
 _by_name: weakref.WeakValueDictionary[str, ctypes.CDLL] = weakref.WeakValueDictionary()
-_loading = threading.RLock()
+_loading = forks.lock()
 
 
 def locate(unit: Unit, function: str) -> tuple[ctypes.CDLL, int]:
@@ -56,24 +55,28 @@ def locate(unit: Unit, function: str) -> tuple[ctypes.CDLL, int]:
 
 def library_of(unit: Unit) -> ctypes.CDLL:
     with _loading:
-        load([unit])
+        _load([unit])
         return _recent[unit]
 
 
 def load(units: Iterable[Unit]) -> None:
     """Make all `units` callable, or raise KernelsUnavailable."""
-    wanted = dict.fromkeys(units)
     with _loading:
-        try:
-            if missing := [u for u in wanted if u not in _recent and not _load_cached(u)]:
-                _build(_batches(missing))
-        except OSError as error:
-            advice = "set CC to a working compiler and TMPDIR to a folder where programs may run"
-            raise compiler.unavailable(f"kernels cannot be built here ({error})", advice) from error
-        for unit in wanted:
-            _recent.move_to_end(unit)
-        while len(_recent) > max(_RECENT_UNITS, len(wanted)):
-            _recent.popitem(last=False)
+        _load(units)
+
+
+def _load(units: Iterable[Unit]) -> None:
+    wanted = dict.fromkeys(units)
+    try:
+        if missing := [u for u in wanted if u not in _recent and not _load_cached(u)]:
+            _build(_batches(missing))
+    except OSError as error:
+        advice = "set CC to a working compiler and TMPDIR to a folder where programs may run"
+        raise compiler.unavailable(f"kernels cannot be built here ({error})", advice) from error
+    for unit in wanted:
+        _recent.move_to_end(unit)
+    while len(_recent) > max(_RECENT_UNITS, len(wanted)):
+        _recent.popitem(last=False)
 
 
 def source_of(batch: list[Unit]) -> str:
@@ -110,8 +113,6 @@ def _batches(units: list[Unit]) -> list[list[Unit]]:
 
 
 def _build(batches: list[list[Unit]]) -> None:
-    from concurrent.futures import ThreadPoolExecutor
-
     def compiled(batch: list[Unit]) -> bytes:
         return compiler.compile_library(source_of(batch), batch[0].flags)
 
@@ -127,8 +128,8 @@ def _build(batches: list[list[Unit]]) -> None:
 
 def _open(payload: bytes) -> ctypes.CDLL:
     # From a private copy, so that nothing done to the cache can harm a running process.
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, hashlib.sha256(payload).hexdigest() + ".so")
+    with cache.scratch_folder() as folder:
+        path = folder / f"{hashlib.sha256(payload).hexdigest()}.so"
         path.write_bytes(payload)
         library = ctypes.CDLL(str(path))
     weakref.finalize(library, _close(), library._handle).atexit = False
@@ -137,4 +138,5 @@ def _open(payload: bytes) -> ctypes.CDLL:
 
 @functools.cache
 def _close() -> Callable[[int], int]:
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("dlclose", ctypes.CDLL(None)))
+    """It keeps the interpreter's lock, so that no fork copies a library that is half unloaded."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("dlclose", ctypes.CDLL(None)))

@@ -7,7 +7,7 @@ import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from nnlayers.kernels import cache
+from nnlayers.kernels import cache, forks
 
 _OPTIONS = ("--std=c++17", "--diag-suppress=177,550")  # Generated code leaves names unused.
 
@@ -51,6 +51,9 @@ def _version() -> str:
 @functools.cache
 def _workers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "nnlayers-nvrtc")
+
+
+forks.in_child(_workers.cache_clear)
 
 
 def start_compiling(source: str, architecture: str) -> Future[bytes]:

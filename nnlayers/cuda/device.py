@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -22,7 +21,7 @@ from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Task
 from nnlayers.graph.memory import Memory
 from nnlayers.graph.spec import ALIGNMENT, Array, DType, Spec
-from nnlayers.kernels import faults
+from nnlayers.kernels import faults, forks
 
 Dim3 = tuple[int, int, int]
 Launcher = Callable[[Dim3, Dim3, tuple[Any, ...]], None]
@@ -31,6 +30,8 @@ INSTALL_HINT = (
     'install the CUDA extra from the project\'s folder with `pip install ".[cuda13]"`, or '
     '".[cuda12]" for a driver older than 580'
 )
+# CUDA 13 compiles for nothing older.
+_OLDEST_CAPABILITY = 75
 _LARGEST_STAGED_BYTES = 256 << 20
 _OVERLAPPED_BYTES = 1 << 20
 _STAGING_SLOTS = 8
@@ -39,7 +40,7 @@ _IDLE_BYTES = 64 << 20
 
 
 class GpuUnavailableError(RuntimeError, ImportError):
-    """CuPy, the driver or the GPU is missing."""
+    """CuPy, the driver or the GPU is missing, or this process cannot use the GPU."""
 
 
 def gpu_of(context: Context) -> Gpu:
@@ -89,9 +90,18 @@ class Gpu(Memory):
         self._cupy, self._runtime, self._id = cupy, cupy.cuda.runtime, device_id
         properties = self._runtime.getDeviceProperties(device_id)
         self.model: str = properties["name"].decode()
-        self.architecture = f"sm_{properties['major']}{properties['minor']}"
+        #: The compute capability, as 90 for 9.0.
+        self.capability: int = 10 * properties["major"] + properties["minor"]
+        self.architecture = f"sm_{self.capability}"
+        if self.capability < _OLDEST_CAPABILITY:
+            raise GpuUnavailableError(
+                f"GPU {device_id} ({self.model}, {self.architecture}) is too old: the oldest that "
+                f"works is sm_{_OLDEST_CAPABILITY}, as in a T4 or an RTX 20; use the cpu extension"
+            )
         self.processors: int = properties["multiProcessorCount"]
-        self._lock = threading.Lock()
+        self._inherited = False
+        forks.in_child(functools.partial(setattr, self, "_inherited", True))
+        self._lock = forks.lock()
         self._staging: list[_Staging] = []
         self._has_replayed = False
         self._launchers = functools.lru_cache(maxsize=2048)(self._start_loading)
@@ -105,8 +115,16 @@ class Gpu(Memory):
 
     def current(self) -> AbstractContextManager[Any]:
         """Inside the `with` block, this is the thread's GPU."""
+        self._check_not_inherited()
         device: AbstractContextManager[Any] = self._cupy.cuda.Device(self._id)
         return device
+
+    def _check_not_inherited(self) -> None:
+        if self._inherited:
+            raise GpuUnavailableError(
+                "CUDA does not work in a process that was forked after its parent opened a GPU: "
+                'start it with multiprocessing.get_context("spawn")'
+            )
 
     @property
     def stream(self) -> int:
@@ -250,6 +268,7 @@ class Gpu(Memory):
 
     def load(self, source: str, name: str) -> Launcher:
         """The kernel `name`. It compiles in the background, and its first launch waits for that."""
+        self._check_not_inherited()  # The thread that compiled it may be the parent's.
         return self._launchers(source, name)
 
     def _start_loading(self, source: str, name: str) -> Launcher:

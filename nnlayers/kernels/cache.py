@@ -9,10 +9,13 @@ import contextlib
 import functools
 import hashlib
 import os
+import shutil
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from nnlayers.kernels import forks
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _LIMIT_BYTES = 1 << 30
@@ -23,7 +26,8 @@ _allowances: dict[Path, int] = {}
 
 def directory() -> Path:
     """`NNLAYERS_CACHE`, or else the user's cache folder."""
-    import platformdirs
+    with forks.postponed():
+        import platformdirs
 
     return Path(os.environ.get("NNLAYERS_CACHE") or platformdirs.user_cache_dir("nnlayers"))
 
@@ -47,14 +51,25 @@ def write(path: Path, payload: bytes) -> bool:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _make_room(path.parent, len(payload) + _BLOCK_BYTES)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            partial = Path(folder, "partial")
+        with scratch_folder(path.parent) as folder:
+            partial = folder / "partial"
             partial.write_bytes(payload + hashlib.sha256(payload).digest())
             partial.replace(path)
     except OSError as error:
         _warn_unwritable(path.parent, error.strerror)
         return False
     return True
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """As a TemporaryDirectory, except that a forked child leaves it alone when it exits."""
+    with forks.postponed():  # tempfile takes a lock of its own.
+        folder = tempfile.mkdtemp(dir=parent)
+    try:
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def cached(build: Callable[[], bytes], *key: str) -> bytes:

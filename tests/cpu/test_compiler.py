@@ -36,6 +36,16 @@ def test_without_a_compiler_one_line_says_what_to_install(tmp_path):
     assert "no C compiler" in line and "nnlayers[cc]" in line
 
 
+def test_on_windows_one_line_names_wsl_and_no_compiler():
+    on_windows = """
+    import types
+    from nnlayers.cpu import compiler
+    compiler.sys = types.SimpleNamespace(platform="win32")"""
+    printed, (line,) = process.run(on_windows + TWO_PLANS, CC="gcc")
+    assert printed == ["numpy"]
+    assert "running on NumPy" in line and "WSL" in line and "install" not in line
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
