@@ -16,6 +16,8 @@ from typing import Any, NoReturn
 # What MPICH and Intel MPI, Open MPI, PMIx and MVAPICH tell each process that they start.
 _RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK")
 _SECONDS_TO_FORWARD_OUTPUT = 0.2
+# MPICH has no wheel for Windows, where Intel's MPI has.
+INSTALL_HINT = f"pip install mpi4py {'impi-rt' if sys.platform == 'win32' else 'mpich'}"
 
 
 def is_launched() -> bool:
@@ -30,7 +32,7 @@ def mpi() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise ImportError(
-            "running under mpiexec needs mpi4py and an MPI library: pip install mpi4py mpich"
+            f"running under mpiexec needs mpi4py and an MPI library: {INSTALL_HINT}"
         ) from error
     _end_all_on_failure(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
     return MPI

@@ -13,7 +13,7 @@ NO_DEVICE = "none"
 class _NoGpu(Memory):
     name = "no GPU"
     has_libraries = False
-    processors = 132  # As on an H100.
+    processors, capability = 132, 90  # As on an H100.
 
     def load(self, source: str, name: str) -> Any:
         return self._launch

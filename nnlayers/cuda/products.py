@@ -1,4 +1,4 @@
-"""Matrix products on the GPU: cuBLASLt, or an own kernel where the product is small."""
+"""Matrix products on the GPU: cuBLASLt, or an own kernel where they are small or it has none."""
 
 from __future__ import annotations
 
@@ -15,43 +15,8 @@ SMALL_FLOPS = 1 << 24
 _SHORT_SUM = 1024
 
 
-class MatMulCuda(MatMul, extension="cuda"):
+class TiledMatMulCuda(MatMul, extension="cuda"):
     _epilogue: Epilogue | None = None
-
-    def absorb(self, offered: Epilogue) -> bool:
-        """cuBLASLt can add a row of biases, or store a 16-bit product as float32."""
-        if offered.result is argument(0):
-            fits = is_float(offered.dtype) and offered.dtype == self.context.wide_dtype
-        else:
-            fits = offered.result is argument(0) + argument(1) and self._is_bias(offered)
-        self._epilogue = offered if fits else None
-        return fits
-
-    def _is_bias(self, offered: Epilogue) -> bool:
-        (bias,) = offered.operands
-        same_type = bias.dtype == offered.dtype == self.context.dtype
-        return same_type and bias.strides == (0, 1) and bias.alignment >= 16
-
-    def setup(self, inputs: Specs) -> Specs:
-        from nnlayers.cuda.libraries.cublas import product
-
-        (y,) = super().setup(inputs)
-        stored = Spec(y.shape, self._epilogue.dtype) if self._epilogue else y
-        has_bias = bool(self._epilogue and self._epilogue.operands)
-        self._product = product(self.context, *inputs, stored, has_bias)
-        return y, Spec((max(self._product.workspace_bytes, 1),), "uint8")
-
-    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
-        self._product.run(list(map(device.gpu_of(self.context).address, inputs + outputs)))
-
-
-class SmallMatMulCuda(MatMul, extension="cuda"):
-    _epilogue: Epilogue | None = None
-
-    def accepts(self, inputs: Specs) -> bool:
-        a, b = inputs
-        small = 2 * a.size * b.shape[-1] <= SMALL_FLOPS and a.shape[-1] <= _SHORT_SUM
-        return small or not device.gpu_of(self.context).has_libraries
 
     def absorb(self, offered: Epilogue) -> bool:
         self._epilogue = offered if epilogue.can_render(offered) else None
@@ -85,6 +50,42 @@ class SmallMatMulCuda(MatMul, extension="cuda"):
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         operands = epilogue.epilogue_operands(self._finish, inputs[2:], self.context)
         self.kernel(*inputs[:2], *outputs, operands)
+
+
+# A later subclass is asked first.
+class MatMulCuda(MatMul, extension="cuda"):
+    _epilogue: Epilogue | None = None
+
+    def accepts(self, inputs: Specs) -> bool:
+        a, b = inputs
+        small = 2 * a.size * b.shape[-1] <= SMALL_FLOPS and a.shape[-1] <= _SHORT_SUM
+        return not small and device.gpu_of(self.context).has_libraries
+
+    def absorb(self, offered: Epilogue) -> bool:
+        """cuBLASLt can add a row of biases, or store a 16-bit product as float32."""
+        if offered.result is argument(0):
+            fits = is_float(offered.dtype) and offered.dtype == self.context.wide_dtype
+        else:
+            fits = offered.result is argument(0) + argument(1) and self._is_bias(offered)
+        self._epilogue = offered if fits else None
+        return fits
+
+    def _is_bias(self, offered: Epilogue) -> bool:
+        (bias,) = offered.operands
+        same_type = bias.dtype == offered.dtype == self.context.dtype
+        return same_type and bias.strides == (0, 1) and bias.alignment >= 16
+
+    def setup(self, inputs: Specs) -> Specs:
+        from nnlayers.cuda.libraries.cublas import product
+
+        (y,) = super().setup(inputs)
+        stored = Spec(y.shape, self._epilogue.dtype) if self._epilogue else y
+        has_bias = bool(self._epilogue and self._epilogue.operands)
+        self._product = product(self.context, *inputs, stored, has_bias)
+        return y, Spec((max(self._product.workspace_bytes, 1),), "uint8")
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        self._product.run(list(map(device.gpu_of(self.context).address, inputs + outputs)))
 
 
 def _lanes(x: Spec, along: int) -> int:

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnlayers.graph.extension import load_extension
+from nnlayers.kernels.render import numbers_of
 from nnlayers.plan.fused_loop import FusedLoop
 from nnlayers.plan.ir import Phase
 from nnlayers.plan.stage import Stage, hazards, share_only_pieces
 
-# CUDA passes a kernel 4 KB of parameters.
-_MAX_OPERANDS = 440
+# CUDA passes a kernel 4 KB of parameters. An address or a number takes 8 bytes, as does the
+# address at which a kernel records faults.
+_MAX_PARAMETERS = 4096 // 8 - 1
 _SMALL_LOOP = 1 << 16
 _LARGE_BUNDLE = 1 << 20
 _URGENT_SHARE = 0.1
@@ -74,15 +76,18 @@ def _can_move_up(stage: Stage) -> bool:
 
 def _merged(stages: list[Stage]) -> list[Stage]:
     batches: list[list[Stage]] = [[]]
-    operands = 0
+    parameters = 0
+    passed: set[tuple[int, ...]] = set()  # Loops with the same numbers share them.
     for stage in stages:
         # A reduction's scratch takes up to two more.
-        count = len(stage.inputs) + len(stage.outputs) + 2 * any(_loop(stage).reduced)
-        if operands + count > _MAX_OPERANDS and batches[-1]:
+        arrays = len(stage.inputs) + len(stage.outputs) + 2 * any(_loop(stage).reduced)
+        numbers = tuple(map(id, numbers_of(_loop(stage).results)))
+        parameters += arrays + (0 if numbers in passed else len(numbers))
+        if parameters > _MAX_PARAMETERS and batches[-1]:
             batches.append([])
-            operands = 0
+            parameters, passed = arrays + len(numbers), set()
         batches[-1].append(stage)
-        operands += count
+        passed.add(numbers)
     return [batch[0] if len(batch) == 1 else _one_stage(batch) for batch in batches]
 
 

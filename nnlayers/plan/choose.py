@@ -16,6 +16,7 @@ from nnlayers.graph.spec import Spec
 from nnlayers.graph.tracer import Tracer
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias, Assemble, View
+from nnlayers.plan.decline import has_declined
 from nnlayers.plan.ir import Op, Origin, Phase, Value
 
 #: The functions that every extension runs through its one `FusedLoop`.
@@ -80,7 +81,8 @@ class Chooser(Tracer):
             return tuple(full(spec.shape, 0, spec.dtype) for spec in specs)
 
         chain = self.chain(context)
-        chosen = next((f for f in function._candidates(chain) if f.accepts(input_specs)), function)
+        offered = (f for f in function._candidates(chain) if not has_declined(f, input_specs))
+        chosen = next((f for f in offered if f.accepts(input_specs)), function)
         if _expands(chosen, chain):
             outputs = tuple(chosen.expand(inputs))
             generic = Composite if isinstance(chosen, Composite) else Function

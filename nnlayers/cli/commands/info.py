@@ -1,6 +1,7 @@
 """Show versions, devices, the compiler, the cache, and which contexts work here.
 
-Each context is tried on a small network. For one that fails, the line says how to mend it.
+Each context is tried on a convolution, a product and attention. For one that fails, the line says
+how to fix it.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ import numpy as np
 
 import nnlayers as nn
 import nnlayers.functions as F
+from nnlayers.communicators import launch
 from nnlayers.cpu import compiler, machine
 from nnlayers.cuda import device
 from nnlayers.ext_utils import get_extension_context, list_extensions
@@ -97,22 +99,30 @@ def _cache() -> str:
 
 
 def _mpi() -> str:
-    launcher = shutil.which("mpiexec")
     if importlib.util.find_spec("mpi4py") is None:
-        return "unavailable: pip install mpi4py mpich"
-    return launcher or "unavailable: mpiexec is not on the PATH: pip install mpich"
+        return f"unavailable: {launch.INSTALL_HINT}"
+    launcher = shutil.which("mpiexec")
+    return launcher or f"unavailable: mpiexec is not on the PATH: {launch.INSTALL_HINT}"
 
 
 def _try_context(name: str) -> str:
-    images, weight = (
-        nn.Variable.from_numpy_array(np.ones(shape, np.float32))
-        for shape in ((2, 8, 4, 4), (8, 8, 3, 3))
-    )
-    with nn.context_scope(
-        get_extension_context(name, fallback=name not in ("cpu", "cuda", "cudnn"))
-    ):
-        maps = F.reshape(F.convolution(images, weight), (2, 32))
-        y = F.sum(F.affine(maps, nn.Variable.from_numpy_array(np.ones((32, 8), np.float32))))
-        nn.compile(y)()
-    expected = 2 * 8 * 32 * 72
-    return "works" if y.d == expected else f"gives {y.d} in place of {expected}: clear the cache"
+    context = get_extension_context(name, fallback=name not in ("cpu", "cuda", "cudnn"))
+    with nn.context_scope(context):
+        maps = F.reshape(F.convolution(_ones(2, 8, 4, 4), _ones(8, 8, 3, 3)), (2, 32))
+        product = F.sum(F.affine(maps, _ones(32, 8)))
+    # cuDNN takes attention only in 16 bits, and opens more libraries for it.
+    with nn.context_scope(context.replace(type_config="half") if name == "cudnn" else context):
+        heads = _ones(1, 2, 64, 16)
+        attention = F.sum(F.scaled_dot_product_attention(heads, heads, heads))
+    step = nn.compile([product, attention])
+    step()
+    for y, expected in ((product, 2 * 8 * 32 * 72), (attention, heads.size)):
+        if not np.isclose(y.d, expected, rtol=1e-3):
+            return f"gives {y.d} in place of {expected}: clear the cache"
+    if name == "cudnn" and "Flash" not in step.dump():
+        return "works, but cuDNN has no fused attention here"
+    return "works"
+
+
+def _ones(*shape: int) -> nn.Variable:
+    return nn.Variable.from_numpy_array(np.ones(shape, np.float32))

@@ -14,6 +14,7 @@ from nnlayers.functions.attention import Attention
 from nnlayers.graph.composite import pull_back_through
 from nnlayers.graph.function import Function, Gradients, Layouts, Role, Specs, Variables
 from nnlayers.graph.spec import Order, Spec, dense_strides
+from nnlayers.plan.decline import Declined, call_of
 
 _LARGEST_HEAD = 128
 _FEW_KEYS = 256
@@ -25,7 +26,9 @@ class AttentionCudnn(Attention, extension="cudnn", dtypes=HALF_TYPES):
     def accepts(self, inputs: Specs) -> bool:
         q, k, v = inputs
         heads = all(n % 8 == 0 and 0 < n <= _LARGEST_HEAD for n in (q.shape[3], v.shape[3]))
-        recent = int(device.gpu_of(self.context).architecture.removeprefix("sm_")) >= 80
+        # Before Hopper, cuDNN's gradient is not known to repeat its bits.
+        oldest = 90 if self.context.deterministic else 80
+        recent = device.gpu_of(self.context).capability >= oldest
         return heads and recent and q.size > 0 and min(q.shape[2], k.shape[2]) >= 64
 
     def expand(self, inputs: Variables) -> Variables:
@@ -110,7 +113,11 @@ class _FlashCall(CudnnCall, _FlashPart):
             moved.get(i) or Spec(y.shape, y.dtype, dense_strides(y.shape, _output_order(y)))
             for i, y in enumerate(outputs)
         )
-        return (*outputs, self._prepare(inputs, laid, self.causal, self.scale))
+        try:
+            return (*outputs, self._prepare(inputs, laid, self.causal, self.scale))
+        except Declined as error:
+            # The gradient needs cuDNN's own logarithms, so both parts go or stay together.
+            raise Declined(str(error), [call_of(AttentionCudnn, inputs[:3])]) from error
 
 
 class _FlashCudnn(_FlashCall, _Flash, extension="cudnn"):
@@ -123,6 +130,6 @@ class _FlashGradientCudnn(_FlashCall, _FlashGradient, extension="cudnn"):
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
         options = {"attn_scale": self.scale, "use_causal_mask": self.causal}
         # Over few keys, Hopper's ordered algorithm is also its faster one.
-        on_hopper = device.gpu_of(self.context).architecture == "sm_90"
+        on_hopper = device.gpu_of(self.context).capability == 90
         ordered = self.context.deterministic or (on_hopper and tensors[1].get_dim()[2] <= _FEW_KEYS)
         return list(graph.sdpa_backward(*tensors, use_deterministic_algorithm=ordered, **options))

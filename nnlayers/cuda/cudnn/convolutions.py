@@ -6,9 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from nnlayers.cuda import device
 from nnlayers.cuda.cudnn.call import CudnnCall
 from nnlayers.functions import convolutions
 from nnlayers.functions.windows import Windows
+from nnlayers.graph.context import Context
 from nnlayers.graph.function import Layouts, Specs
 from nnlayers.graph.spec import Spec, channels_last, dense_strides
 
@@ -26,7 +28,7 @@ class CudnnConvolution(CudnnCall, convolutions.ConvolutionPart):
         x, w, y = part.roles_of(inputs, part._definition.setup(part, inputs))
         large = y.size * math.prod(w.shape[1:]) >= _SMALL_PRODUCTS or part.groups > 1
         fits = max(x.size, y.size) <= _LARGEST_ARRAY and len(part.windows.kernel) <= 3
-        return large and fits and part.context.type_config != "double" and _is_whole(part.windows)
+        return large and fits and _has_type(part.context) and _is_whole(part.windows)
 
     def accepts(self, inputs: Specs) -> bool:
         return self.suits(self, inputs)
@@ -44,6 +46,12 @@ class CudnnConvolution(CudnnCall, convolutions.ConvolutionPart):
         windows, keep = self.windows.in_3d(), max(len(self.windows.kernel), 2)
         sizes = {"padding": windows.pad, "stride": windows.stride, "dilation": windows.dilation}
         return {name: list(values[-keep:]) for name, values in sizes.items()}
+
+
+def _has_type(context: Context) -> bool:
+    if context.type_config == "bfloat16":
+        return device.gpu_of(context).capability >= 80
+    return context.type_config != "double"
 
 
 def _is_whole(windows: Windows) -> bool:

@@ -59,7 +59,7 @@ def _gains(part: ConvolutionPart, inputs: Specs, windows: Windows, maps: int) ->
     dense = windows.stride[-1] == windows.dilation[-1] == 1 and windows.kernel[-1] >= 3
     many = windows.output[-1] % 2 == 0 and batch * math.prod(windows.output) >= _MANY_PIXELS
     fits = narrow and dense and many and CudnnConvolution.suits(part, inputs)
-    return fits and device.gpu_of(part.context).architecture == "sm_90"
+    return fits and device.gpu_of(part.context).capability == 90
 
 
 class _Forward(ConvolutionForward, extension="cudnn", dtypes=HALF_TYPES):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,13 +16,16 @@ from nnlayers.cuda.libraries import tuning
 from nnlayers.functions.products import leading_stride
 from nnlayers.graph.context import Context
 from nnlayers.graph.spec import Spec
+from nnlayers.kernels import forks
+from nnlayers.plan.decline import Declined
 
 _WORKSPACE_BYTES = 32 << 20
 _CANDIDATES = 8
 # The values of cudaDataType_t.
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
-# Partial sums must stay in the compute type, and be added in a fixed order.
-_REDUCE_IN_COMPUTE_TYPE = 2
+# The other schemes keep partial sums in the result's type, which may have 16 bits.
+_REDUCTION_SCHEMES = cublasLt.ReductionScheme.COMPUTE_TYPE
+_NO_ALGORITHM = (cublas.Status.NOT_SUPPORTED, cublas.Status.ARCH_MISMATCH)
 
 
 @functools.cache
@@ -48,7 +50,7 @@ class Product:
 
     def __init__(self, context: Context, a: Spec, b: Spec, y: Spec, has_bias: bool) -> None:
         self._gpu = device.gpu_of(context)
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._scales = np.array([1, 0], context.wide_dtype)
         compute = {
             "tf32": cublas.ComputeType.COMPUTE_32F_FAST_TF32,
@@ -69,7 +71,7 @@ class Product:
 
         results, count = self._heuristics(a, b)
         if not count:
-            raise RuntimeError(f"cuBLASLt has no algorithm for {a} by {b}")
+            raise Declined(f"cuBLASLt has no algorithm for {a} by {b}")
         self._results, chosen = results, 0
         workspaces = [int(results[i].workspace_size) for i in range(count)]
         if count > 1 and not context.deterministic:
@@ -106,7 +108,7 @@ class Product:
         try:
             for attribute, value in (
                 (attributes.MAX_WORKSPACE_BYTES, _WORKSPACE_BYTES),
-                (attributes.REDUCTION_SCHEME_MASK, _REDUCE_IN_COMPUTE_TYPE),
+                (attributes.REDUCTION_SCHEME_MASK, _REDUCTION_SCHEMES),
                 (attributes.MIN_ALIGNMENT_A_BYTES, _alignment(b)),
                 (attributes.MIN_ALIGNMENT_B_BYTES, _alignment(a)),
             ):
@@ -116,6 +118,10 @@ class Product:
                 *(_handle(self._gpu), self._descriptor, self._b, self._a, self._y, self._y),
                 *(preference, _CANDIDATES, results.ptr, count.ctypes.data),
             )
+        except cublasLt.cuBLASLtError as error:
+            if error.status in _NO_ALGORITHM:
+                return None, 0
+            raise
         finally:
             cublasLt.matmul_preference_destroy(preference)
         return results, int(count[0])

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import cudnn
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from nnlayers.cuda import device
 from nnlayers.cuda.libraries import tuning
 from nnlayers.graph.context import Context
 from nnlayers.graph.spec import Spec
+from nnlayers.kernels import forks
+from nnlayers.plan.decline import Declined
 
 #: Takes the graph and its input tensors, and returns the output tensors.
 Describe = Callable[..., Sequence[Any]]
@@ -27,16 +29,40 @@ _MIN_WORKSPACE_LIMIT = 32 << 20
 # Some plans are compiled as they are built, which takes a good part of a second each.
 _TUNING_SECONDS = 0.5
 _FEWEST_CANDIDATES = 4
-_handle_in_use = threading.Lock()
+_handle_in_use = forks.lock()
 
 
 @functools.cache
 def _handle(gpu: device.Gpu) -> Any:
+    # cuDNN and its frontend open these by bare name, which finds a wheel's copy only once loaded.
+    for library in ("cudart", "nvrtc"):
+        load_nvidia_dynamic_lib(library)
     return cudnn.create_handle()
 
 
+def _barred_notes(context: Context) -> list[Any]:
+    """The marks of engines that are less exact, or less repeatable, than `context` promises."""
+    notes = cudnn.numerical_note
+    barred = [notes.REDUCED_PRECISION_REDUCTION]
+    if context.dtype == context.wide_dtype:
+        barred.append(notes.DOWN_CONVERT_INPUTS)  # To 16 bits. TF32 counts only as TENSOR_CORE.
+    if context.type_config == "float":
+        barred.append(notes.TENSOR_CORE)
+    if context.deterministic:
+        barred.append(notes.NONDETERMINISTIC)
+    return barred
+
+
+def _is_refusal(error: Exception) -> bool:
+    """A descriptor that cuDNN refuses comes as a RuntimeError, as a failing device does."""
+    return isinstance(error, cudnn.cudnnGraphNotSupportedError) or "NOT_SUPPORTED" in str(error)
+
+
 class Operation:
-    """`name` and the Specs identify it in the tuning cache. Up to `candidates` plans are timed."""
+    """`name` and the Specs identify it in the tuning cache. Up to `candidates` plans are timed.
+
+    It raises Declined if cuDNN has no plan.
+    """
 
     def __init__(
         self,
@@ -51,8 +77,15 @@ class Operation:
         operands = [*inputs, *outputs]
         # A plan that is faster only by a large workspace would raise the step's peak memory.
         self._limit = max(_MIN_WORKSPACE_LIMIT, sum(spec.nbytes for spec in operands))
+        barred = _barred_notes(context)
         with self._gpu.current():
-            self._build(context, describe, inputs, outputs)
+            try:
+                self._build(context, describe, inputs, outputs)
+            except Exception as error:
+                if _is_refusal(error):
+                    raise Declined(f"cuDNN refuses {name} of {inputs}: {error}") from error
+                raise
+            self._graph.deselect_numeric_notes(barred)
             count = self._graph.get_execution_plan_count()
             chosen = -1
             if candidates > 1 and count > 1 and not context.deterministic:
@@ -61,12 +94,12 @@ class Operation:
                 key = (f"{x} {x.strides}" for x in operands)
                 version = f"cuDNN {cudnn.backend_version()} {context.type_config} {candidates}"
                 chosen = tuning.fastest(
-                    self._gpu, count, self._candidate, operands, version, name, *key
+                    self._gpu, count, self._candidate, operands, version, str(barred), name, *key
                 )
-            indices = range(count) if chosen < 0 else [chosen]
+            indices = range(count) if chosen < 0 else [chosen, *range(count)]
             prepared = next(filter(None, map(self._prepared, indices)), None)
         if prepared is None:
-            raise RuntimeError(f"cuDNN has no plan for {name} of {inputs}: use the cuda extension")
+            raise Declined(f"cuDNN has no plan for {name} of {inputs}")
         self.run, self.workspace_bytes = prepared
 
     def _build(
@@ -90,12 +123,6 @@ class Operation:
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        notes = cudnn.numerical_note
-        barred = [notes.NONDETERMINISTIC] if context.deterministic else []
-        if context.type_config == "float":
-            barred += [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS]
-        if barred:
-            graph.deselect_numeric_notes(barred)
 
     def _candidate(self, index: int) -> tuple[tuning.Run, int] | None:
         late = self._tried >= _FEWEST_CANDIDATES and time.monotonic() > self._deadline
