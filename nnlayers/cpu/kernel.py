@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -23,7 +24,8 @@ _LONGEST_TASK_WORK = 1 << 28
 #: Below this many operations, optimising takes longer than a long run would gain.
 _TINY_WORK = 1 << 13
 # On Linux the process already has the C library, and linking it is a third of a small build.
-LINK_FLAGS = ("-nostdlib",) if sys.platform == "linux" else ()
+# On other processors than x86-64, GCC calls its own library for atomics and for wide division.
+LINK_FLAGS = ("-nostdlib",) if (sys.platform, platform.machine()) == ("linux", "x86_64") else ()
 
 _C_TYPES = {
     "bool": "unsigned char",

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.metadata
 import shlex
 import shutil
 import subprocess
@@ -23,8 +24,8 @@ KERNEL_TESTS = [
 AARCH64 = 183  # In an ELF header.
 
 
-def rerun(*options, **variables):
-    arguments = [sys.executable, "-m", "pytest", "-xqs", "-p", "no:cacheprovider", *options]
+def rerun(*options, python=(sys.executable,), **variables):
+    arguments = [*python, "-m", "pytest", "-xqs", "-p", "no:cacheprovider", *options]
     environment = process.environment(**variables)
     done = subprocess.run(
         arguments + KERNEL_TESTS, env=environment, cwd=process.ROOT, capture_output=True, text=True
@@ -59,6 +60,20 @@ def test_narrower_vectors(name):
 def test_ziglang():
     pytest.importorskip("ziglang")
     rerun(CC=shlex.join(compiler.ZIG))
+
+
+@pytest.mark.slow
+def test_neon_under_qemu(tmp_path):
+    gcc = "aarch64-linux-gnu-gcc"
+    if not all(map(shutil.which, (gcc, "qemu-aarch64", "apt-get"))):
+        pytest.skip("needs Debian's packages gcc-aarch64-linux-gnu and qemu-user")
+    names = ("numpy", "ml_dtypes", "platformdirs", "pytest")
+    packages = [f"{name}=={importlib.metadata.version(name)}" for name in names]
+    script = Path(__file__).with_name("arm_python.sh")
+    subprocess.run([script, sys.executable, tmp_path, *packages], check=True)
+    python = ("qemu-aarch64", "-L", tmp_path, tmp_path / "usr/bin/python3")
+    # tests/cpu/conftest.py allows no fallback, so each kernel must link and load too.
+    rerun(python=python, CC=gcc, NNLAYERS_ISA="neon", OPENBLAS_CORETYPE=None)
 
 
 @pytest.mark.slow
