@@ -187,9 +187,17 @@ class Communicator:
     ) -> Callable[[], None]:
         """For `backward(communicator_callbacks=...)`: `all_reduce`, once backward has ended.
 
-        Arrays travel in their own type, so `pack_size`, `scale_grad` and `keep_dtype` do nothing.
+        The arrays are first multiplied by `scale_grad`. Each travels alone and in its own type, so
+        `pack_size` and `keep_dtype` do nothing.
         """
-        return functools.partial(self.all_reduce, _listed(data), division, group=group)
+        arrays = _listed(data)
+
+        def callback() -> None:
+            if scale_grad != 1:
+                _scale(arrays, scale_grad, self._device() or CONTEXT.get())
+            self.all_reduce(arrays, division, group=group)
+
+        return callback
 
     def add_context_and_parameters(
         self, ctx_param_dict: tuple[Context, Mapping[str, Variable]]
@@ -284,6 +292,15 @@ def _listed(data: Data) -> list[NdArray]:
             )
     # One array under two names must not be summed twice.
     return list({array._storage: array for array in arrays}.values())
+
+
+def _scale(arrays: Sequence[NdArray], factor: float, context: Context) -> None:
+    for array in arrays:
+        if not array.zeroing:
+            # The context's own type might round a gradient to 16 bits.
+            type_config = "double" if array.dtype == np.float64 else "float"
+            with CONTEXT.scope(context.replace(type_config=type_config)):
+                array *= factor
 
 
 def _check_one_each(call: str, group: Group, array: NdArray, others: Sequence[NdArray]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +16,8 @@ from nnlayers.graph.spec import Array, is_float
 
 T = TypeVar("T")
 
+# Before version 4, MPI counts in an int, and some libraries count a message's bytes in one too.
+_PIECE_BYTES = 1 << 30
 _serials = itertools.count()
 
 
@@ -55,6 +57,16 @@ class Message(NamedTuple):
     root: int | None = None
 
 
+def _in_pieces(messages: Sequence[Message]) -> Iterator[Message]:
+    """The host's messages, cut to a size that every MPI takes."""
+    for source, target, root in messages:
+        step = _PIECE_BYTES // max(target.itemsize, 4)  # 16-bit floats are summed in 32 bits.
+        for start in range(0, target.size, step):
+            piece = target.reshape(-1)[start : start + step]
+            sent = piece if source is target else source.reshape(-1)[start : start + step]
+            yield Message(sent, piece, root)
+
+
 class Link:
     """MPI between the hosts' memories, and the base class of an extension's link."""
 
@@ -75,7 +87,7 @@ class Link:
     def sum(self, messages: Sequence[Message], mean: bool = False) -> None:
         """Add up each message's sources, into the target of its root or of every member."""
         comm = self.group.comm
-        for source, target, root in messages:
+        for source, target, root in _in_pieces(messages):
             # MPI has no 16-bit floats.
             narrow = is_float(source.dtype) and source.dtype.itemsize < 4
             receives = root in (None, self.group.position)
@@ -93,7 +105,7 @@ class Link:
 
     def copy(self, messages: Sequence[Message]) -> None:
         """Copy the source of each message's root to every member's target."""
-        for source, target, root in messages:
+        for source, target, root in _in_pieces(messages):
             if root == self.group.position and source is not target:
                 np.copyto(target, source)
             if self.group.comm:
@@ -101,7 +113,8 @@ class Link:
 
     def start_sum(self, source: Array, target: Array) -> None:
         """Begin to add up `source` over all members. Both arrays are in use until `finish`."""
-        self._started.append(self.group.comm.Iallreduce(source, target))
+        for piece in _in_pieces([Message(source, target)]):
+            self._started.append(self.group.comm.Iallreduce(piece.source, piece.target))
         mpi().Request.Testall(self._started)  # MPI makes progress only inside its own calls.
 
     def finish(self) -> None:

@@ -13,6 +13,9 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 from nnlayers.graph.spec import DType
 
 _MAX_THREADS = 256  # As in pool.c.
+_CONTROL_GROUPS = Path("/sys/fs/cgroup")
+# How many ranks the launcher of MPICH, Open MPI or MVAPICH has started on this machine.
+_LOCAL_RANKS = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE")
 
 
 class InstructionSet(NamedTuple):
@@ -62,23 +65,32 @@ def instruction_set() -> InstructionSet:
 def thread_count() -> int:
     """The least of `OMP_NUM_THREADS`, the cores this process may use and its container's quota.
 
-    Without `OMP_NUM_THREADS`, the ranks of an MPI job share the machine's cores.
+    Without `OMP_NUM_THREADS`, the ranks of an MPI job share the machine's or container's cores.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [_MAX_THREADS, cores or 1, *quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))]
+    allowed = quotas(_CONTROL_GROUPS, Path("/proc/self/cgroup"))
+    limits = [_MAX_THREADS, cores or 1, *allowed]
     # OpenMP takes a list, with one entry for each level of nesting.
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isdecimal() and int(asked):
         limits.append(int(asked))
     else:
-        limits += [max((os.cpu_count() or 1) // ranks, 1) for ranks in _local_ranks()]
+        # Not the affinity mask, which the launcher may already have cut to this rank's share.
+        shared = min([os.cpu_count() or 1, *allowed, *_container_cores(_CONTROL_GROUPS)])
+        limits += [max(shared // ranks, 1) for ranks in _local_ranks()]
     return min(limits)
 
 
 def _local_ranks() -> list[int]:
-    """How many ranks MPICH's or Open MPI's launcher has started on this machine."""
-    counts = (os.environ.get(n, "") for n in ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"))
+    counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
     return [int(count) for count in counts if count.isdecimal() and int(count)]
+
+
+def _container_cores(root: Path) -> list[int]:
+    """How many cores the container is confined to. Linux lists them as in `0-3,8`."""
+    listed = _words(root / "cpuset.cpus.effective") + _words(root / "cpuset/cpuset.effective_cpus")
+    spans = ([span.split("-") for span in text.split(",")] for text in listed)
+    return [sum(int(span[-1]) - int(span[0]) + 1 for span in cores) for cores in spans]
 
 
 def quotas(root: Path, membership: Path) -> list[int]:

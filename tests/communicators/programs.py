@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +13,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
 import nnlayers.solvers as S
+from nnlayers.communicators import group
 from nnlayers.ext_utils import get_extension_context
 from tests.support.case import assert_close
 
@@ -144,6 +146,52 @@ def collectives(comm):
     comm.allreduce(division=True)
     assert nowhere.grad.zeroing and somewhere.g.tolist() == [1, 0]
     comm.barrier()
+
+
+class ShortCounts:
+    """An MPI communicator that refuses long messages, as those before MPI 4 do from 2 GiB on."""
+
+    def __init__(self, comm, limit):
+        self._comm, self._limit = comm, limit
+
+    def __getattr__(self, name):
+        def call(*arguments, **options):
+            assert all(x.nbytes <= self._limit for x in arguments if isinstance(x, np.ndarray))
+            return getattr(self._comm, name)(*arguments, **options)
+
+        return call
+
+
+def short_counts(comm):
+    whole = trained(None)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(group, "_PIECE_BYTES", 8))
+        for members in (comm._group(), comm._gradient_group):
+            stack.enter_context(mock.patch.object(members, "comm", ShortCounts(members.comm, 8)))
+        comm.clear_context_parameters()
+        collectives(comm)
+        assert_same(trained(comm), whole)
+
+
+def over_2_gib(comm):
+    size = 2**29 + 3
+    a = array(np.full(size, comm.rank + 1, np.float32))
+    comm.bcast(a, 1)
+    assert a.data.min() == a.data.max() == 2
+    comm.all_reduce(a)
+    assert a.data.min() == a.data.max() == 2 * comm.size
+
+
+def scaled_callback(comm):
+    """nnabla's mixed-precision scripts undo their loss scale here."""
+    w, unused = (nn.Variable.from_numpy_array(np.float32([1]), need_grad=True) for _ in range(2))
+    loss = F.sum(w * (comm.rank + 1.001))
+    loss.forward()
+    with nn.context_scope(get_extension_context("numpy", type_config="bfloat16")):
+        callback = comm.all_reduce_callback([w.grad, unused.grad], 1024, scale_grad=1 / 8)
+        loss.backward(8, communicator_callbacks=callback)
+    assert_close(w.g, [sum(rank + 1.001 for rank in range(comm.size))], 1e-6)
+    assert unused.grad.zeroing
 
 
 def groups(comm):

@@ -30,9 +30,10 @@ def launch(ranks, *programs):
     ("ranks", "programs"),
     [
         (2, "collectives mismatches overlap training native_training threads caught_exit"),
-        (4, "collectives groups training second_order"),
+        (4, "collectives groups training second_order scaled_callback short_counts"),
+        pytest.param(2, "over_2_gib", marks=pytest.mark.slow),
     ],
-    ids=["2", "4"],
+    ids=["2", "4", "large"],
 )
 def test_ranks_agree_with_one_process(ranks, programs):
     job = launch(ranks, *programs.split())

@@ -17,6 +17,12 @@ pooled = pytest.mark.skipif(
 )
 
 
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text + "\n")
+
+
 @pytest.mark.parametrize(
     ("asked", "cores", "quotas", "expected"),
     [
@@ -45,10 +51,29 @@ def test_the_least_limit_counts(asked, cores, quotas, expected, monkeypatch):
     ],
 )
 def test_quotas_of_both_cgroup_versions(files, expected, tmp_path):
-    for name, text in (files | {"membership": "0::/a/b"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+    write_files(tmp_path, files | {"membership": "0::/a/b"})
     assert set(machine.quotas(tmp_path, tmp_path / "membership")) == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "mask", "expected"),
+    [
+        ({}, 64, 16),
+        ({}, 16, 16),  # The launcher has bound each rank to its share.
+        ({"cpu.max": "800000 100000"}, 64, 2),
+        ({"cpu.max": "200000 100000"}, 64, 1),
+        ({"cpuset.cpus.effective": "0-9,20,22"}, 12, 3),
+        ({"cpuset/cpuset.effective_cpus": "4-11"}, 8, 2),
+    ],
+)
+def test_four_ranks_divide_their_container(files, mask, expected, tmp_path, monkeypatch):
+    write_files(tmp_path, files)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("MPI_LOCALNRANKS", "4")
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(mask), raising=False)
+    monkeypatch.setattr(machine, "_CONTROL_GROUPS", tmp_path)
+    assert machine.thread_count.__wrapped__() == expected
 
 
 @pooled
