@@ -20,7 +20,7 @@ _BFLOAT16 = COMPUTE_TYPES["bfloat16"]
 # The numbers that dlpack.h gives to devices, to kinds of element and to flags.
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _UNSIGNED, _BRAIN_FLOAT = 1, 4
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -51,14 +51,14 @@ class _VersionedTensor(ctypes.Structure):
     )
 
 
-def _header(capsule: Any) -> tuple[_Tensor, bool]:
-    """The capsule's tensor, and whether its owner lets it be written."""
+def _header(capsule: Any) -> tuple[_Tensor, _VersionedTensor | None]:
+    """The capsule's tensor, and what wraps it from version 1 on."""
     name = _capsule_name(capsule)
     address = _capsule_pointer(capsule, name)
     if name != b"dltensor_versioned":
-        return _Tensor.from_address(address), False
+        return _Tensor.from_address(address), None
     versioned = _VersionedTensor.from_address(address)
-    return versioned.tensor, not versioned.flags & _READ_ONLY
+    return versioned.tensor, versioned
 
 
 def home(storage: Storage) -> Memory:
@@ -74,6 +74,7 @@ def lend(storage: Storage, shape: Shape, device: Any, copy: bool | None, **optio
     if device is not None and tuple(device) != memory.dlpack_device:
         if tuple(device) != HOST.dlpack_device or copy is False:
             raise BufferError(f"the values are on {memory.name}, not on DLPack device {device}")
+        copy = True  # Nothing would keep it in step with the device.
         memory, options = HOST, options | {"stream": None}
     array = storage.read(memory) if copy else storage.expose(memory)
     if not copy and memory is not HOST:
@@ -82,8 +83,11 @@ def lend(storage: Storage, shape: Shape, device: Any, copy: bool | None, **optio
     given = {name: value for name, value in options.items() if value is not None}
     with memory.current():
         capsule = (array.copy() if copy else array).reshape(shape).__dlpack__(**given)
+    tensor, versioned = _header(capsule)
     if storage.dtype == _BFLOAT16:
-        _header(capsule)[0].kind = _BRAIN_FLOAT
+        tensor.kind = _BRAIN_FLOAT
+    if copy and versioned:
+        versioned.flags |= _IS_COPIED
     return capsule
 
 
@@ -101,7 +105,8 @@ def borrow(source: Any, copy: bool | None) -> tuple[Storage, Shape]:
         except TypeError:  # The protocol's way to find a producer from before version 1.
             capsule = source.__dlpack__(stream=memory.dlpack_stream)
         memory.join_streams()
-        tensor, writable = _header(capsule)
+        tensor, versioned = _header(capsule)
+        writable = versioned is not None and not versioned.flags & _READ_ONLY
         is_bfloat16 = tensor.kind == _BRAIN_FLOAT
         if is_bfloat16:
             tensor.kind = _UNSIGNED
@@ -131,6 +136,14 @@ class _Immutable(Storage):
 
     __slots__ = ("owner",)
     owner: Memory | None
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.owner is not None
+
+    def share_in(self, memory: Memory) -> None:
+        if self.owner is None:
+            super().share_in(memory)
 
     def _move_out(self) -> None:
         if self.owner in self.copies:

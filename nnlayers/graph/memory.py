@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -53,8 +54,23 @@ class Memory:
 
     def duplicate(self, flat: Array) -> Array:
         copy = self.allocate(flat.size, flat.dtype)
-        copy[...] = flat
+        self.copy_into(copy, flat)
         return copy
+
+    def copy_into(self, target: Array, source: Array) -> None:
+        """Copy between two flat arrays here, of one size and type."""
+        if self is HOST:
+            target[...] = source
+        else:
+            with self.current():
+                self.copy(self.address(target), self.address(source), source.nbytes)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Queue a copy between two addresses."""
+        ctypes.memmove(target, source, nbytes)
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
 
     def join_streams(self) -> None:
         """Make the default stream and the thread's current one wait for each other's work."""

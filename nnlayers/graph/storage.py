@@ -3,38 +3,46 @@
 from __future__ import annotations
 
 import itertools
-import zlib
-from typing import Any, ClassVar, NamedTuple
+import weakref
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from nnlayers.graph.memory import HOST, Memory
 from nnlayers.graph.spec import Array, DType
 
+if TYPE_CHECKING:
+    from nnlayers.graph.snapshot import Snapshot
+
 #: Orders writes, across all storages.
 tick = itertools.count(1).__next__
 _FLOAT32 = np.dtype(np.float32)
 _LARGE_BYTES = 1 << 16
+_CONTENTS = (
+    "copies",
+    "current",
+    "dtype",
+    "pending",
+    "cleared",
+    "written",
+    "exposed",
+    "lent",
+    "view",
+)
 
 
 class ClearedError(RuntimeError):
     """A value was read that a plan did not keep."""
 
 
-class _Look(NamedTuple):
-    """The values' checksum as a view was handed out, and when the view before that one was."""
-
-    previous: int
-    time: int
-    checksum: int
-
-
 class Storage:
-    """Holds one of: current copies, a fill that is still pending, or the reason it is cleared."""
+    """Holds one of: current copies, a fill that is still pending, or the reason it is cleared.
+
+    Zeroing one that is viewed fills it at once, and leaves `pending` to say that it is untouched.
+    """
 
     __slots__ = (
         "__weakref__",
-        "_look",
         "_lost",
         "cleared",
         "copies",
@@ -42,16 +50,17 @@ class Storage:
         "dtype",
         "exposed",
         "freed",
+        "intact",
         "lent",
         "pending",
         "seen",
         "shared",
         "size",
+        "snapshots",
+        "view",
         "written",
     )
 
-    #: While set, the first view after that time takes a checksum, to tell reading from writing.
-    audit_since: ClassVar[int] = 0
     #: When the user last freed any storage.
     last_freed: ClassVar[int] = 0
 
@@ -66,30 +75,56 @@ class Storage:
         self.shared = False
         #: Where another library shares its copy, and so may change it at any time.
         self.lent: Memory | None = None
+        #: The host array that all writable views are made from, for as long as one is alive.
+        self.view: weakref.ref[np.ndarray] | None = None
+        #: Those of the forward calls that have used it.
+        self.snapshots: tuple[weakref.ref[Snapshot], ...] = ()
         #: When it was last written, and when a writable view was last handed out.
         self.written = 0
         self.exposed = 0
+        #: Two times between which views are known to have changed nothing.
+        self.intact = (0, 0)
         #: When the user last freed it, and when the values that it then lost were written.
         self.freed = -1
         self._lost = 0
         #: Whether anything has read the values that it now holds.
         self.seen = False
-        self._look: _Look | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle takes the values alone, on the host."""
-        values = None if self.pending is not None or self.cleared else self.read(HOST)
+        values = self.read(HOST) if self.current or self.base is not self else None
         return _restored, (self.size, self.dtype, values, self.pending, self.cleared)
 
     @property
     def zeroing(self) -> bool:
         """Whether nothing has touched it since it was zeroed."""
-        return self.pending == 0
+        return self.pending == 0 and not (self.current and self.copies[HOST].any())
 
     @property
     def blank(self) -> bool:
         """Whether a gradient stored here has nothing to add to."""
-        return self.pending == 0 or self.cleared is not None
+        return self.cleared is not None if self.pending != 0 else not self.current or self.zeroing
+
+    @property
+    def base(self) -> Storage:
+        """The storage that owns its elements."""
+        return self
+
+    @property
+    def is_read_only(self) -> bool:
+        """Whether writing it leaves alone the memory that it now reads."""
+        return False
+
+    @property
+    def is_viewed(self) -> bool:
+        """Whether a view or another library can read and change its values unseen."""
+        if self.lent is not None:
+            return self.lent in self.copies
+        return self.view is not None and self.view() is not None and self.current == (HOST,)
+
+    def share_in(self, memory: Memory) -> None:
+        """Note that another array lies on its copy in `memory`."""
+        self.lent = memory
 
     @property
     def has_value(self) -> bool:
@@ -116,8 +151,11 @@ class Storage:
 
     def write(self, memory: Memory, dtype: DType, time: int, spare: Array = None) -> Array:
         """The copy in `memory`, to be overwritten whole. `spare` serves if there is none."""
+        for reference in self.snapshots:
+            if (snapshot := reference()) and snapshot.waiting and self not in snapshot.results:
+                snapshot.save(self)
         if dtype != self.dtype:
-            self.copies, self.dtype, self.lent = {}, dtype, None
+            self.copies, self.dtype, self.lent, self.view = {}, dtype, None, None
         array = self.copies.get(memory)
         if array is None:
             array = memory.allocate(self.size, dtype) if spare is None else spare
@@ -129,6 +167,8 @@ class Storage:
 
     def overwrite(self, dtype: DType) -> Array:
         """The host's copy, which the user is about to fill."""
+        if self.snapshots:
+            self._save_for_backward()
         return self.write(HOST, dtype, tick())
 
     def assign(self, values: np.ndarray, dtype: DType) -> None:
@@ -137,39 +177,92 @@ class Storage:
         same = values.dtype == dtype == self.dtype and values.flags.c_contiguous
         if device is HOST or self.lent or not same or values.nbytes < _LARGE_BYTES:
             self.overwrite(dtype).reshape(values.shape)[...] = values
+            if self.lent:
+                self.read(self.lent)
         else:
+            self._save_for_backward()
             device.upload(self.write(device, dtype, tick()), values.reshape(-1))
 
     def expose(self, memory: Memory) -> Array:
         """The current copy in `memory`, which the caller may change."""
         array = self.read(memory)
-        self.current = (memory,)
-        previous, self.exposed = self.exposed, tick()
-        if previous < Storage.audit_since and memory is HOST:
-            self._look = _Look(previous, self.exposed, self._checksum())
-        return array
+        self.current, self.pending = (memory,), None
+        if self.snapshots:
+            self._save_for_backward()
+        self.exposed = tick()
+        if memory is not HOST:
+            return array
+        view = self.view() if self.view else None
+        if view is None:
+            # NumPy makes an array on a buffer the base of all its views, so they keep it alive.
+            view = np.frombuffer(array.view(np.uint8).data, array.dtype)
+            self.view = weakref.ref(view)
+        return view
+
+    def _save_for_backward(self) -> None:
+        for reference in self.snapshots:
+            if (snapshot := reference()) and snapshot.waiting:
+                snapshot.save(self)
 
     def may_differ_from(self, time: int) -> bool:
         """Whether it was written after `time`, directly or for all we know through a view."""
-        if self.written > time or self.exposed <= time:
-            return self.written > time
-        look = self._look
-        return not (
-            look and look.previous <= time < look.time and look.checksum == self._checksum()
-        )
+        since, until = self.intact
+        only_read = since <= time and self.exposed < until
+        return self.written > time or (self.exposed > time and not only_read)
 
-    def _checksum(self) -> int:
-        return zlib.crc32(self.read(HOST).view(np.uint8))
+    def holds_same(self, other: Storage) -> bool:
+        """Whether both have values, with the same bits."""
+        if other is self:
+            return True
+        if self.cleared or other.cleared or self.dtype != other.dtype:
+            return False
+        bits = f"u{self.dtype.itemsize}"
+        return not (self.read(HOST).view(bits) != other.read(HOST).view(bits)).any()
+
+    def dated(self, time: int) -> Storage:
+        """A storage on the same arrays, which counts as written at `time`."""
+        other = Storage(self.size, self.dtype)
+        other.copies, other.current, other.written = dict(self.copies), self.current, time
+        other.pending, other.cleared = self.pending, self.cleared
+        return other
+
+    def duplicate(self, spare: Storage | None = None) -> Storage:
+        """A copy of what it holds. It takes over the array of `spare`, if that fits."""
+        other = self.dated(self.written)
+        other.copies = {}
+        if self.current:
+            memory = self.lent if self.lent and self.lent in self.current else self.current[-1]
+            target = spare.copies.get(memory) if spare and spare.dtype == self.dtype else None
+            if target is None:
+                target = memory.allocate(self.size, self.dtype)
+            memory.copy_into(target, self.copies[memory])
+            other.copies, other.current = {memory: target}, (memory,)
+        return other
+
+    def exchange(self, other: Storage) -> None:
+        """Swap contents with `other`."""
+        for name in _CONTENTS:
+            own = getattr(self, name)
+            setattr(self, name, getattr(other, name))
+            setattr(other, name, own)
 
     def fill(self, value: float) -> None:
+        if self.snapshots:
+            self._save_for_backward()
+        viewed = (self.lent or self.view) and self.is_viewed
         self.current, self.pending, self.cleared = (), value, None
         self.written = tick()
+        if viewed:  # Whoever looks must see the value, and what they then write must stay.
+            memory = self.lent or HOST
+            self._fetch(memory)
+            self.pending = 0 if value == 0 and memory is HOST else None
 
     def free(self) -> None:
         """Free the values, for the user. Reading them then gives zeros."""
         self._lost = self.written_before_freeing
-        self.fill(0)
-        self.copies, self.freed = {}, self.written
+        self.copies, self.current, self.pending, self.cleared = {}, (), 0, None
+        self.lent = self.view = None
+        self.written = self.freed = tick()
         Storage.last_freed = tick()
 
     def withhold(self, reason: str) -> None:
@@ -183,7 +276,7 @@ class Storage:
 
     def clear(self, reason: str) -> None:
         """Free the values. Reading them then raises `reason`."""
-        self.copies, self.seen = {}, False
+        self.copies, self.seen, self.lent, self.view = {}, False, None, None
         self.current, self.pending, self.cleared = (), None, reason
 
     def _fetch(self, memory: Memory) -> None:
@@ -192,7 +285,7 @@ class Storage:
         if memory not in self.copies:
             self.copies[memory] = memory.allocate(self.size, self.dtype)
         target = self.copies[memory]
-        if self.pending is not None:
+        if self.pending is not None and not self.current:
             memory.fill(target, self.pending)
             self.pending = None
         elif memory is HOST:
@@ -219,12 +312,22 @@ class Span(Storage):
     Kernels get a fresh, aligned copy, and so cannot write here.
     """
 
-    __slots__ = ("_elements", "_whole")
+    __slots__ = ("_elements", "_whole", "start")
 
     def __init__(self, whole: Storage, start: int, size: int) -> None:
         super().__init__(size, whole.dtype)
         self._whole, self._elements = whole, slice(start, start + size)
         self.pending, self.written, self.shared = None, tick(), True
+        #: Where in its base it starts.
+        self.start: int = start + (whole.start if isinstance(whole, Span) else 0)
+
+    @property
+    def base(self) -> Storage:
+        return self._whole.base
+
+    @property
+    def is_read_only(self) -> bool:
+        return True
 
     def read(self, memory: Memory) -> Array:
         super().write(HOST, self.dtype, self.written)[...] = self._whole.read(HOST)[self._elements]

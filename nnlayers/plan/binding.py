@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from nnlayers.graph.spec import Array
 from nnlayers.graph.storage import ClearedError, Storage, tick
 from nnlayers.plan.ir import Phase
 from nnlayers.plan.job import Keep
+from nnlayers.plan.lockstep import Lockstep
 from nnlayers.plan.pipeline import Plan
 from nnlayers.plan.stage import Buffer, Ref, Stage
 from nnlayers.plan.survey import Survey
@@ -49,20 +50,33 @@ class Binding:
         ]
         gradients = survey.dropped_grads + ([] if options.keep_grads else survey.trained)
         dropped_grads = [(x.grad._storage, _GRADIENT_NOT_KEPT) for x in gradients]
+        loaded = {
+            self.storages[ref.buffer.slot]
+            for stage in plan.stages
+            if stage.phase is Phase.FORWARD
+            for ref in stage.inputs
+            if ref.buffer.slot is not None
+        }
+        #: The storages from which forward computes.
+        self.inputs = loaded & survey.given_storages
+        detached = _detached(plan, survey) if survey.overlaps else {}
         if options.split:
             forward = [pair for pair in numbered if pair[1].phase is Phase.FORWARD]
             self.parts = [
-                Part(self.storages, arenas, forward, dropped, stamps=True),
-                Part(self.storages, arenas, numbered[len(forward) :], dropped_grads, stamps=False),
+                Part(self.storages, arenas, forward, dropped, True, detached),
+                Part(
+                    self.storages, arenas, numbered[len(forward) :], dropped_grads, False, detached
+                ),
             ]
         else:
             freed = dropped if options.forward or options.backward is Keep.NONE else []
             stamps = bool(options.forward)
-            self.parts = [Part(self.storages, arenas, numbered, freed + dropped_grads, stamps)]
-        self._recomputed = [] if options.forward else _recomputed_pairs(plan, survey)
+            dropped = freed + dropped_grads
+            self.parts = [Part(self.storages, arenas, numbered, dropped, stamps, detached)]
+        self.recomputed = [] if options.forward else _recomputed_pairs(plan, survey)
 
     def check_recomputation(self) -> None:
-        for pair in self._recomputed:
+        for pair in self.recomputed:
             check_unchanged(*pair)
 
 
@@ -87,6 +101,33 @@ def _recomputed_pairs(plan: Plan, survey: Survey) -> list[tuple[str, Storage, St
             strict = not result._recompute
             pairs += [(node.name, s, storage, strict) for s in sources if s not in overwritten]
     return pairs
+
+
+class _Detached:
+    """A storage that a plan reads from a copy, since it writes that memory through another."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._copy = storage, Storage(0)
+
+    def refresh(self) -> None:
+        if not self._storage.current:
+            self._storage.read(HOST)
+        self._copy = self._storage.duplicate(self._copy)
+
+    def read(self, memory: Memory) -> Array:
+        return self._copy.read(memory)
+
+
+def _detached(plan: Plan, survey: Survey) -> dict[Storage, _Detached]:
+    written = {ref.buffer.slot for stage in plan.stages for ref in stage.outputs}
+    read = {ref.buffer.slot for stage in plan.stages for ref in stage.inputs if ref.buffer.loaded}
+    return {
+        other: _Detached(other)
+        for storage, others in survey.overlaps.items()
+        for other, _ in others
+        # A span is read from a copy as it is.
+        if survey.slots[storage] in written and survey.slots[other] in read and other.base is other
+    }
 
 
 class _Arenas:
@@ -116,27 +157,38 @@ class Part:
         stages: Sequence[tuple[int, Stage]],
         dropped: Sequence[tuple[Storage, str]],
         stamps: bool,
+        detached: Mapping[Storage, _Detached],
     ) -> None:
         self._arenas, self._stages, self._dropped, self._stamps = arenas, stages, dropped, stamps
         self._updates = bool(stages) and stages[-1][1].phase is Phase.UPDATE
-        written = dict.fromkeys(r.buffer for _, s in stages for r in s.outputs)
-        read = dict.fromkeys(
-            r.buffer for _, s in stages for r in s.inputs if r.buffer not in written
-        )
-        self._reads = [(storages[b.slot], _memory_of(b)) for b in read if b.slot is not None]
+        written = {r.buffer: None for _, s in stages for r in s.outputs}
+        read = {r.buffer: None for _, s in stages for r in s.inputs if r.buffer not in written}
+        self._reads: list[tuple[Storage | _Detached, Memory]] = [
+            (detached.get(storage, storage) if b.loaded else storage, _memory_of(b))
+            for b in read
+            if b.slot is not None and (storage := storages[b.slot])
+        ]
+        # The second part of a split plan goes on with the copies of the first.
+        self._detached = list(detached.values()) if not stages or stages[0][0] == 0 else []
         self._writes = [
             (storages[b.slot], _memory_of(b), b.dtype) for b in written if b.slot is not None
         ]
+        #: Shared memory that a device writes to a copy of.
+        self._copied_back = [s for s, memory, _ in self._writes if s.lent not in (None, memory)]
         self._buffers = [b for b in (*read, *written) if b.slot is not None]
         self._memories = {
             _memory_of(r.buffer) for _, s in stages for r in s.outputs if r.buffer.slot is None
         }
+        collectives = [stage for _, stage in stages if stage.function.collective]
+        self._lockstep = Lockstep.of(collectives) if collectives else None
         self._arrays: list[Array] = [None] * len(self._buffers)
         self._segments: list[tuple[Stage, list[Task]]] | None = None
         self._replays: list[Callable[[], None]] | None = None
 
     def run(self, hot: bool = False, inspector: Inspector | None = None) -> int:
         """Returns the time with which everything that it computed is stamped."""
+        for detached in self._detached:
+            detached.refresh()
         if self._segments is None:
             self._reserve()
         arrays = [storage.read(memory) for storage, memory in self._reads]
@@ -149,6 +201,8 @@ class Part:
         except BaseException:
             self._undo_claims(arrays)
             raise
+        for storage in self._copied_back:
+            storage.read(storage.lent or HOST)
         for storage, reason in self._dropped:
             if storage.cleared is None:
                 storage.clear(reason)
@@ -161,8 +215,8 @@ class Part:
         """Get all the memory before any storage changes, since this may fail."""
         spares = self._arrays[len(self._reads) :]
         try:
-            for storage, memory in self._reads:
-                storage.read(memory)
+            for source, memory in self._reads:
+                source.read(memory)
             for i, (storage, memory, dtype) in enumerate(self._writes):
                 if spares[i] is None and (memory not in storage.copies or storage.dtype != dtype):
                     spares[i] = memory.allocate(storage.size, dtype)
@@ -186,8 +240,12 @@ class Part:
         """After an error, what was updated in place stays, and other outputs hold nothing."""
         read = {s: (m, a) for (s, m), a in zip(self._reads, arrays, strict=False)}
         for storage, _, _ in self._writes:
+            if storage.lent:
+                continue  # Its memory stays shared.
             if storage in read:
                 memory, array = read[storage]
+                if array is not storage.copies.get(memory):
+                    storage.view = None
                 storage.dtype, storage.current = array.dtype, (memory,)
                 storage.copies = {memory: array}
             else:
@@ -197,10 +255,13 @@ class Part:
         repeated = self._segments is not None and all(map(operator.is_, arrays, self._arrays))
         if not repeated:
             self._arrays, self._segments, self._replays = arrays, None, None
+        if self._lockstep and not self._lockstep.agree(repeated and inspector is None):
+            repeated, hot, self._replays = False, False, None
         if inspector is not None:
             for _, stage in self._stages:
                 call = self._call(stage, dict(zip(self._buffers, arrays, strict=True)))
-                inspector(stage, _recorded(stage, [Task(call, ())]), call.args[1])
+                runner = _unrecorded if stage.function.collective else _recorded
+                inspector(stage, runner(stage, [Task(call, ())]), call.args[1])
             return
         if self._segments is None:
             self._segments = self._cut_into_segments()
@@ -250,8 +311,11 @@ class Part:
         return segments
 
 
+def _unrecorded(first: Stage, tasks: list[Task]) -> Callable[[], None]:
+    return functools.partial(load_extension(first.extension).run, tasks, first.function.context)
+
+
 def _recorded(first: Stage, tasks: list[Task]) -> Callable[[], None]:
-    extension, context = load_extension(first.extension), first.function.context
     if first.function.waits:
-        return functools.partial(extension.run, tasks, context)
-    return extension.record(tasks, context)
+        return _unrecorded(first, tasks)
+    return load_extension(first.extension).record(tasks, first.function.context)

@@ -13,92 +13,112 @@ from nnlayers.graph import upcalls
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import Node, next_serial, ordered_nodes
+from nnlayers.graph.node import Node, edits, ordered_nodes
+from nnlayers.graph.rewind import inputs_rewound, release_operands, rewound
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.upcalls import Hook
 from nnlayers.graph.variable import Variable
 from nnlayers.plan import stepwise
+from nnlayers.plan.history import History, history_of, joint_options
 from nnlayers.plan.job import Job, Keep, Leaves, Options
-from nnlayers.plan.pipeline import Recent
 from nnlayers.plan.runner import Runner
 from nnlayers.plan.survey import Survey, reached_by_backward
 
 _EAGER = Options(forward=Keep.ALL)
-_RUNNERS_PER_ROOT = 4
-
-
-class _History:
-    """What has been run from one root. The root owns it."""
-
-    def __init__(self) -> None:
-        self.serial = next_serial()
-        self.runners: Recent[Runner] = Recent(_RUNNERS_PER_ROOT)
-        self.seed: NdArray | None = None
-        #: Whether the last forward kept only what backward needs, and when it ran.
-        self.forward_time: int | None = None
-        #: The options and seed of the joint plan, once a backward has followed such a forward.
-        self.habit: tuple[Options, NdArray | None] | None = None
-        #: The joint plan whose first half has just run.
-        self.halfway: Runner | None = None
-        #: Set once something has looked, before backward, at a value that a joint plan would drop.
-        self.watched = False
-        #: `Storage.last_freed` when the graph was last found to have nothing freed.
-        self.whole_at = 0
-
-
-def _history(root: Variable) -> _History:
-    if root._history is None:
-        root._history = _History()
-    history: _History = root._history
-    return history
+_Hooks = tuple[Hook | None, Hook | None]
 
 
 class Executor:
     def evaluate(self, outputs: Sequence[Variable], since: int) -> None:
-        Runner().run(Job(tuple(outputs), _EAGER, since=since))
+        Runner().run_once(Job(tuple(outputs), _EAGER, since=since))
 
     def forward(
         self,
         roots: Sequence[Variable],
         clear_buffer: bool,
         clear_no_need_grad: bool,
-        hooks: tuple[Hook | None, Hook | None],
+        hooks: _Hooks,
     ) -> None:
         if not roots:
             return
-        history = _history(roots[0])
+        history = history_of(roots[0])
         history.forward_time = history.halfway = None
+        if history.snapshot:
+            history.release()
         if any(hooks):
             stepwise.forward(roots, *hooks)
             return
         keep = Keep.NONE if clear_buffer else Keep.FOR_BACKWARD if clear_no_need_grad else Keep.ALL
         trains = keep is Keep.FOR_BACKWARD and len(roots) == 1
-        if trains and history.habit is not None:
-            job = Job(tuple(roots), *history.habit)
-            runner = history.runners.get("joint", Runner)
-            history.forward_time, history.halfway = runner.run(job), runner
-            # A backward of another kind computes again from the inputs, if they are unchanged.
-            Storage.audit_since = history.forward_time
-            return
-        key = (keep, *(_history(root).serial for root in roots))
-        time = history.runners.get(key, Runner).run(Job(tuple(roots), Options(forward=keep)))
+        if trains and history.load is not History.last_load:
+            history.catch_up(roots[0])
+        habit = history.habit if trains else None
+        if habit is None:
+            job = Job(tuple(roots), Options(forward=keep))
+            runner = history.runners.get((keep, *[history_of(y).serial for y in roots]), Runner)
+        else:
+            job, runner = Job(tuple(roots), *habit), history.runners.get("joint", Runner)
+        if runner.snapshot:
+            runner.snapshot.waiting = 0
+        time = runner.run(job)
         history.forward_time = time if trains else None
+        if habit is not None:
+            history.halfway, history.repeated = runner, True
+        if runner.snapshot and not clear_buffer:
+            waiting = (
+                {history} if len(roots) == 1 else {history_of(y) for y in roots if y.need_grad}
+            )
+            for each in waiting:
+                if each.snapshot:
+                    each.release()
+                each.snapshot, each.leaves, each.edits = runner.snapshot, runner.leaves, edits.count
+            runner.snapshot.open(time, len(waiting))
 
-    def backward(
-        self, root: Variable, grad: Any, clear_buffer: bool, hooks: tuple[Hook | None, Hook | None]
-    ) -> None:
-        history = _history(root)
-        Storage.audit_since = 0
+    def backward(self, root: Variable, grad: Any, clear_buffer: bool, hooks: _Hooks) -> None:
+        history = history_of(root)
         seed = _seed(root, grad, history)
-        if any(hooks):
-            history.habit = history.halfway = history.forward_time = None
-            stepwise.backward(root, seed, *hooks)
-            return
-        with withheld(_freed(root, history)):
-            _planned_backward(root, seed, clear_buffer, history)
+        snapshot, time = history.snapshot, root._data._storage.written
+        fresh = clear_buffer and history.forward_time == time and not any(hooks)
+        halfway, history.halfway, history.forward_time = history.halfway, None, None
+        untouched = (
+            snapshot is not None
+            and snapshot.time == time
+            and history.edits == edits.count
+            and history.whole_at == Storage.last_freed
+            and not (snapshot.copies and snapshot.changed())
+        )
+        try:
+            if not untouched:
+                _backward_after_changes(root, seed, clear_buffer, hooks, fresh, halfway)
+            elif not (fresh and halfway and _finish_joint(root, seed, history, halfway)):
+                _separate_backward(root, seed, clear_buffer, hooks, fresh, halfway)
+        finally:
+            history.release()
 
 
-def _freed(root: Variable, history: _History) -> list[Storage]:
+def _backward_after_changes(
+    root: Variable,
+    seed: NdArray | None,
+    clear_buffer: bool,
+    hooks: _Hooks,
+    fresh: bool,
+    halfway: Runner | None,
+) -> None:
+    history = history_of(root)
+    leaves = history.former_leaves()
+    with withheld([] if any(hooks) else _freed(root, history)):
+        if fresh and halfway and history.snapshot:
+            spared = [*halfway.binding.gradients, *([seed._storage] if seed else [])]
+            with inputs_rewound(history.snapshot, leaves, spared):
+                if _finish_joint(root, seed, history, halfway):
+                    return
+        nodes = ordered_nodes([root])
+        with rewound(nodes, leaves, seed):
+            _separate_backward(root, seed, clear_buffer, hooks, fresh, halfway)
+        release_operands(nodes, unless_read=not clear_buffer)
+
+
+def _freed(root: Variable, history: History) -> list[Storage]:
     last_freed = Storage.last_freed
     if history.whole_at == last_freed:
         return []
@@ -108,42 +128,49 @@ def _freed(root: Variable, history: _History) -> list[Storage]:
     return freed
 
 
-def _planned_backward(
-    root: Variable, seed: NdArray | None, clear_buffer: bool, history: _History
+def _separate_backward(
+    root: Variable,
+    seed: NdArray | None,
+    clear_buffer: bool,
+    hooks: _Hooks,
+    fresh: bool,
+    halfway: Runner | None,
 ) -> None:
-    fresh = history.forward_time == root._data._storage.written
-    halfway, history.halfway, history.forward_time = history.halfway, None, None
-    joinable = fresh and clear_buffer
-    if joinable and halfway is not None and _finish_joint(root, seed, history, halfway):
+    history = history_of(root)
+    if any(hooks):
+        history.habit = None
+        history.release()  # What the hooks write is meant for this backward.
+        stepwise.backward(root, seed, *hooks)
         return
-
-    habit = _habit(root, seed, history) if joinable else None
+    habit = _habit(root, seed, history) if fresh else None
     options = Options(backward=Keep.NONE if clear_buffer else Keep.ALL)
     history.runners.get(options, Runner).run(Job((root,), options, seed))
     if habit is not None and halfway is None:
-        history.runners = Recent(_RUNNERS_PER_ROOT)  # Frees the separate plans' buffers.
+        history.drop_runners()  # Frees the separate plans' buffers.
     history.habit = habit
 
 
-def _seed(root: Variable, grad: Any, history: _History) -> NdArray | None:
-    if isinstance(grad, numbers.Real) and grad == 1:
+def _seed(root: Variable, grad: Any, history: History) -> NdArray | None:
+    if isinstance(grad, (int, numbers.Real)) and grad == 1:
         return None
     if grad is None:
-        return root.grad
+        grad = root.grad
     if isinstance(grad, Variable):
         grad = grad.data
     shape = grad.shape if isinstance(grad, NdArray) else np.shape(grad)
     if shape not in ((), root.shape):
         raise ValueError(f"backward: grad has shape {shape}, expected {root.shape} or a number")
     if isinstance(grad, NdArray):
-        return grad
+        # A joint plan that came from a checkpoint could not know this array.
+        own = history.seed if history.habit and history.habit[1] is history.seed else None
+        return own.copy_from(grad) if own is not None and own.shape == shape else grad
     if history.seed is None or history.seed.shape != shape:
         history.seed = NdArray(shape)
     history.seed.data = np.asarray(grad)
     return history.seed
 
 
-def _habit(root: Variable, seed: NdArray | None, history: _History) -> tuple[Options, Any] | None:
+def _habit(root: Variable, seed: NdArray | None, history: History) -> tuple[Options, Any] | None:
     nodes = ordered_nodes([root])
     history.watched = history.watched or _was_watched(root, nodes)
     if history.watched:
@@ -153,7 +180,7 @@ def _habit(root: Variable, seed: NdArray | None, history: _History) -> tuple[Opt
         history.habit is None or history.habit[0].leaves is Leaves.OVERWRITE
     )
     leaves = Leaves.OVERWRITE if always_blank else Leaves.ADD
-    return Options(Keep.NONE, Keep.NONE, leaves, split=True), seed
+    return joint_options(leaves), seed
 
 
 def _was_watched(root: Variable, nodes: Sequence[Node]) -> bool:
@@ -166,7 +193,7 @@ def _was_watched(root: Variable, nodes: Sequence[Node]) -> bool:
     return not seen <= survey.kept
 
 
-def _finish_joint(root: Variable, seed: NdArray | None, history: _History, runner: Runner) -> bool:
+def _finish_joint(root: Variable, seed: NdArray | None, history: History, runner: Runner) -> bool:
     """Run the joint plan's backward, if it still does what is asked."""
     assert history.habit is not None
     options = history.habit[0]

@@ -16,14 +16,14 @@ from nnlayers.graph.elementwise import add, cast, copier, full
 from nnlayers.graph.function import BUILDER, Variables
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.node import Node, next_serial
-from nnlayers.graph.spec import Shape
+from nnlayers.graph.spec import Shape, is_float
 from nnlayers.graph.storage import Storage, tick
 from nnlayers.graph.variable import Variable
-from nnlayers.graph.views import Alias, broadcast, reshape
+from nnlayers.graph.views import Alias, Assemble, broadcast, reshape, window
 from nnlayers.plan.choose import Chooser
 from nnlayers.plan.ir import Graph, Origin, Phase, Store, Value
 from nnlayers.plan.job import Leaves
-from nnlayers.plan.survey import Survey
+from nnlayers.plan.survey import Survey, keeps_its_type
 
 
 def lower(survey: Survey, native: bool) -> tuple[Graph, list[Storage]]:
@@ -33,6 +33,20 @@ def lower(survey: Survey, native: bool) -> tuple[Graph, list[Storage]]:
         graph = lowering.run()
     del lowering.chooser  # It holds one of the lowering's methods.
     return graph, lowering.constants
+
+
+def _overlaid(old: Variable, new: Variable, offset: int) -> Variable:
+    """The elements of `old`, but those of `new` from `offset` on, which may be negative."""
+    old, new = reshape(old, (old.size,)), reshape(new, (new.size,))
+    start, end = max(offset, 0), min(offset + new.size, old.size)
+    parts = {
+        range(start): window(old, slice(start)),
+        range(start, end): window(new, slice(start - offset, end - offset)),
+        range(end, old.size): window(old, slice(end, None)),
+    }
+    regions = [region for region in parts if region]
+    result: Variable = Assemble(old.shape, [(r,) for r in regions])(*map(parts.get, regions))
+    return result
 
 
 class _Lowering:
@@ -48,6 +62,7 @@ class _Lowering:
         #: For each user's Variable: what collects its gradient, and its storage's value then.
         self._lowered: dict[Variable, tuple[Variable, Variable | None]] = {}
         self._stores: dict[Storage, Store] = {}
+        self._fixed_types = {s for s in survey.guard.retyped if keeps_its_type(s)}
         self._saved_states: dict[Storage, deque[Variable]] = defaultdict(deque)
 
     def run(self) -> Graph:
@@ -96,10 +111,31 @@ class _Lowering:
         return self._current[storage]
 
     def _write(self, storage: Storage, value: Variable, keep: bool = True) -> None:
-        self._current[storage] = value
+        stored = value
+        if keep and storage in self._fixed_types and is_float(value.dtype):
+            stored = cast(value, storage.dtype)
+        self._set(storage, value if stored.dtype.itemsize >= value.dtype.itemsize else stored)
         if keep:
-            copier(value.dtype, value.dtype)(value)
-            self._stores[storage] = Store(self.survey.slots[storage], self.chooser.ops.pop())
+            self._store(storage, stored)
+
+    def _store(self, storage: Storage, value: Variable) -> None:
+        copier(value.dtype, value.dtype)(value)
+        self._stores[storage] = Store(self.survey.slots[storage], self.chooser.ops.pop())
+
+    def _set(self, storage: Storage, value: Variable) -> None:
+        """From here on `storage` holds `value`, also as seen through others on its memory."""
+        self._current[storage] = value
+        for other, offset in self.survey.overlaps.get(storage, ()):
+            if offset is None:
+                raise ValueError(
+                    f"{self.chooser.origin.name} writes an array of {storage.dtype} on memory that "
+                    f"the graph also uses as other elements, of {other.dtype}: take one of the two "
+                    "with from_dlpack(copy=True)"
+                )
+            old = cast(self._read(other, (other.size,)), other.dtype)
+            self._current[other] = _overlaid(old, cast(value, other.dtype), offset)
+            if other in self._stores:
+                self._store(other, self._current[other])
 
     def _use(self, x: Variable) -> Variable:
         """`x`'s storage as it is now, with a gradient that goes to `x`."""
@@ -115,11 +151,14 @@ class _Lowering:
 
     def _rewind_state(self) -> None:
         """Backward alone reads each overwritten storage as the next writer saved it."""
-        for node in self.survey.nodes:
+        for node in reversed(self.survey.nodes):
             for position, saved in zip(node._writes, self._saved_by(node), strict=True):
                 storage = node._sources[position]._data._storage
-                self._saved_states[storage].append(self._load(saved._data._storage, saved.shape))
-        self._current.update({s: states.popleft() for s, states in self._saved_states.items()})
+                self._saved_states[storage].appendleft(
+                    self._load(saved._data._storage, saved.shape)
+                )
+                with CONTEXT.scope(node.context):
+                    self._set(storage, self._saved_states[storage][0])
 
     def _saved_by(self, node: Node) -> list[Variable]:
         return self.survey.results[node][len(node._arrays) - len(node._writes) :]
@@ -153,16 +192,21 @@ class _Lowering:
                 keep = saved._data._storage in self.survey.kept
                 self._write(saved._data._storage, sources[position], keep)
                 self._write(storage, value)
-            elif self._saved_states[storage]:
-                self._current[storage] = self._saved_states[storage].popleft()
             else:
-                del self._current[storage]
+                self._saved_states[storage].popleft()
+                self._set(storage, self._as_forward_left(storage, saved.shape))
+
+    def _as_forward_left(self, storage: Storage, shape: Shape) -> Variable:
+        """What `storage` held at this point of an earlier forward."""
+        states = self._saved_states.get(storage)
+        return states[0] if states else self._load(storage, shape)
 
     def _define(self, node: Node, result: Variable, output: Variable, started: int) -> None:
         storage = result._data._storage
         shared = node.function.shares_data and storage is node._sources[0]._data._storage
         if not self.options.forward and not shared and storage.has_value:
-            stored = cast(reshape(self._load(storage, result.shape), result.shape), output.dtype)
+            stored = self._as_forward_left(storage, result.shape)
+            stored = cast(reshape(stored, result.shape), output.dtype)
             if output._parent is None or output._parent._serial < started:
                 output = Alias()(output)
             self.chooser.values[output] = self.chooser.value(stored)

@@ -21,6 +21,8 @@ from nnlayers.graph.views import broadcast
 from nnlayers.plan.binding import check_unchanged
 from nnlayers.plan.survey import reached_by_backward, refresh_need_grad
 
+_Operands = dict[Node, Variables]
+
 
 def forward(roots: Sequence[Variable], before: Hook | None, after: Hook | None) -> None:
     for node in ordered_nodes(roots):
@@ -38,9 +40,9 @@ def backward(root: Variable, seed: NdArray | None, before: Hook | None, after: H
     if root._parent is None or not reached:
         return
     own_gradient = root._grad
-    inputs = _inputs_as_read(nodes)
+    inputs, outputs = _operands_as_in_forward(nodes)
     with AUTO_FORWARD.scope(False):
-        _restore_cleared(nodes, inputs)
+        _restore_cleared(nodes, inputs, outputs)
         with CONTEXT.scope(root._parent.context.widened()):
             since = next_serial()
             start = full((), 1) if seed is None else Variable._on(seed)
@@ -55,39 +57,40 @@ def backward(root: Variable, seed: NdArray | None, before: Hook | None, after: H
                     before(node)
                 freed = freed_since_forward([node])
                 with CONTEXT.scope(node.context), AUTO_FORWARD.scope(False), withheld(freed):
-                    _step(node, inputs[node], written)
+                    _step(node, inputs[node], outputs[node], written)
                 if after is not None:
                     after(node)
     finally:
         root._grad = own_gradient
 
 
-def _inputs_as_read(nodes: Sequence[Node]) -> dict[Node, Variables]:
-    """Each node's sources, with state that was overwritten since as its next writer saved it."""
+def _operands_as_in_forward(nodes: Sequence[Node]) -> tuple[_Operands, _Operands]:
+    """Each node's sources and results, with what was overwritten as its next writer saved it."""
     earlier: dict[Storage, Storage] = {}
-    inputs = {}
+
+    def as_it_was(x: Variable) -> Variable:
+        saved = earlier.get(x._data._storage)
+        return Variable._on(NdArray._on(saved, x.shape)) if saved else x
+
+    inputs, outputs = {}, {}
     for node in reversed(nodes):
+        outputs[node] = tuple(map(as_it_was, node._all_results()))
         for position, saved in zip(node._writes[::-1], node._arrays[::-1], strict=False):
             earlier[node._sources[position]._data._storage] = saved._storage
-        inputs[node] = tuple(
-            Variable._on(NdArray._on(earlier[x._data._storage], x.shape))
-            if x._data._storage in earlier
-            else x
-            for x in node._sources
-        )
-    return inputs
+        inputs[node] = tuple(map(as_it_was, node._sources))
+    return inputs, outputs
 
 
-def _step(node: Node, inputs: Variables, written: set[Storage]) -> None:
+def _step(node: Node, inputs: Variables, outputs: Variables, written: set[Storage]) -> None:
     since = next_serial()
-    outputs = node._all_results()
     grads = [
-        Variable._on(y._grad) if y._grad and y._grad._storage in written else None for y in outputs
+        Variable._on(y._grad) if y._grad and y._grad._storage in written else None
+        for y in node._all_results()
     ]
     parts = [
         (x, full(x.shape, 0) if gradient is None else sum_to(gradient, x.shape))
         for position, (x, gradient) in enumerate(
-            zip(node._sources, call_backward(node, grads, inputs, outputs), strict=True)
+            zip(node._sources, call_backward(node, grads, inputs, list(outputs)), strict=True)
         )
         if x.need_grad and node.function._role(position) is not Role.INDEX
     ]
@@ -132,9 +135,13 @@ class _Again(Composite):
         return self.function._expand_on(inputs)[0]
 
 
-def _restore_cleared(nodes: Sequence[Node], inputs: dict[Node, Variables]) -> None:
+def _restore_cleared(nodes: Sequence[Node], inputs: _Operands, outputs: _Operands) -> None:
     """Compute again the results that forward did not keep."""
-    cleared = [n for n in nodes if not all(y._data._storage.has_value for y in n.outputs)]
+    cleared = [
+        node
+        for node in nodes
+        if not all(y._data._storage.has_value for y in outputs[node][: len(node.outputs)])
+    ]
     for node in cleared:
         result = node.outputs[0]
         for x in inputs[node]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from nnlayers.graph.aliasing import Overlap, overlaps
 from nnlayers.graph.node import Node, ordered_nodes
+from nnlayers.graph.spec import is_float
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves
@@ -63,10 +65,21 @@ class Survey:
         self.dropped_grads: list[Variable] = []
         gradients = self._sort_gradients() if job.options.backward else ()
 
+        self.overlaps: dict[Storage, list[Overlap]] = {}
+        if [storage for storage in self.slots if storage.lent or type(storage) is not Storage]:
+            self.overlaps = overlaps(self.slots)
+        shared = [
+            (self.slots[storage], self.slots[other], offset)
+            for storage, others in self.overlaps.items()
+            for other, offset in others
+        ]
+
         self.guard = Guard(self)
-        kept = tuple(storage in self.kept for storage in self.slots)
+        kept = tuple(map(self.kept.__contains__, self.slots))
         variables = tuple(self._variables)
-        self.key = (job.options, wiring, variables, roots, kept, gradients, self.guard.state)
+        retyped = [(self.slots[storage], storage.dtype) for storage in self.guard.retyped]
+        self.structure = (job.options, wiring, variables, roots)
+        self.key = (self.structure, kept, gradients, *shared, *retyped, self.guard.state)
         self.shareable = all(node._key.shareable for node in self.results)
 
     def slot(self, storage: Storage) -> int:
@@ -134,6 +147,21 @@ class Survey:
         )
 
 
+def keeps_its_type(storage: Storage) -> bool:
+    """Shared memory always does. A view is worth that only where no digits are lost."""
+    return storage.is_viewed and (storage.lent is not None or storage.dtype.itemsize == 8)
+
+
+def _retyped(survey: Survey) -> list[Storage]:
+    unusual = [s for s in survey.slots if (s.lent or s.dtype.itemsize == 8) and is_float(s.dtype)]
+    if not unusual:
+        return []
+    types = {t for node in survey.results for t in (node.context.dtype, node.context.wide_dtype)}
+    written = {node._sources[i]._data._storage for node in survey.results for i in node._writes}
+    only_read = survey.given_storages - written - {x.grad._storage for x in survey.trained}
+    return [s for s in unusual if s not in only_read and types != {s.dtype}]
+
+
 class Guard:
     """The state of the storages on which a plan depends, apart from the graph's structure."""
 
@@ -145,6 +173,8 @@ class Guard:
         self._typed = [x._data._storage for x in survey.given] + self._saved
         self._typed += [seed._storage] if seed else []
         self._typed += [] if options.leaves is Leaves.OVERWRITE else grads
+        #: Those that would change type when written, and so be cut off from their views.
+        self.retyped = _retyped(survey)
         self.state = self._read()
 
     def _read(self) -> tuple[Any, ...]:
@@ -152,6 +182,7 @@ class Guard:
             *[storage.dtype for storage in self._typed],
             *[storage.has_value for storage in self._saved],
             *[storage.blank for storage in self._gradients],
+            *map(keeps_its_type, self.retyped),
         )
 
     def holds(self) -> bool:

@@ -10,6 +10,7 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.solvers as S
+from nnlayers.graph import dlpack
 
 
 def host_address(array):
@@ -72,6 +73,128 @@ def test_an_update_reaches_the_owner_unless_its_array_is_read_only():
     assert host_address(w.data) == values.ctypes.data
     trained_once(w)
     assert values.tolist() == [0, 1] and w.d.tolist() == [-1, 0]
+
+
+def run(y, compiled):
+    nn.compile(y)() if compiled else y.forward()
+    return y.d.tolist()
+
+
+def twice_from_numpy(values):
+    return nn.Variable.from_dlpack(values), nn.Variable.from_dlpack(values)
+
+
+def from_a_variable(values):
+    x = nn.Variable.from_numpy_array(values)
+    return x, nn.Variable.from_dlpack(x)
+
+
+def from_a_view(values):
+    y = nn.Variable.from_numpy_array(values)
+    return nn.Variable.from_dlpack(y.d), y
+
+
+def narrowed(values):
+    x = nn.Variable.from_numpy_array(values)
+    return x, nn.Variable(x.shape).apply(data=x.data.narrow(0, 0, len(values)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("pair", [twice_from_numpy, from_a_variable, from_a_view, narrowed])
+def test_two_variables_on_one_memory_act_as_one(pair, compiled, context):
+    expected = np.arange(9, dtype=np.float32).reshape(3, 3)
+    x, y = pair(expected.copy())
+    result = F.assign(x, F.transpose(y, (1, 0)) * 2) + y
+    for _ in range(3):
+        expected = expected.T * 2
+        assert run(result, compiled) == (2 * expected).tolist()
+        assert y.data.get_data("r").tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_arrays_that_overlap_in_part_are_written_in_turn(compiled, context):
+    values = np.arange(6, dtype=np.float32)
+    a, b = nn.Variable.from_dlpack(values[:4]), nn.Variable.from_dlpack(values[2:])
+    y, expected = F.assign(a, b * 2) + F.assign(b, a + 1), values.copy()
+    for _ in range(3):
+        run(y, compiled)
+        expected[:4] = expected[2:] * 2
+        expected[2:] = expected[:4] + 1
+        assert values.tolist() == expected.tolist()
+
+
+def test_a_gradient_sees_shared_memory_as_it_was_before_a_write():
+    x, y = twice_from_numpy(np.float32([2]))
+    w = nn.Variable.from_numpy_array(np.float32([1]), need_grad=True)
+    loss = y * w + F.assign(x, x * 15) + y * w
+    for _ in range(3):
+        x.d = 2
+        w.grad.zero()
+        loss.forward(clear_no_need_grad=True)
+        loss.backward(clear_buffer=True)
+        assert w.g == 2 + 30
+
+
+def test_memory_that_is_written_cannot_also_be_read_as_another_type():
+    values = np.zeros(4, np.float32)
+    x, bits = nn.Variable.from_dlpack(values), nn.Variable.from_dlpack(values.view(np.int32))
+    assert run(x + bits, False) == [0] * 4
+    with pytest.raises(ValueError, match=r"other elements, of int32.*copy=True"):
+        F.assign(x, bits + 1).forward()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_an_update_reaches_the_owner_in_its_own_type(dtype, context):
+    values = np.array([1, 2], dtype)
+    w = nn.Variable.from_dlpack(values, need_grad=True)
+    for _ in range(2):
+        trained_once(w)
+    assert values.tolist() == w.d.tolist() == [-1, 0]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_view_of_a_float64_weight_stays_live(compiled):
+    w = nn.Variable((1,), need_grad=True)
+    solver, loss = S.Sgd(1.0), F.sum(w)
+    solver.set_parameters({"w": w})
+    step = nn.compile(loss, solver=solver)
+    for holds_view in (False, True, False):
+        w.d = np.float64([1])
+        view = w.d[:1] if holds_view else None
+        for _ in range(2):
+            w.g = 1
+            step() if compiled else solver.update()
+        assert w.d == -1 and w.dtype == (np.float64 if holds_view else np.float32)
+        assert view is None or view[0] == -1
+        del view
+
+
+def test_fill_and_zero_reach_views_and_owners():
+    values = np.float32([1, 2])
+    own = nn.NdArray.from_numpy_array(values)
+    for array, view in ((own, own.data), (nn.from_dlpack(values), values)):
+        array.fill(3)
+        assert view.tolist() == [3, 3]
+        array.zero()
+        assert view.tolist() == [0, 0] and array.zeroing
+        view[0] = 5
+        assert not array.zeroing and (array + 1).data.tolist() == [6, 1]
+
+
+def test_a_write_through_an_old_view_of_a_zeroed_gradient_is_added_to():
+    w = nn.Variable((1,), need_grad=True)
+    view, y = w.g, w * 2
+    y.forward()
+    w.grad.zero()
+    view[0] = 5
+    y.backward()
+    assert view[0] == 7
+
+
+@pytest.mark.parametrize("copy", [None, False, True])
+def test_a_capsule_says_whether_it_is_a_copy(copy):
+    capsule = nn.NdArray((2,)).__dlpack__(max_version=(1, 0), copy=copy)
+    assert dlpack._header(capsule)[1].flags == (2 if copy else 0)
 
 
 def test_other_layouts_are_copied_or_refused():

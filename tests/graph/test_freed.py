@@ -28,8 +28,9 @@ def test_backward_computes_again_what_the_user_freed(looks, context):
     y.forward()
     x.d = 3
     hidden.data.clear()
-    with pytest.raises(RuntimeError, match="call forward again"):
-        y.backward()
+    x.grad.zero()
+    y.backward()
+    assert_allclose(x.g, -2.6146 * np.exp(np.sin(4)), rtol=1e-4)
 
 
 @pytest.mark.parametrize("hook", [None, lambda node: None])

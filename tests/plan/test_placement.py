@@ -9,7 +9,7 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.ext_utils import get_extension_context
-from nnlayers.plan import runner, transfer
+from nnlayers.plan import runner, transfer, warm_up
 from tests.support.case import assert_close
 from tests.support.variables import leaf
 
@@ -88,7 +88,7 @@ def test_the_cpu_goes_native_as_work_repeats(size, first_native, rebuilt, monkey
         return plan
 
     monkeypatch.setattr(runner, "plan_for", watched)
-    monkeypatch.setattr(runner, "_run_counts", runner.Recent(8))
+    monkeypatch.setattr(warm_up, "_counts", {})
     x = leaf(np.ones(size))
     y, history = x * 3, []
     for _ in range(10):

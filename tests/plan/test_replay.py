@@ -413,16 +413,13 @@ def test_a_loop_may_now_and_then_add_to_other_gradients(shares_trunk, context):
 @pytest.mark.parametrize(
     "options", [{}, {"grad": 2, "clear_buffer": True}, {"function_pre_hook": id}], ids=str
 )
-def test_another_kind_of_backward_tells_reading_an_input_from_writing_it(options):
+@pytest.mark.parametrize("change", [0, 1])
+def test_another_kind_of_backward_uses_the_inputs_of_forward(change, options):
     def script(net):
         net.train().forward()
-        assert net.x.d.any()
+        if net.how == "loop":
+            net.x.d[0] += change
         net.loss.backward(**options)
         net.solver.update()
 
     assert_as_stepwise(script, "loop")
-    net = Net("loop").train()
-    net.forward()
-    net.x.d[0] += 1
-    with pytest.raises(RuntimeError, match="may have changed"):
-        net.loss.backward(**options)

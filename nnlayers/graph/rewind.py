@@ -1,0 +1,206 @@
+"""Gives backward the values that forward used, whatever has been written since."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from nnlayers.graph.ndarray import NdArray
+from nnlayers.graph.node import Node, edits
+from nnlayers.graph.snapshot import SharedSnapshot, Snapshot, values_at
+from nnlayers.graph.storage import Storage
+from nnlayers.graph.variable import Variable
+
+_LOST = (
+    "the gradient needs values that have been overwritten since forward used them: call forward "
+    "again, or put the new values in another Variable"
+)
+#: Leaves, each with the array that it had in forward.
+Leaves = Iterable[tuple[Variable, NdArray]]
+
+
+class _Operands(NamedTuple):
+    arrays: list[NdArray]
+    snapshots: list[SharedSnapshot]
+
+    def are_untouched(self, node: Node) -> bool:
+        for snapshot in self.snapshots:
+            (storage,) = snapshot.storages
+            if snapshot.copies or not snapshot.waiting or storage.written > snapshot.time:
+                return False
+        return all(map(operator.is_, self.arrays, [x._data for x in node._sources]))
+
+
+#: What each node read that ran by itself, as under auto_forward.
+_operands: weakref.WeakKeyDictionary[Node, _Operands] = weakref.WeakKeyDictionary()
+
+
+def needed_sources(nodes: Sequence[Node]) -> Iterator[tuple[Node, list[Variable]]]:
+    """Each node from the last, with its sources but those that it or a later one has saved."""
+    saved: set[Storage] = set()
+    for node in reversed(nodes):
+        saved.update([node._sources[position]._data._storage for position in node._writes])
+        yield node, [x for x in node._sources if x._data._storage not in saved]
+
+
+def keep_operands(nodes: Sequence[Node], read: Collection[Storage]) -> None:
+    """Have the operands of `nodes` that are among `read` copied before they change."""
+    for node, sources in needed_sources(nodes):
+        snapshots = [
+            SharedSnapshot.of(x._data._storage.base, x._parent is not None)
+            for x in sources
+            if x._data._storage in read
+        ]
+        _operands[node] = _Operands([x._data for x in node._sources], snapshots)
+
+
+def release_operands(nodes: Sequence[Node], unless_read: bool = False) -> None:
+    """With `unless_read`, a node keeps them if a backward from elsewhere may still reach it."""
+    if not _operands:
+        return
+    released: set[Node] = set()
+    for node in reversed(nodes):
+        results = [y for reference in node._results if (y := reference()) is not None]
+        readers = [r for y in results if unless_read and y._readers for r in y._readers]
+        if not [reader for reader in readers if reader not in released and reader in _operands]:
+            released.add(node)
+            _operands.pop(node, None)
+
+
+def _is_as_built(nodes: Sequence[Node]) -> bool:
+    """Whether each node with a gradient ran by itself, on operands that nothing has touched."""
+    for node in nodes:
+        operands = _operands.get(node)
+        if not operands.are_untouched(node) if operands else node.need_grad:
+            return False
+    return True
+
+
+@contextmanager
+def rewound(
+    nodes: Sequence[Node], leaves: Leaves = (), seed: NdArray | None = None
+) -> Iterator[None]:
+    """In the block, the graph's arrays hold what its nodes read. What is lost reads as cleared."""
+    pairs = list(leaves)
+    if not pairs and _operands and _is_as_built(nodes):
+        yield
+        return
+    for node in nodes if _operands else ():
+        if operands := _operands.get(node):
+            pairs += zip(node._sources, operands.arrays, strict=True)
+    with _on_former_arrays(pairs):
+        stand_ins = _stand_ins(nodes)
+        if stand_ins:  # What backward writes, or starts from, stays as it is now.
+            gradients = [x._grad for node in nodes for x in node._sources]
+            for array in [*gradients, seed]:
+                if array is not None:
+                    stand_ins.pop(array._storage, None)
+        with _exchanged(stand_ins):
+            yield
+
+
+@contextmanager
+def inputs_rewound(
+    snapshot: Snapshot, leaves: Leaves, spared: Collection[Storage]
+) -> Iterator[None]:
+    """As `rewound`, for a backward that has its own copy of the results."""
+    stand_ins = {
+        storage: values_at(storage, [snapshot.time]) or _lost(storage, snapshot.time)
+        for storage in snapshot.copies.keys() - snapshot.results - set(spared)
+    }
+    with _on_former_arrays(leaves), _exchanged(stand_ins):
+        yield
+
+
+def _stand_ins(nodes: Sequence[Node]) -> dict[Storage, Storage]:
+    """What must take each storage's place."""
+    reads = _reading_times(nodes)
+    stand_ins: dict[Storage, Storage] = {}
+    changed: set[Storage] = set()
+
+    def settle(storage: Storage, computed_alike: bool = False) -> None:
+        if not (times := reads.pop(storage, None)):
+            return
+        old = values_at(storage, times)
+        if old is None and storage.is_still_freed():
+            return  # The caller withholds it.
+        if old is None and computed_alike:
+            stand_ins[storage] = storage.dated(min(times))
+        elif old is not storage:
+            stand_ins[storage] = old or _lost(storage, min(times))
+            changed.add(storage)
+
+    for node in nodes:
+        if node.function.shares_data:
+            continue
+        count = len(node._arrays) - len(node._writes)
+        operands = [
+            a._storage.base for a in (*(x._data for x in node._sources), *node._arrays[count:])
+        ]
+        for storage in operands:
+            if storage.snapshots:  # Else forward did not use it, as with the seeds of a `sink`.
+                settle(storage)
+        for array in node._arrays[:count]:
+            settle(array._storage, computed_alike=changed.isdisjoint(operands))
+    return stand_ins
+
+
+def _reading_times(nodes: Sequence[Node]) -> dict[Storage, list[int]]:
+    """When the runs that gave the root its values used each storage."""
+    reads: dict[Storage, list[int]] = defaultdict(list)
+    overwritten: dict[Storage, int] = {}
+    for node, sources in needed_sources(nodes):
+        if node.function.shares_data:
+            continue
+        results = [array._storage for array in node._arrays]
+        # If a result is newer than its readers, another forward has run this node again.
+        later = (t for s in results for t in reads.get(s, ()))
+        ran = min([overwritten.get(results[0], results[0].written_before_freeing), *later])
+        overwritten.update({node._sources[i]._data._storage: ran for i in node._writes})
+        if ran:
+            for storage in results:
+                if storage not in overwritten:
+                    reads[storage] = reads[storage] or [ran]
+            for x in sources:
+                reads[x._data._storage.base].append(ran)
+    return reads
+
+
+def _lost(storage: Storage, time: int) -> Storage:
+    stand_in = storage.dated(time)
+    stand_in.clear(storage.cleared or _LOST)
+    return stand_in
+
+
+@contextmanager
+def _exchanged(stand_ins: Mapping[Storage, Storage]) -> Iterator[None]:
+    for storage, stand_in in stand_ins.items():
+        storage.exchange(stand_in)
+    try:
+        yield
+    finally:
+        for storage, stand_in in stand_ins.items():
+            storage.exchange(stand_in)
+
+
+@contextmanager
+def _on_former_arrays(leaves: Leaves) -> Iterator[None]:
+    former: dict[Variable, NdArray] = {}
+    for x, array in leaves:
+        if former.setdefault(x, array)._storage is not array._storage:
+            former[x] = NdArray._on(_lost(array._storage, 0), array.shape)
+    with ExitStack() as undo:
+        for x, array in former.items():
+            if array._storage is not x._data._storage and not x._parent and array.shape == x.shape:
+                undo.callback(_put, x, x._data)
+                _put(x, array)
+        yield
+
+
+def _put(leaf: Variable, array: NdArray) -> None:
+    leaf._data = array
+    edits.note()
