@@ -17,8 +17,10 @@ class ScanCpu(Native, Scan, extension="cpu", dtypes=FLOATS):
         self.kernel = Kernel(
             "scans.c",
             {"scan": task_count(outer * ceil_div(inner, lanes), y.size)},
-            y.dtype,
+            self.context.wide_dtype,
             work=y.size,
+            ELEMENT=y.dtype,
+            CARRY=self._carry,
             OUTER=outer,
             LENGTH=length,
             INNER=inner,

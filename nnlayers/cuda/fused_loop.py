@@ -12,7 +12,6 @@ from nnlayers.cuda import device
 from nnlayers.cuda.kernel import WARP, Kernel, by_value, read_source
 from nnlayers.cuda.loop_schedule import Schedule, block_threads, schedule
 from nnlayers.cuda.loop_source import loop_body
-from nnlayers.graph.context import COMPUTE_TYPES
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import DType, Spec
 from nnlayers.kernels.expression import Expr, Kind
@@ -68,7 +67,6 @@ def loops_source(loops: tuple[Loop, ...], processors: int) -> LoopsSource:
         f"constexpr int LOOPS = {len(loops)}, THREADS = {threads};",
         f"constexpr int WORDS = {arrays + len(numbers)};",
         f"constexpr int SHARED_BYTES = {max(_shared_bytes(p, threads) for p in schedules)};",
-        *(["#define nl_tanh coarse_tanh"] if all(map(_is_coarse, loops)) else []),
         *(f"{_SIGNATURE.format(i)} {{\n{body}\n}}" for body, i in bodies.items()),
     ]
     if len(loops) == 1:
@@ -92,12 +90,6 @@ def _shared_bytes(plan: Schedule, threads: int) -> int:
         return 8
     exact = any(e.op == "reduce" and e.kind is Kind.INT for e in plan.loop.nodes)
     return threads * (1 if plan.by_rows else plan.lanes) * (8 if exact else plan.loop.real.itemsize)
-
-
-def _is_coarse(loop: Loop) -> bool:
-    """Whether every array that it fills whole is bfloat16."""
-    dtypes = {store.dtype for store in loop.stores if all(store.strides)}
-    return dtypes == {COMPUTE_TYPES["bfloat16"]} and loop.real == np.float32
 
 
 class FusedLoopCuda(FusedLoop, extension="cuda"):

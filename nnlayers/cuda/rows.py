@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from nnlayers.cuda import device
 from nnlayers.cuda.kernel import Kernel, launch_size, vector_width
 from nnlayers.functions.products import matmul, swap_last
@@ -11,8 +13,10 @@ from nnlayers.functions.rows import AddRows, TakeRows
 from nnlayers.graph.elementwise import cast, positions
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Arrays, Specs, Variables
+from nnlayers.graph.spec import is_float
 from nnlayers.graph.views import reshape
 from nnlayers.kernels.expression import Expr, Int
+from nnlayers.kernels.scalar import to_float
 
 _ROW_OWNERS = 256
 _FEW_ROWS = 1024
@@ -29,6 +33,7 @@ class TakeRowsCuda(TakeRows, extension="cuda"):
             "COUNT": y.shape[0],
             "WIDTH": y.shape[1],
             "OWNERS": _ROW_OWNERS,
+            "Sum": self.context.wide_dtype,
         }
         self.kernel = Kernel.from_file(self.context, "rows.cu", "take_rows", *size, **constants)
         return (y,)
@@ -52,6 +57,8 @@ class AddRowsCuda(AddRows, extension="cuda"):
             COUNT=count,
             WIDTH=width,
             OWNERS=_ROW_OWNERS,
+            # CUDA adds 64-bit integers atomically only without a sign, which gives the same bits.
+            Sum=self.context.wide_dtype if is_float(values.dtype) else np.dtype(np.uint64),
         )
         return super().setup(inputs)
 
@@ -62,7 +69,7 @@ class AddRowsCuda(AddRows, extension="cuda"):
 
 @elementwise
 def _one_hot(index: Int, row: Int) -> Expr:
-    return index == row
+    return to_float(index == row)
 
 
 class AddRowsByProduct(AddRows, extension="cuda"):
@@ -71,7 +78,7 @@ class AddRowsByProduct(AddRows, extension="cuda"):
     def accepts(self, inputs: Specs) -> bool:
         count, width = inputs[0].shape
         crowded = self.rows <= min(_FEW_ROWS, width, count // 16)
-        return crowded and self.context.type_config == "bfloat16"
+        return crowded and inputs[0].dtype.name == "bfloat16"
 
     def expand(self, inputs: Variables) -> Variables:
         values, index = inputs

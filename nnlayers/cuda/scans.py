@@ -26,6 +26,7 @@ class ScanCuda(Scan, extension="cuda"):
             ceil_div(lines, _THREADS // segments),
             _THREADS,
             T=y.dtype,
+            Carry=self._carry,
             LINES=lines,
             LENGTH=length,
             INNER=inner,

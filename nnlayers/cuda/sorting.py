@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from nnlayers.cuda.kernel import Kernel, ceil_div, launch_size
+from nnlayers.functions.reduction import key_dtype
 from nnlayers.functions.sorting import ArgSort
 from nnlayers.graph.function import Arrays, Specs
-from nnlayers.graph.spec import Spec, is_float
+from nnlayers.graph.spec import Spec
 
 _FIRST_RUN = 64
 
@@ -15,7 +16,7 @@ _FIRST_RUN = 64
 class ArgSortCuda(ArgSort, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         (x,), (order,) = inputs, super().setup(inputs)
-        keys = Spec(x.shape, self.context.wide_dtype if is_float(x.dtype) else x.dtype)
+        keys = Spec(x.shape, key_dtype(x.dtype))
         self.sort, self.merge = (
             Kernel.from_file(
                 self.context,

@@ -23,8 +23,10 @@ from nnlayers.kernels.expression import (
     FormulaError,
     Kind,
     argument,
+    arguments_of,
     convert,
     substitute,
+    typed,
     wrap,
 )
 from nnlayers.kernels.nests.program import with_inputs
@@ -60,7 +62,9 @@ class Entry:
     @property
     def results(self) -> tuple[Expr, ...]:
         """A formula's trees, whose arguments are its inputs and then its numbers."""
-        return tuple(convert(e, Kind.FLOAT) for e in self.function._body.results)
+        trees = self.function._body.results
+        reals = {e: argument(e.payload) for e in arguments_of(trees)}
+        return tuple(convert(e, Kind.FLOAT) for e in typed(trees, reals))
 
     @property
     def launch_numbers(self) -> list[str]:
@@ -250,7 +254,7 @@ class _Parsed:
             [make(name, make.POSITIONAL_OR_KEYWORD) for name in inputs]
             + [make(name, make.KEYWORD_ONLY, default=v) for name, v in arguments.items()]
         )
-        self._leaves = {name: argument(i) for i, name in enumerate([*inputs, *arguments])}
+        self._leaves = {name: argument(i, Kind.ANY) for i, name in enumerate([*inputs, *arguments])}
         self.results = parse_formula(text, functions, self._leaves)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Expr | tuple[Expr, ...]:

@@ -35,6 +35,8 @@ __all__ = [
     "tanh_shrink",
 ]
 
+_SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+
 
 @formula("ReLU")
 def relu(x: Expr, inplace: bool = False) -> Expr:
@@ -72,9 +74,21 @@ def gelu(x: Expr, approximate: bool = True) -> Expr:
 
     With `approximate` it is `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))`.
     """
-    if approximate:
-        return 0.5 * x * (1 + s.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return 0.5 * x * (1 + s.erf(x * math.sqrt(0.5)))
+    return 0.5 * x * (1 + _gelu_gate(x, approximate))
+
+
+def _gelu_gate(x: Expr, approximate: bool) -> Expr:
+    return s.tanh(_SLOPE * (x + _CUBIC * x**3)) if approximate else s.erf(x * math.sqrt(0.5))
+
+
+@gelu.gradient
+def _gelu_gradient(dy: Expr, x: Expr, approximate: bool) -> Expr:
+    gate = _gelu_gate(x, approximate)
+    if not approximate:
+        return dy * (0.5 + 0.5 * gate + x * s.exp(-0.5 * x * x) * (0.5 * _SLOPE))
+    # This vanishes for a large x, and must do so before x is squared.
+    bend = x * (1 - gate * gate)
+    return dy * (0.5 + 0.5 * gate + bend * (0.5 * _SLOPE) + bend * x * x * (1.5 * _SLOPE * _CUBIC))
 
 
 @formula("LeakyReLU")

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 
 from nnlayers.graph import views
-from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import CONTEXT, widened
-from nnlayers.graph.elementwise import cast, full
+from nnlayers.graph.elementwise import cast
 from nnlayers.graph.formula import elementwise, formula
-from nnlayers.graph.function import Gradients, Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr, Int
+from nnlayers.kernels.expression import Expr, Int, Kind, kind_of
 
 __all__ = [
     "abs",
@@ -30,6 +29,7 @@ __all__ = [
     "erf",
     "exp",
     "expm1",
+    "floor_divide",
     "log",
     "log1p",
     "mod2",
@@ -41,6 +41,7 @@ __all__ = [
     "r_div_scalar",
     "r_pow_scalar",
     "r_sub_scalar",
+    "remainder",
     "sqrt",
     "sub2",
     "where",
@@ -81,6 +82,18 @@ def div2(x0: Expr, x1: Expr, inplace: bool = False) -> Expr:
 def pow2(x0: Expr, x1: Expr, inplace: bool = False) -> Expr:
     """`x0 ** x1`, broadcast."""
     return x0**x1
+
+
+@formula("FloorDivide")
+def floor_divide(x0: Expr, x1: Expr) -> Expr:
+    """`x0 // x1`, broadcast. An integer divided by 0 gives 0."""
+    return x0 // x1
+
+
+@formula("Remainder")
+def remainder(x0: Expr, x1: Expr) -> Expr:
+    """`x0 % x1`, broadcast, with the sign of `x1`. An integer divided by 0 leaves 0."""
+    return x0 % x1
 
 
 @formula("AddScalar")
@@ -165,47 +178,24 @@ def erf(x: Expr) -> Expr:
 
 
 @elementwise
-def _where(condition: Expr, x_true: Expr, x_false: Expr) -> Expr:
+def choose(condition: Expr, x_true: Expr, x_false: Expr) -> Expr:
     return s.where(condition, x_true, x_false)
 
 
-@elementwise
-def _where_integer(condition: Expr, x_true: Int, x_false: Int) -> Int:
-    return s.where(condition, x_true, x_false)
-
-
-def choose(condition: Variable, a: Variable, b: Variable) -> Variable:
-    """`a` where `condition` is not 0, and else `b`. Integers stay exact."""
-    exact = not (is_float(a.dtype) or is_float(b.dtype))
-    result: Variable = (_where_integer if exact else _where)(condition, a, b)
-    return result
-
-
-class _WhereExact(Composite):
-    """`choose` in at least 32 bits. Values that happen to be integers still have a gradient."""
-
-    def expand(self, inputs: Variables) -> Variables:
-        with widened():
-            return (choose(*inputs),)
-
-    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
-        (dy,), condition, zero = grads, inputs[0], full((), 0)
-        return None, _where(condition, dy, zero), _where(condition, zero, dy)
-
-
-@operation("Where", in_formula=_where)
+@operation("Where", in_formula=choose)
 def where(condition: Variable, x_true: Variable, x_false: Variable) -> Variable:
     """`x_true` where `condition` is not 0, and else `x_false`. The other side gets gradient 0.
 
     A condition with the leading sizes of the values selects along those axes: (N,) picks whole
-    rows of (N, C). Any other shapes broadcast as in NumPy. Two integer arrays give int64, and one
-    gives at least 32 bits.
+    rows of (N, C). Any other shapes broadcast as in NumPy. Integers beside reals keep at least
+    32 bits.
     """
     shape = max(x_true.shape, x_false.shape, key=len)
     if condition.shape == shape[: condition.ndim]:
         condition = views.reshape(condition, condition.shape + (1,) * len(shape[condition.ndim :]))
-    floats = is_float(x_true.dtype) and is_float(x_false.dtype)
-    y: Variable = (_where if floats else _WhereExact())(condition, x_true, x_false)
+    has_integers = Kind.INT in (kind_of(x_true.dtype), kind_of(x_false.dtype))
+    with widened() if has_integers else nullcontext():
+        y: Variable = choose(condition, x_true, x_false)
     return y
 
 
@@ -214,7 +204,7 @@ def _fold(combine: Callable[..., Variable], inputs: tuple[Variable, ...]) -> Var
         raise ValueError("needs at least one input")
     with widened():
         total = functools.reduce(combine, inputs)
-    return cast(total, CONTEXT.get().dtype)
+    return cast(total, CONTEXT.get().dtype) if is_float(total.dtype) else total
 
 
 @operation("AddN", in_formula=lambda *x: functools.reduce(add2, x))
@@ -236,10 +226,8 @@ def _float_remainder(x0: Expr, x1: Expr, fmod: bool = False) -> Expr:
 
 @elementwise
 def _integer_remainder(x0: Int, x1: Int, fmod: bool) -> Int:
-    remainder = x0 % x1
-    if fmod:
-        remainder = s.where((remainder != 0) & ((x0 < 0) != (x1 < 0)), remainder - x1, remainder)
-    return s.where(x1 == 0, 0, remainder)
+    rest = x0 % x1
+    return s.where((rest != 0) & ((x0 < 0) != (x1 < 0)), rest - x1, rest) if fmod else rest
 
 
 @operation("Mod2", in_formula=_float_remainder)

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nnlayers.functions import reduction, shaping
 from nnlayers.functions.products import affine, matmul
 from nnlayers.functions.slicing import part
@@ -31,9 +33,11 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
 
     A number or an array of shape () multiplies. `out` becomes the result.
     """
-    if not any(isinstance(x, Variable | NdArray) for x in (a, b)):
-        raise TypeError("dot: a or b must be a Variable or an NdArray")
-    a, b = (x if isinstance(x, Variable | NdArray) else NdArray.from_numpy_array(x) for x in (a, b))
+    ours = {type(x) for x in (a, b) if isinstance(x, Variable | NdArray)}
+    if not ours:
+        return np.dot(a, b, out)
+    wrap = NdArray.from_numpy_array if NdArray in ours else Variable.from_numpy_array
+    a, b = (x if isinstance(x, Variable | NdArray) else wrap(x) for x in (a, b))
     if a.ndim == 0 or b.ndim == 0:
         y = a * b
     elif a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:

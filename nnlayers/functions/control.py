@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
 from nnlayers.graph import views
 from nnlayers.graph.composite import Composite, overwrite
-from nnlayers.graph.elementwise import full
+from nnlayers.graph.context import COMPUTE_TYPES
+from nnlayers.graph.elementwise import Elementwise, full
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Gradients, Variables
 from nnlayers.graph.operation import operation
-from nnlayers.graph.spec import is_float
+from nnlayers.graph.spec import DType, is_float
 from nnlayers.graph.upcalls import registered
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr, Int
+from nnlayers.kernels.expression import Expr, Int, Kind, argument, narrowed
 
-__all__ = ["assign", "identity", "sink", "unlink"]
+__all__ = ["assign", "cast", "identity", "sink", "unlink"]
 
 
 @elementwise
@@ -39,6 +45,34 @@ def assign(dst: Variable, src: Variable) -> Variable:
     y: Variable = standing_in(src, dst) if is_float(src.dtype) else views.detach(src)
     overwrite(dst, src)
     return y
+
+
+def _stored_type(dtype: DTypeLike) -> DType:
+    try:
+        target = COMPUTE_TYPES["bfloat16"] if dtype == "bfloat16" else np.dtype(dtype)
+    except TypeError:
+        raise TypeError(f"cast: dtype must be a NumPy type or its name, got {dtype!r}") from None
+    if (
+        dtype is None
+        or target.itemsize > 8
+        or not (target.kind in "biuf" or target.name == "bfloat16")
+    ):
+        raise TypeError(f"cast: dtype must be bool, an integer type or a float type, got {dtype}")
+    return target
+
+
+@registered("Cast")
+def cast(x: Any, dtype: DTypeLike) -> Any:
+    """`x` stored as `dtype`, whatever the context's compute type.
+
+    A real truncates to an integer, an integer wraps around if it does not fit, and anything but 0
+    is true. Only a real result has a gradient.
+    """
+    target = _stored_type(dtype)
+    if isinstance(x, Expr):
+        return narrowed(x, target)
+    value = narrowed(argument(0, Kind.ANY), target)
+    return Elementwise([value], "Cast", (("dtype", target),), target)(x)
 
 
 @operation("Identity", in_formula=lambda x: x)

@@ -41,7 +41,7 @@ def arange(start: float, stop: float, step: float = 1) -> Variable:
     # Rounding error in the quotient must not let `stop` itself in.
     count = max(math.ceil((stop - start) / step * (1 - 1e-12)), 0)
     with widened():
-        y: Variable = _from_start(positions((count,), 0), start=start, step=step)
+        y: Variable = _from_start(positions((count,), 0), start=start, step=float(step))
     return y
 
 

@@ -11,7 +11,7 @@ from nnlayers.functions.activation import sigmoid
 from nnlayers.functions.arithmetic import exp
 from nnlayers.functions.sorting import searchsorted
 from nnlayers.graph import views
-from nnlayers.graph.context import widened
+from nnlayers.graph.context import CONTEXT, widened
 from nnlayers.graph.elementwise import cast, full
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import INDEX_DTYPE, as_variable
@@ -30,14 +30,29 @@ _MOST_TRIALS = 2**31 - 1
 
 
 @elementwise
-def _between(u: Expr, *, low: float, high: float) -> Expr:
-    y = low + u * (high - low)
-    return s.where(y < high, y, low)  # Rounding can reach `high`.
+def _between(u: Expr, *, low: float, span: float, least: float, greatest: float) -> Expr:
+    return s.clip(low + u * span, least, greatest)
+
+
+def _nearest_inside(end: float, other: float, included: bool) -> float:
+    """The value of the compute type that is nearest to one `end` of an interval, and inside it."""
+    dtype = CONTEXT.get().dtype
+    with np.errstate(over="ignore"):
+        nearest = np.array(end).astype(dtype)
+    inwards = math.copysign(math.inf, other - end)
+    gap = float(nearest) - end
+    if gap * inwards < 0 or (gap == 0 and not included):
+        nearest = np.nextafter(nearest, np.array(inwards, dtype))
+    return float(nearest)
 
 
 def between(draws: Draws, shape: Shape, low: float, high: float) -> Variable:
-    """Uniform in [low, high)."""
-    y: Variable = _between(draws.uniform(shape), low=low, high=high)
+    """Uniform in [low, high), also after rounding."""
+    least = _nearest_inside(low, high, included=True)
+    greatest = max(_nearest_inside(high, low, included=False), least) if low < high else least
+    y: Variable = _between(
+        draws.uniform(shape), low=low, span=high - low, least=least, greatest=greatest
+    )
     return y
 
 
@@ -163,7 +178,7 @@ def rand_binomial(
         raise ValueError(f"needs n from 0 to {_MOST_TRIALS} and p from 0 to 1, got {n} and {p}")
     sizes = as_shape(shape)
     if p in (0, 1):
-        return full(sizes, int(n) * p)
+        return full(sizes, int(n * p), INDEX_DTYPE)
     least, table = _binomial_table(int(n), p)
     bits = Draws(seed).bits((math.prod(sizes),))
     return views.reshape(searchsorted(as_variable(table), bits, right=True) + least, sizes)

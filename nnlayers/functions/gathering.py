@@ -25,7 +25,7 @@ from nnlayers.graph.function import (
 )
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.operation import operation
-from nnlayers.graph.spec import Shape, Spec, as_axis, as_shape
+from nnlayers.graph.spec import Shape, Spec, as_axis, as_shape, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
 from nnlayers.kernels.expression import Expr, Int
@@ -66,7 +66,7 @@ def _found(writer: Int) -> tuple[Int, Int]:
 
 @elementwise
 def same_index(a: Int, b: Int) -> Expr:
-    return a == b
+    return s.to_float(a == b)
 
 
 def flat_index(indices: Sequence[Variable], sizes: Shape) -> Variable:
@@ -96,7 +96,7 @@ def add_along(values: Variable, index: Variable, axis: int, shape: Shape) -> Var
     """Zeros of `shape`, plus `values` at a trusted `index` of their shape along `axis`."""
     flat = views.reshape(flat_index(_along(index, axis % len(shape)), shape), (index.size,))
     sums = AddRows(math.prod(shape))(views.reshape(values, (index.size, 1)), flat)
-    return cast(views.reshape(sums, shape), CONTEXT.get().dtype)
+    return views.reshape(cast(sums, CONTEXT.get().dtype) if is_float(sums.dtype) else sums, shape)
 
 
 def take_on_axis(x: Variable, index: Variable, axis: int, batch_dims: int = 0) -> Variable:

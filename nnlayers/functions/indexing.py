@@ -14,16 +14,19 @@ from nnlayers.functions.gathering import _scatter_nd, gather_nd
 from nnlayers.functions.masks import NonZero, bool_fill, bool_gather
 from nnlayers.functions.shaping import broadcast, reshape, stack, transpose
 from nnlayers.graph import upcalls
-from nnlayers.graph.elementwise import Elementwise, cast
+from nnlayers.graph.elementwise import cast
 from nnlayers.graph.function import INDEX_DTYPE, as_variable
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.spec import Shape, is_float
 from nnlayers.graph.variable import Variable
-from nnlayers.kernels.expression import Kind
 
 __all__: list[str] = []
 
 _OURS = (Variable, NdArray)
+
+
+def _ours(values: Any) -> Any:
+    return values if isinstance(values, _OURS) else as_variable(values)
 
 
 def _is_array(entry: Any) -> bool:
@@ -31,11 +34,6 @@ def _is_array(entry: Any) -> bool:
 
 
 def _is_mask(entry: Any) -> bool:
-    """Whether `entry` holds booleans. A comparison's do, though they are stored as floats."""
-    function = entry.parent.function if isinstance(entry, Variable) and entry.parent else None
-    if isinstance(function, Elementwise):
-        result = function.values[entry.parent.outputs.index(entry)]
-        return result.op == "convert" and result.args[0].kind is Kind.BOOL
     return _is_array(entry) and bool(entry.dtype == bool)
 
 
@@ -104,8 +102,7 @@ def _stacked(indices: Sequence[Any]) -> Any:
     if len(indices) == 1:
         return reshape(indices[0], (1, *shape))
     # Mixed types would be joined as floats, which cannot hold every index.
-    ours = (i if isinstance(i, _OURS) else NdArray.from_numpy_array(i) for i in indices)
-    return stack(*(broadcast(cast(index, INDEX_DTYPE), shape) for index in ours))  # type: ignore[arg-type]
+    return stack(*(broadcast(cast(_ours(index), INDEX_DTYPE), shape) for index in indices))
 
 
 class _Indexer:
@@ -159,21 +156,20 @@ class _Indexer:
     def _with(self, x: Any, key: Any, value: Any) -> Any:
         fills = isinstance(value, numbers.Real) and is_float(x.dtype)
         if fills and _is_mask(key) and key.shape == x.shape[: key.ndim]:
-            mask = key if isinstance(key, _OURS) else NdArray.from_numpy_array(key)
-            return bool_fill(x, _reshaped(mask, key.shape + (1,) * (x.ndim - key.ndim)), value)
+            return bool_fill(
+                x, _reshaped(_ours(key), key.shape + (1,) * (x.ndim - key.ndim)), value
+            )
 
         # Indexing each element's position tells where the values go.
         places: Any = np.arange(x.size).reshape(x.shape)
         if any(isinstance(entry, _OURS) for entry in _entries(key, x.shape)):
-            places = NdArray.from_numpy_array(places)
+            places = as_variable(places)
         places = places[key]
-        value = value if isinstance(value, _OURS) else NdArray.from_numpy_array(value)
+        value = _ours(value)
         extra = max(value.ndim - places.ndim, 0)
         pairs = zip(value.shape[::-1], places.shape[::-1] + (1,) * extra, strict=False)
         if any(n not in (1, m) for n, m in pairs):
             raise ValueError(f"cannot assign values of shape {value.shape} to shape {places.shape}")
-        if isinstance(x, Variable):
-            value = as_variable(value)
         if value.shape != places.shape:
             value = broadcast(_reshaped(value, value.shape[extra:]), places.shape)
         ours = isinstance(places, _OURS)

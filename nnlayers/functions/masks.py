@@ -16,12 +16,12 @@ from nnlayers.functions.slicing import part
 from nnlayers.functions.sorting import ArgSort
 from nnlayers.graph import views
 from nnlayers.graph.composite import Composite
-from nnlayers.graph.elementwise import full
+from nnlayers.graph.elementwise import cast, full
 from nnlayers.graph.formula import elementwise, formula
 from nnlayers.graph.function import Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce
-from nnlayers.graph.spec import as_axis
+from nnlayers.graph.spec import as_axis, is_float
 from nnlayers.graph.upcalls import registered
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
@@ -102,8 +102,9 @@ def _bool_scatter(input: Variable, mask: Variable, output: Variable | None = Non
     is_set = _is_set(views.reshape(mask, (mask.size,)))
     places = part(ArgSort(descending=True)(is_set), 0, 0, rows)
     spread = AddRows(mask.size)(views.reshape(part(input, 0, 0, rows), (rows, width)), places)
-    is_set = _if_enough_rows(is_set, reduce("sum", is_set, (0,), exact=True), rows=rows)
-    base = full((), 0) if output is None else views.reshape(output, spread.shape)
+    spread = spread if is_float(input.dtype) else cast(spread, input.dtype)
+    is_set = _if_enough_rows(is_set, reduce("sum", is_set, (0,)), rows=rows)
+    base = full((), 0, spread.dtype) if output is None else views.reshape(output, spread.shape)
     return views.reshape(choose(views.reshape(is_set, (mask.size, 1)), spread, base), shape)
 
 

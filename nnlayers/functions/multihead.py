@@ -163,7 +163,7 @@ def rotary_embedding(
     if not base > 0:
         raise ValueError(f"base must be positive, got {base}")
     half = x.shape[-1] // 2
-    where = Arange(x.shape[-2])() if positions is None else views.detach(positions)
+    where = Arange(x.shape[-2])() if positions is None else views.as_index(positions)
     sizes = zip(where.shape[::-1], x.shape[-2::-1], strict=False)
     if where.ndim >= x.ndim or any(n not in (1, m) for n, m in sizes):
         raise ValueError(f"positions of shape {where.shape} must broadcast to {x.shape[:-1]}")

@@ -145,7 +145,7 @@ def as_labels(x: Variable, target: Variable, axis: int) -> Variable:
     shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     if target.shape not in (shape, shape[:axis] + shape[axis + 1 :]):
         raise ValueError(f"target has shape {target.shape}, expected {shape} for x {x.shape}")
-    return views.reshape(target, shape)
+    return views.reshape(views.as_index(target), shape)
 
 
 @elementwise

@@ -196,7 +196,7 @@ def _powers_where_fixed(weight: Expr, fixed: Expr, peak: Expr, *, span: float) -
 def _larger_half(weight: Variable, fixed: Variable) -> Variable:
     """1 at the larger half of the weights that are not fixed."""
     order = ArgSort(descending=True)(views.reshape(_priority(weight, fixed), (weight.size,)))
-    free = reduce("sum", fixed <= 0, tuple(range(weight.ndim)), exact=True)
+    free = reduce("sum", fixed <= 0, tuple(range(weight.ndim)))
     chosen: Variable = _in_first_half(views.reshape(ArgSort()(order), weight.shape), free)
     return chosen
 

@@ -91,7 +91,7 @@ def random_choice(
             index = searchsorted(running, targets)
         else:
             index = part(ArgSort()(_arrival(w, uniform(w.shape, seed))), -1, 0, count)
-    counts = (reduce("sum", kind, (w.ndim - 1,), exact=True) for kind in _weight_kinds(w))
+    counts = (reduce("sum", kind, (w.ndim - 1,)) for kind in _weight_kinds(w))
     index = _checked_choice(index, *counts, needed=1 if replace else count, size=size)
     population = _crediting_both(x, w) if is_float(x.dtype) else x
     return views.reshape(take_along(population, index), batch + sizes)

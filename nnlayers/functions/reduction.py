@@ -12,12 +12,12 @@ from nnlayers.functions.scans import scan
 from nnlayers.graph import views
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import widened
-from nnlayers.graph.elementwise import positions
+from nnlayers.graph.elementwise import cast, positions
 from nnlayers.graph.formula import elementwise
-from nnlayers.graph.function import INDEX_DTYPE, Arrays, Function, Gradients, Specs, Variables
+from nnlayers.graph.function import INDEX_DTYPE, Arrays, Function, Gradients, Role, Specs, Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce as reduce_axes
-from nnlayers.graph.spec import Spec, as_axes
+from nnlayers.graph.spec import DType, Spec, as_axes, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
 from nnlayers.kernels.expression import Expr, Int
@@ -99,8 +99,15 @@ def _reduced_shape(x: Variable, axes: tuple[int, ...], keepdims: bool) -> list[i
     return [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
 
 
+def key_dtype(dtype: DType) -> DType:
+    """The type in which kernels compare stored values. It holds each of them exactly."""
+    return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize == 2 else dtype
+
+
 class ArgExtreme(Function):
     """The index of the first maximum or minimum on the last axis, which is kept. NaN beats all."""
+
+    roles = (Role.STORED,)
 
     def __init__(self, op: str) -> None:
         self.op = op
@@ -110,7 +117,8 @@ class ArgExtreme(Function):
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         find = np.argmax if self.op == "max" else np.argmin
-        outputs[0][...] = find(inputs[0], axis=-1, keepdims=True)
+        (x,), (y,) = inputs, outputs
+        y[...] = find(x.astype(key_dtype(x.dtype), copy=False), axis=-1, keepdims=True)
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         return (None,)
@@ -128,7 +136,9 @@ class Extreme(Composite):
         self.op = op
 
     def expand(self, inputs: Variables) -> Variables:
-        return (reduce_axes(self.op, inputs[0], (inputs[0].ndim - 1,)),)
+        (x,) = inputs
+        extreme = reduce_axes(self.op, x, (x.ndim - 1,))
+        return (cast(extreme, bool) if x.dtype == bool else extreme,)
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         (x,) = inputs

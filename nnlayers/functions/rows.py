@@ -13,6 +13,7 @@ from nnlayers.graph import views
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Arrays, Function, Gradients, Role, Specs, Variables
 from nnlayers.graph.operation import operation
+from nnlayers.graph.reduce import sum_dtype
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
@@ -43,19 +44,20 @@ class TakeRows(Function):
 class AddRows(Function):
     """`y[index[i]] += values[i]`, from zeros: (M, D) and (M,) give (`rows`, D)."""
 
-    roles = (Role.VALUE, Role.INDEX)
+    roles = (Role.DATA, Role.INDEX)
     zero_on_empty = True
 
     def __init__(self, rows: int) -> None:
         self.rows = rows
 
     def setup(self, inputs: Specs) -> Specs:
-        return (Spec((self.rows, inputs[0].shape[1]), self.context.wide_dtype),)
+        values, _ = inputs
+        return (Spec((self.rows, values.shape[1]), sum_dtype(values.dtype, self.context)),)
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         (values, index), (y,) = inputs, outputs
         y[...] = 0
-        np.add.at(y, index, values)
+        np.add.at(y, index, values.astype(y.dtype, copy=False))
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         return TakeRows()(grads[0], inputs[1]), None

@@ -8,9 +8,10 @@ import numpy as np
 
 from nnlayers.graph import views
 from nnlayers.graph.context import widened
-from nnlayers.graph.function import Arrays, Function, Gradients, Specs, Variables
+from nnlayers.graph.elementwise import cast
+from nnlayers.graph.function import INDEX_DTYPE, Arrays, Function, Gradients, Role, Specs, Variables
 from nnlayers.graph.operation import operation
-from nnlayers.graph.spec import Spec, as_axis
+from nnlayers.graph.spec import Spec, as_axis, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels.operators import REDUCTIONS
 
@@ -18,7 +19,7 @@ __all__ = ["cumprod", "cumsum"]
 
 
 class Scan(Function):
-    """A recurrence along the middle axis of (outer, length, inner), carried in float64.
+    """A recurrence along the middle axis of (outer, length, inner), carried in 64 bits.
 
     It starts from `y[0] = x[0]`, or with `reverse` from the other end. Then "sum" is
     `y[i] = y[i - 1] + x[i]` and "prod" is `y[i] = y[i - 1] * x[i]`. "linear" takes a second input:
@@ -26,16 +27,21 @@ class Scan(Function):
     division, so zeros need no special case.
     """
 
+    roles = (Role.DATA,)
+
     def __init__(self, op: str, reverse: bool) -> None:
         self.op, self.reverse = op, reverse
 
     def setup(self, inputs: Specs) -> Specs:
-        return (Spec(inputs[0].shape, inputs[0].dtype),)
+        (x, *_) = inputs
+        #: The type of the running value.
+        self._carry = np.dtype(np.float64 if is_float(x.dtype) else np.int64)
+        return (Spec(x.shape, x.dtype),)
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         x, *factors, y = (a[:, ::-1] if self.reverse else a for a in (*inputs, *outputs))
         if self.op != "linear":
-            y[...] = (np.cumsum if self.op == "sum" else np.cumprod)(x, 1, np.float64)
+            y[...] = (np.cumsum if self.op == "sum" else np.cumprod)(x, 1, self._carry)
             return
         y[:, 0] = carry = x[:, 0].astype(np.float64)
         for i in range(1, x.shape[1]):
@@ -45,7 +51,7 @@ class Scan(Function):
         (dy,), (y,), back = grads, outputs, not self.reverse
         if self.op == "sum":
             return (Scan("sum", back)(dy),)
-        total = Scan("linear", back)(dy, _delayed(inputs[-1], 0, back))
+        total = Scan("linear", back)(dy, cast(_delayed(inputs[-1], 0, back), dy.dtype))
         if self.op == "prod":
             return (total * _delayed(y, 1, self.reverse),)
         return total, total * _delayed(y, 0, self.reverse)
@@ -63,10 +69,10 @@ def _delayed(x: Variable, first: float, reverse: bool) -> Variable:
 def scan(
     op: str, x: Variable, axis: int, exclusive: bool = False, reverse: bool = False
 ) -> Variable:
-    """The running "sum" or "prod" along `axis`, never under 32 bits."""
+    """The running "sum" or "prod" along `axis`, never under 32 bits. Integers give int64."""
     axis = as_axis(axis, x.ndim)
     shape = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
-    lines = views.reshape(x, shape)
+    lines = views.reshape(x if is_float(x.dtype) else cast(x, INDEX_DTYPE), shape)
     with widened():
         if exclusive:
             lines = _delayed(lines, REDUCTIONS[op].identity, reverse)

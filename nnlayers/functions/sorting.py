@@ -9,10 +9,11 @@ import numpy as np
 
 from nnlayers.functions.control import standing_in
 from nnlayers.functions.gathering import add_along, take_along, take_at
-from nnlayers.functions.reduction import ArgExtreme, as_rows
+from nnlayers.functions.reduction import ArgExtreme, as_rows, key_dtype
 from nnlayers.functions.slicing import part
 from nnlayers.graph import views
 from nnlayers.graph.composite import Composite
+from nnlayers.graph.context import widened
 from nnlayers.graph.elementwise import full, positions
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import (
@@ -25,7 +26,7 @@ from nnlayers.graph.function import (
     Variables,
 )
 from nnlayers.graph.operation import operation
-from nnlayers.graph.spec import Spec, as_axis, is_float
+from nnlayers.graph.spec import Spec, as_axis
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
 from nnlayers.kernels.expression import Expr, Int
@@ -36,7 +37,7 @@ __all__ = ["searchsorted", "sort", "top_k_data", "top_k_grad"]
 class ArgSort(Function):
     """The indices that sort the last axis. Equal values keep their order, and NaN is greatest."""
 
-    roles = (Role.DATA,)
+    roles = (Role.STORED,)
     reference_is_fast = True
 
     def __init__(self, descending: bool = False) -> None:
@@ -46,7 +47,7 @@ class ArgSort(Function):
         return (Spec(inputs[0].shape, INDEX_DTYPE),)
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
-        (x,), (order,) = inputs, outputs
+        x, (order,) = inputs[0].astype(key_dtype(inputs[0].dtype), copy=False), outputs
         if self.descending:
             order[..., ::-1] = x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)
         else:
@@ -90,7 +91,7 @@ def _samples(x: Variable, k: int, base_axis: int) -> Variable:
 
 def _top_indices(rows: Variable, k: int, by_magnitude: bool, largest: bool) -> Variable:
     keys = abs(rows) if by_magnitude else rows
-    if k == 1 and largest and is_float(keys.dtype):
+    if k == 1 and largest:
         best: Variable = ArgExtreme("max")(keys)
         return best
     return part(ArgSort(largest)(keys), -1, 0, k)
@@ -157,12 +158,7 @@ def _advance(count: Int, probe: Int, goes_before: Int) -> Int:
 
 
 @elementwise
-def _integer_before(element: Int, value: Int, *, right: bool) -> Int:
-    return element <= value if right else element < value
-
-
-@elementwise
-def _value_before(element: Expr, value: Expr, *, right: bool) -> Int:
+def _before(element: Expr, value: Expr, *, right: bool) -> Int:
     if right:
         return (element <= value) | (value != value)
     return (element < value) | ((value != value) & (element == element))
@@ -183,13 +179,12 @@ def searchsorted(
             "on their last axis"
         )
     length = sorted_sequence.shape[-1]
-    inexact = is_float(sorted_sequence.dtype) or is_float(values.dtype)
-    before = _value_before if inexact else _integer_before
     rows = [positions(values.shape, axis) for axis in range(len(batch))]
     count, last = full(values.shape, 0, INDEX_DTYPE), full((), length - 1, INDEX_DTYPE)
     # A binary search, which finds the count bit by bit.
     for bit in reversed(range(length.bit_length())):
         probe = _probe(count, full((), 1 << bit, INDEX_DTYPE), last)
-        element = take_at(sorted_sequence, [*rows, probe])
-        count = _advance(count, probe, before(element, values, right=bool(right)))
+        with widened():
+            element = take_at(sorted_sequence, [*rows, probe])
+        count = _advance(count, probe, _before(element, values, right=bool(right)))
     return count

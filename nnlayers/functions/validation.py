@@ -23,12 +23,12 @@ __all__ = ["binary_error", "confusion_matrix", "top_n_error"]
 
 @elementwise
 def _rivals(x: Expr, labelled: Expr) -> Expr:
-    return ~(x < labelled)
+    return s.to_float(~(x < labelled))
 
 
 @elementwise
 def _missed(rivals: Expr, label: Int, *, n: float) -> Expr:
-    return (label >= 0) & (rivals > n)
+    return s.to_float((label >= 0) & (rivals > n))
 
 
 @operation("TopNError")
@@ -50,7 +50,7 @@ def top_n_error(x: Variable, target: Variable, axis: int | None = None, n: int =
 
 @elementwise
 def _binary_error(x: Expr, target: Expr) -> Expr:
-    return ((x >= 0.5) != (target >= 0.5)) | (x != x)
+    return s.to_float(((x >= 0.5) != (target >= 0.5)) | (x != x))
 
 
 @operation("BinaryError", in_formula=_binary_error)

@@ -14,6 +14,11 @@ from nnlayers.kernels.expression import Expr, FormulaError
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+def is_ours(filename: str) -> bool:
+    """Whether code in this file is the library's, and not the user's."""
+    return filename.startswith(_PACKAGE)
+
+
 @contextmanager
 def blaming(name: str) -> Iterator[None]:
     try:
@@ -22,7 +27,7 @@ def blaming(name: str) -> Iterator[None]:
         if isinstance(error, FormulaError) and error._blamed:
             raise
         frames = traceback.extract_tb(error.__traceback__)
-        users = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
+        users = [frame for frame in frames if not is_ours(frame.filename)]
         if not users and not isinstance(error, FormulaError):
             raise
         message = f"{name}: {_with_mend(error)}"

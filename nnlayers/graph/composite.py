@@ -12,6 +12,7 @@ from nnlayers.graph.differentiate import pull_back
 from nnlayers.graph.elementwise import cast
 from nnlayers.graph.function import BUILDER, Function, Gradients, Role, Specs, Variables
 from nnlayers.graph.keys import Key
+from nnlayers.graph.precision import Usage, is_narrow, usage_of_expansion
 from nnlayers.graph.spec import Spec, is_float
 from nnlayers.graph.tracer import Tracer, current_tracer
 from nnlayers.graph.variable import Variable
@@ -36,6 +37,7 @@ class _Trace(NamedTuple):
     outputs: Specs
     writes: tuple[int, ...]
     state: Variables
+    usage: Usage | None
 
 
 class Composite(Function):
@@ -66,7 +68,7 @@ class Composite(Function):
             trace = _cached_trace(_Traceable(key, self._copy()), inputs, self.context)
         else:
             trace = self._trace(inputs)
-        self._writes, self._state = trace.writes, trace.state
+        self._writes, self._state, self._usage = trace.writes, trace.state, trace.usage
         return trace.outputs
 
     def _trace(self, inputs: Specs) -> _Trace:
@@ -78,7 +80,8 @@ class Composite(Function):
         state = tuple(target for target in tracer.state if target not in positions)
         positions.update({x: len(inputs) + i for i, x in enumerate(state)})
         specs = tuple(Spec(y.shape, y.dtype) for y in outputs)
-        return _Trace(specs, tuple(positions[target] for target in tracer.state), state)
+        usage = usage_of_expansion(placeholders, outputs) if is_narrow(self.context.dtype) else None
+        return _Trace(specs, tuple(positions[target] for target in tracer.state), state, usage)
 
     def _expand_on(self, sources: Variables) -> tuple[Variables, Variables]:
         """The outputs and the written values, from the inputs followed by the global state."""
@@ -95,7 +98,7 @@ class Composite(Function):
     def _bare(self) -> Function:
         """This function without what `setup` found, so that it can be called again."""
         call = self._copy()
-        for name in ("context", "_writes", "_state"):
+        for name in ("context", "_writes", "_state", "_usage"):
             vars(call).pop(name, None)
         return call
 

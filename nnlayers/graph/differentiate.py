@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from nnlayers.graph import upcalls
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, NO_GRAD
@@ -11,6 +13,7 @@ from nnlayers.graph.elementwise import add, full
 from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.function import Role, as_variable
 from nnlayers.graph.node import Node, next_serial, ordered_nodes
+from nnlayers.graph.operand import Operand
 from nnlayers.graph.reduce import sum_to
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast
@@ -107,12 +110,13 @@ def _broadcasts_to(x: Variable, gradient: object) -> bool:
 
 
 def _as_list(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, (list, tuple)) else [values]
+    is_one = isinstance(values, (Operand, np.ndarray)) or not isinstance(values, Iterable)
+    return [values] if is_one else list(values)
 
 
 def grad(
-    outputs: Variable | Sequence[Variable],
-    inputs: Variable | Sequence[Variable],
+    outputs: Variable | Iterable[Variable],
+    inputs: Variable | Iterable[Variable],
     grad_outputs: Any = None,
     persistent_outputs: Sequence[bool] = (),
     bind_grad_output: bool = False,

@@ -27,24 +27,31 @@ from nnlayers.kernels.evaluate import Evaluator
 from nnlayers.kernels.expression import (
     Expr,
     Kind,
+    Trees,
     argument,
     arguments_of,
     constant,
     convert,
     kind_of,
+    narrowed,
     number,
     substitute,
+    typed,
 )
+
+_EXACT: dict[Kind, DType] = {Kind.BOOL: np.dtype(bool), Kind.INT: INDEX_DTYPE}
 
 
 class Elementwise(Function):
     """One output for each of `results`, in which `argument(i)` is input `i`.
 
-    A result of kind INT is stored as int64, and any other in the compute type.
+    An argument of kind ANY takes the kind of its input. Without `dtype`, a truth value is stored
+    as bool, an integer as int64, and a real in the compute type.
     """
 
     roles = (Role.STORED,)
     takes_missing_grads = True
+    _kinds: tuple[Kind, ...] = ()
 
     def __init__(
         self,
@@ -69,10 +76,10 @@ class Elementwise(Function):
         """The type of the arithmetic."""
         return self.dtype if self.dtype == np.float64 else self.context.wide_dtype
 
-    @functools.cached_property
+    @property
     def values(self) -> tuple[Expr, ...]:
-        """`results` without their stated gradients."""
-        return substitute(self.results, {}, keep_gradients=False)
+        """`results` for the kinds of the inputs, and without their stated gradients."""
+        return _values(Trees(self.results), self._kinds)
 
     def setup(self, inputs: Specs) -> Specs:
         shapes = {x.shape for x in inputs}
@@ -81,12 +88,10 @@ class Elementwise(Function):
         except ValueError:
             listed = " and ".join(str(x.shape) for x in inputs)
             raise ValueError(f"{self.name}: inputs of shapes {listed} do not broadcast") from None
+        self._kinds = tuple(kind_of(x.dtype) for x in inputs)
         if self.dtype is not None:
             return (Spec(shape, self.dtype),) * len(self.results)
-        return tuple(
-            Spec(shape, INDEX_DTYPE if e.kind is Kind.INT else self.context.dtype)
-            for e in self.results
-        )
+        return tuple(Spec(shape, _EXACT.get(e.kind, self.context.dtype)) for e in self.values)
 
     @functools.cached_property
     def _evaluate(self) -> Evaluator:
@@ -104,42 +109,47 @@ class Elementwise(Function):
         seeded = tuple(grad is not None for grad in grads)
         operands = (*inputs, *outputs, *grads)
         gradients: list[Variable | None] = []
-        for derived in _derive(_Trees(self.results), len(inputs), seeded):
+        for derived in _derive(Trees(self.results), len(inputs), seeded):
             if derived is None:
                 gradients.append(None)
                 continue
             result, used = derived
             gradient = operands[used[0]] if result.op == "argument" else None
             if gradient is None:
-                function = Elementwise([result], self.name.removesuffix("Grad") + "Grad")
+                function = Elementwise(
+                    [convert(result, Kind.FLOAT)], self.name.removesuffix("Grad") + "Grad"
+                )
                 gradient = function(*(operands[i] for i in used))
             gradients.append(broadcast(gradient, outputs[0].shape))
         return tuple(gradients)
 
 
-class _Trees(tuple[Expr, ...]):
-    """Expressions as a cache key, since their own `==` builds a comparison."""
-
-    __hash__ = tuple.__hash__
-
-    def __eq__(self, other: Any) -> bool:
-        return list(map(id, self)) == list(map(id, other))
+@functools.lru_cache(maxsize=2048)
+def _values(results: Trees, kinds: tuple[Kind, ...]) -> tuple[Expr, ...]:
+    open_leaves = (e for e in arguments_of(results) if e.kind is Kind.ANY)
+    inputs = {e: argument(e.payload, kinds[e.payload]) for e in open_leaves}
+    return substitute(typed(results, inputs), {}, keep_gradients=False)
 
 
 @functools.lru_cache(maxsize=2048)
 def _derive(
-    results: _Trees, input_count: int, seeded: tuple[bool, ...]
+    results: Trees, input_count: int, seeded: tuple[bool, ...]
 ) -> list[tuple[Expr, list[int]] | None]:
     """Each input's gradient, and which of the inputs, outputs and gradients it reads."""
-    outputs = [argument(input_count + i) for i in range(len(results))]
     incoming = [
         argument(input_count + len(results) + i) if given else constant(0.0)
         for i, given in enumerate(seeded)
     ]
     # Reading a saved output spares computing it again, and often lets the input be freed.
-    saved = {e: y for e, y in zip(results, outputs, strict=True) if e.args and e.kind is Kind.FLOAT}
+    saved = {
+        e: argument(input_count + i, e.kind)
+        for i, e in enumerate(results)
+        if e.args and e.kind >= Kind.FLOAT
+    }
+    smooth = {e.payload: e for e in arguments_of(results) if e.kind >= Kind.FLOAT}
+    inputs = [smooth.get(i, argument(i)) for i in range(input_count)]
     derived: list[tuple[Expr, list[int]] | None] = []
-    for tree in derivatives.gradients(results, incoming, [argument(i) for i in range(input_count)]):
+    for tree in derivatives.gradients(results, incoming, inputs):
         if tree is None:
             derived.append(None)
             continue
@@ -166,9 +176,11 @@ class Arange(Function):
 
 def copier(source: DType, target: DType) -> Elementwise:
     """The function that copies `source` values to `target`, exactly where that is possible."""
-    kind = Kind.FLOAT if is_float(target) else kind_of(source)
-    value = convert(argument(0, kind), kind_of(target))
-    return Elementwise([value], "Copy" if source == target else "Cast", dtype=target)
+    if source == target:
+        return Elementwise([argument(0, kind_of(source))], "Copy", dtype=target)
+    # A fused loop may keep more digits of a real than `target` has, but no more bits of an integer.
+    value = argument(0) if is_float(target) else narrowed(argument(0, Kind.ANY), target)
+    return Elementwise([value], "Cast", dtype=target)
 
 
 def cast(x: Variable, dtype: DTypeLike) -> Variable:

@@ -1,4 +1,4 @@
-"""`@elementwise`: a Python function of scalars, traced once and run as a kernel."""
+"""`@elementwise`: a Python function of scalars, traced and run as a kernel."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from nnlayers.kernels.expression import (
     Expr,
     FormulaError,
     Kind,
+    Trees,
     argument,
     check_size,
     constant,
@@ -28,42 +28,52 @@ from nnlayers.kernels.expression import (
     number,
     stated,
     substitute,
+    typed,
     walk,
     wrap,
 )
 from nnlayers.kernels.limits import bounded_growth
 
 _SETTING_TYPES = ("float", "int", "bool", "str")
+_KEPT_TRACES = 64
 
 
 def _annotation(annotation: Any) -> str:
     return annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
 
 
-@dataclass(frozen=True)
-class _Rule:
-    """A stated gradient, for one output. It takes the inputs and then the traced numbers."""
+class _Call(NamedTuple):
+    """What a trace depends on. Its arguments are the inputs, and then the traced numbers."""
 
-    formula: Formula
-    output: int
-    output_count: int
+    inputs: tuple[str, ...]
     traced: tuple[str, ...]
+    #: The settings that stay Python values. Their types are listed too, since 1 == True.
     fixed: tuple[tuple[str, Any], ...]
+    types: tuple[type, ...]
 
-    def __call__(self, incoming: Expr, *operands: Expr) -> Sequence[Any]:
-        count = len(operands) - len(self.traced)
-        grads = [incoming if i == self.output else constant(0.0) for i in range(self.output_count)]
-        settings = dict(zip(self.traced, operands[count:], strict=True), **dict(self.fixed))
-        assert self.formula._gradient is not None
-        with blaming(f"the gradient of {self.formula.__name__}"), _TRACING.scope(True):
-            result = self.formula._gradient(*grads, *operands[:count], **settings)
-        parts = tuple(result) if isinstance(result, (tuple, list)) else (result,)
-        if len(parts) != count:
-            raise FormulaError(
-                f"{self.formula.__name__}: its gradient must return one value for each of "
-                f"{count} inputs, got {len(parts)}"
-            )
-        return (*parts, *(None,) * len(self.traced))
+
+class _Trace(NamedTuple):
+    results: tuple[Expr, ...]
+    returns_tuple: bool
+
+
+class _StatedGradient:
+    """A traced gradient: `trees` has one value for each input, or None, in terms of `leaves`."""
+
+    def __init__(self, leaves: Sequence[Expr], outputs: int) -> None:
+        self.leaves = [*(argument(len(leaves) + i) for i in range(outputs)), *leaves]
+        self.trees: tuple[Any, ...] = ()
+        self.rules = [functools.partial(self._pull_back, i) for i in range(outputs)]
+
+    def _pull_back(self, output: int, incoming: Expr, *operands: Expr) -> list[Expr | None]:
+        grads = [incoming if i == output else constant(0.0) for i in range(len(self.rules))]
+        values = dict(zip(self.leaves, (*grads, *operands), strict=True))
+        parts = [None if tree is None else _applied([tree], values)[0] for tree in self.trees]
+        return parts + [None] * (len(operands) - len(parts))
+
+
+#: While a formula is traced: the traces made so far, of it and of those that it calls.
+_TRACES: Mode[dict[tuple[Formula, _Call], _Trace] | None] = Mode("traces", None)
 
 
 class Formula:
@@ -84,6 +94,7 @@ class Formula:
         self._body = body
         self._type_name = type_name or self.__name__
         self._gradient: Callable[..., Any] | None = None
+        self._gradients: dict[_Call, _StatedGradient] = {}
         #: Picks the few numbers that are worth a kernel of their own.
         self._fixes: Callable[[Any], bool] = lambda value: False
         self._signature = inspect.signature(body)
@@ -97,7 +108,8 @@ class Formula:
             if p.kind is p.KEYWORD_ONLY or self._annotations[p.name].startswith(_SETTING_TYPES)
         }
         self._variadic = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
-        self._trace = functools.lru_cache(maxsize=64, typed=True)(self._trace_anew)
+        # A user's body may read globals that change, so it is traced again at every call.
+        self._kept_trace = functools.lru_cache(_KEPT_TRACES * _is_built_in(body))(self._trace_anew)
 
     def __repr__(self) -> str:
         return f"<formula {self.__name__}{self._signature}>"
@@ -108,10 +120,43 @@ class Formula:
         Higher orders differentiate the rule.
         """
         self._gradient = rule
-        self._trace.cache_clear()
+        keeps = self._kept_trace.cache_info().maxsize and _is_built_in(rule)
+        self._kept_trace = functools.lru_cache(_KEPT_TRACES if keeps else 0)(self._trace_anew)
         return rule
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        names, inputs, settings = self._bind(args, kwargs)
+        traced = {k: v for k, v in settings.items() if self._is_traced(k, v)}
+        fixed = tuple((k, v) for k, v in settings.items() if k not in traced)
+        call = _Call(tuple(names), tuple(traced), fixed, tuple(type(v) for _, v in fixed))
+        traces = _TRACES.get()
+        results, several = (traces and traces.get((self, call))) or self._kept_trace(call)
+
+        leaves = self._leaves(call)
+        values = [x if isinstance(x, Expr) else number(x, Kind.ANY) for x in traced.values()]
+        replacements = dict(zip(leaves[len(inputs) :], values, strict=True))
+        if traces is not None or any(isinstance(x, Expr) for x in (*inputs, *traced.values())):
+            operands = dict(zip(leaves, map(wrap, inputs), strict=False))
+            results = substitute(results, replacements | operands)
+            if traces is None:
+                results = _applied(results, {x: x for x in operands.values()})
+            return results if several else results[0]
+        for name, x in zip(names, inputs, strict=True):
+            if x is None:
+                raise TypeError(f"{self.__name__}: {name} must be a Variable, got None")
+        results = substitute(results, replacements) if replacements else results
+        try:
+            function = Elementwise(results, self._type_name, tuple(settings.items()))
+            return BUILDER.get().call(function, inputs) if several else function(*inputs)
+        except (ValueError, TypeError) as error:
+            detail = str(error).removeprefix(f"{self._type_name}: ")
+            error.args = (f"{self.__name__}: {detail}",)
+            raise
+
+    def _bind(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[str], list[Any], dict[str, Any]]:
+        """The parameter that each input fills, the inputs, and the settings."""
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -127,33 +172,7 @@ class Formula:
                 values = value if name == self._variadic else (value,)
                 names += [name] * len(values)
                 inputs += values
-        traced = {k: v for k, v in settings.items() if self._is_traced(k, v)}
-        fixed = tuple((k, v) for k, v in settings.items() if k not in traced)
-        results, several = self._trace(tuple(names), tuple(traced), fixed)
-
-        replacements = {
-            argument(len(inputs) + i): value if isinstance(value, Expr) else number(value)
-            for i, value in enumerate(traced.values())
-        }
-        operands = (*inputs, *traced.values())
-        if any(isinstance(x, Expr) for x in operands) or _TRACING.get():
-            replacements |= {
-                self._leaf(i, name): wrap(x)
-                for i, (name, x) in enumerate(zip(names, inputs, strict=True))
-            }
-            outputs = substitute(results, replacements)
-            return outputs if several else outputs[0]
-        for name, x in zip(names, inputs, strict=True):
-            if x is None:
-                raise TypeError(f"{self.__name__}: {name} must be a Variable, got None")
-        results = substitute(results, replacements) if replacements else results
-        try:
-            function = Elementwise(results, self._type_name, tuple(settings.items()))
-            return BUILDER.get().call(function, inputs) if several else function(*inputs)
-        except (ValueError, TypeError) as error:
-            detail = str(error).removeprefix(f"{self._type_name}: ")
-            error.args = (f"{self.__name__}: {detail}",)
-            raise
+        return names, inputs, settings
 
     def _is_traced(self, name: str, value: Any) -> bool:
         if isinstance(value, Expr):
@@ -166,45 +185,102 @@ class Formula:
             return False
         raise TypeError(f"{self.__name__}: {name} must be a number, got {type(value).__name__}")
 
-    def _leaf(self, position: int, name: str) -> Expr:
-        return argument(position, Kind.INT if self._annotations[name] == "Int" else Kind.FLOAT)
+    def _leaves(self, call: _Call) -> list[Expr]:
+        return [
+            argument(i, Kind.INT if self._annotations[name] == "Int" else Kind.ANY)
+            for i, name in enumerate(call.inputs + call.traced)
+        ]
 
-    def _trace_anew(
-        self, names: tuple[str, ...], traced: tuple[str, ...], fixed: tuple[tuple[str, Any], ...]
-    ) -> tuple[tuple[Expr, ...], bool]:
-        arguments = [self._leaf(i, name) for i, name in enumerate(names)]
-        arguments += [argument(len(names) + i) for i in range(len(traced))]
-        # The body gets leaves of its own, so that any taken from another formula stand out.
-        own = [node("parameter", (), leaf.kind, object()) for leaf in arguments]
-        values: dict[str, Any] = dict(zip((*names, *traced), own, strict=True), **dict(fixed))
+    def _trace_anew(self, call: _Call) -> _Trace:
+        traces = _TRACES.get()
+        traces = {} if traces is None else traces
+        with _TRACES.scope(traces), bounded_growth():
+            traces[self, call] = self._trace_body(call)
+            if self._gradient is not None:
+                self._state_gradient(call, traces)
+        return traces[self, call]
+
+    def _trace_body(self, call: _Call) -> _Trace:
+        leaves = self._leaves(call)
+        own = _private_leaves(leaves)
+        values: dict[str, Any] = dict(zip(call.inputs + call.traced, own, strict=True))
         if self._variadic is not None:
-            pairs = zip(names, own, strict=False)
+            pairs = zip(call.inputs, own, strict=False)
             values[self._variadic] = tuple(x for name, x in pairs if name == self._variadic)
-        bound = inspect.BoundArguments(self._signature, values)
-        with blaming(self.__name__), _TRACING.scope(True), bounded_growth():
+        bound = inspect.BoundArguments(self._signature, values | dict(call.fixed))
+        with blaming(self.__name__):
             returned = self._body(*bound.args, **bound.kwargs)
-            results = self._checked(returned, set(own))
-        results = substitute(results, dict(zip(own, arguments, strict=True)))
-        if self._gradient is not None:
-            results = tuple(
-                stated(e, arguments, _Rule(self, i, len(results), traced, fixed))
-                for i, e in enumerate(results)
+            parts = _as_tuple(returned)
+            if not parts or any(part is None for part in parts):
+                raise FormulaError(f"it must return a value or a tuple of values, got {returned!r}")
+            is_index = "Int" in _annotation(self._signature.return_annotation)
+            results = [convert(part, Kind.INT if is_index else Kind.ANY) for part in parts]
+            return _Trace(_over(results, own, leaves), isinstance(returned, (tuple, list)))
+
+    def _state_gradient(self, call: _Call, traces: dict[tuple[Formula, _Call], _Trace]) -> None:
+        """Attach the gradient to the trace of `call`, which the gradient itself may use.
+
+        The last call's is kept if it traces to the same trees, so that both calls share a plan.
+        """
+        plain, leaves = traces[self, call], self._leaves(call)
+        fresh = _StatedGradient(leaves, len(plain.results))
+        for gradient in (self._gradients.get(call), fresh):
+            if gradient is None or len(gradient.rules) != len(fresh.rules):
+                continue
+            pairs = zip(plain.results, gradient.rules, strict=True)
+            results = tuple(stated(value, leaves, rule) for value, rule in pairs)
+            traces[self, call] = plain._replace(results=results)
+            trees = self._trace_gradient(call, gradient)
+            if gradient is not fresh and Trees(trees) == gradient.trees:
+                return
+        fresh.trees = trees
+        if len(self._gradients) >= _KEPT_TRACES:
+            self._gradients.clear()
+        self._gradients[call] = fresh
+
+    def _trace_gradient(self, call: _Call, gradient: _StatedGradient) -> tuple[Any, ...]:
+        assert self._gradient is not None
+        own = _private_leaves(gradient.leaves)
+        count = len(own) - len(call.traced)
+        settings = dict(zip(call.traced, own[count:], strict=True), **dict(call.fixed))
+        with blaming(f"the gradient of {self.__name__}"):
+            parts = _as_tuple(self._gradient(*own[:count], **settings))
+            if len(parts) != len(call.inputs):
+                raise FormulaError(
+                    f"it must return one value for each of {len(call.inputs)} inputs, "
+                    f"got {len(parts)}"
+                )
+            return tuple(
+                None if part is None else _over([wrap(part)], own, gradient.leaves)[0]
+                for part in parts
             )
-        return results, isinstance(returned, (tuple, list))
-
-    def _checked(self, returned: Any, own: set[Expr]) -> tuple[Expr, ...]:
-        parts = returned if isinstance(returned, (tuple, list)) else (returned,)
-        if not parts or any(part is None for part in parts):
-            raise FormulaError(f"it must return a value or a tuple of values, got {returned!r}")
-        declared = _annotation(self._signature.return_annotation)
-        results = tuple(convert(e, Kind.INT if "Int" in declared else Kind.FLOAT) for e in parts)
-        check_size(results)
-        if any(e.op == "parameter" and e not in own for e in walk(results)):
-            raise FormulaError("it uses a value of another formula: pass that as an argument")
-        return results
 
 
-_TRACING = Mode("tracing", False)
+def _applied(roots: Sequence[Expr], operands: dict[Expr, Expr]) -> tuple[Expr, ...]:
+    known = all(x.kind is not Kind.ANY for x in operands.values())
+    return typed(roots, operands) if known else substitute(roots, operands)
+
+
+def _is_built_in(body: Callable[..., Any]) -> bool:
+    return str(getattr(body, "__module__", "")).startswith("nnlayers.")
+
+
+def _as_tuple(returned: Any) -> tuple[Any, ...]:
+    return tuple(returned) if isinstance(returned, (tuple, list)) else (returned,)
+
+
+def _private_leaves(leaves: Sequence[Expr]) -> list[Expr]:
+    """A body gets leaves of its own, so that any taken from another formula stand out."""
+    return [node("parameter", (), leaf.kind, object()) for leaf in leaves]
+
+
+def _over(results: Sequence[Expr], own: list[Expr], leaves: list[Expr]) -> tuple[Expr, ...]:
+    """`results`, checked, with `leaves` in place of the body's `own`."""
+    check_size(results)
+    replacements = dict(zip(own, leaves, strict=True))
+    if any(e.op == "parameter" and e not in replacements for e in walk(results)):
+        raise FormulaError("it uses a value of another formula: pass that as an argument")
+    return substitute(results, replacements)
 
 
 def elementwise(body: Callable[..., Any]) -> Formula:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from nnlayers.graph.node import edits
 from nnlayers.graph.operand import Operand
 from nnlayers.graph.spec import DType, Shape, as_shape, dense_strides
 from nnlayers.graph.storage import Span, Storage, tick
+from nnlayers.graph.truth import Comparison, truth
 
 
 def as_numeric(values: ArrayLike) -> np.ndarray:
@@ -28,16 +30,17 @@ def as_numeric(values: ArrayLike) -> np.ndarray:
 class NdArray(Operand):
     """An array of zeros until written. A function given NdArrays runs at once."""
 
-    __slots__ = ("__weakref__", "_shape", "_storage")
+    __slots__ = ("__weakref__", "_comparison", "_shape", "_storage")
 
     def __init__(self, shape: Any = (), *more_sizes: int) -> None:
         self._shape = as_shape((shape, *more_sizes) if more_sizes else shape)
         self._storage = Storage(math.prod(self._shape))
+        self._comparison: Comparison | None = None
 
     @staticmethod
     def _on(storage: Storage, shape: Shape) -> NdArray:
         array = NdArray.__new__(NdArray)
-        array._shape, array._storage = shape, storage
+        array._shape, array._storage, array._comparison = shape, storage, None
         return array
 
     @staticmethod
@@ -74,6 +77,13 @@ class NdArray(Operand):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.home(self._storage).dlpack_device
+
+    def __bool__(self) -> bool:
+        return truth(self, False, sys._getframe(1))
+
+    @property
+    def _array(self) -> NdArray:
+        return self
 
     def __repr__(self) -> str:
         return f"<NdArray({self._shape}, {self.dtype})>"
@@ -231,6 +241,18 @@ class NdArray(Operand):
 
     def __itruediv__(self, other: Any) -> NdArray:
         return self.copy_from(self / other)
+
+    def __ifloordiv__(self, other: Any) -> NdArray:
+        return self.copy_from(self // other)
+
+    def __imod__(self, other: Any) -> NdArray:
+        return self.copy_from(self % other)
+
+    def __iand__(self, other: Any) -> NdArray:
+        return self.copy_from(self & other)
+
+    def __ior__(self, other: Any) -> NdArray:
+        return self.copy_from(self | other)
 
     def __ipow__(self, other: Any) -> NdArray:
         return self.copy_from(self**other)

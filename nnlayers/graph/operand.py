@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from nnlayers.graph import upcalls
-from nnlayers.graph.spec import Shape
+from nnlayers.graph.blame import is_ours
+from nnlayers.graph.spec import DType, Shape, is_float
+from nnlayers.graph.truth import compare
 
 T = TypeVar("T", bound="Operand")
 
@@ -23,6 +26,36 @@ def _operator(name: str, with_number: str | None, swap: bool = False) -> Callabl
         else:
             result = upcalls.OPERATIONS[name](*((other, self) if swap else (self, other)))
         return result
+
+    return method
+
+
+def _equality(name: str, when_same: bool) -> Callable[[Any, Any], Any]:
+    elementwise = _operator(name, f"{name}Scalar")
+
+    def method(self: Operand, other: Any) -> Any:
+        asker = sys._getframe(1)
+        if is_ours(asker.f_code.co_filename):  # The library's own tables go by the very object.
+            return (self is other) == when_same
+        if not isinstance(other, (Operand, numbers.Real, np.ndarray, np.bool_, list, tuple)):
+            return NotImplemented
+        is_array = isinstance(other, Operand)
+        by_identity = (is_array and self._is_same(other)) == when_same
+        return compare(asker, by_identity, lambda: elementwise(self, other), is_array)
+
+    return method
+
+
+def _logic(name: str, symbol: str) -> Callable[[T, Any], T]:
+    def method(self: T, other: Any) -> T:
+        if isinstance(other, (bool, np.bool_)):
+            return _operator(name, f"{name}Scalar")(self, bool(other))
+        if self.dtype.kind in "iu" and np.result_type(getattr(other, "dtype", other)).kind in "iu":
+            raise TypeError(
+                f"{symbol} combines truth values, not the bits of integers: compare first, as in "
+                f"(a != 0) {symbol} (b != 0), or take bits apart with // and %"
+            )
+        return _operator(name, None)(self, other)
 
     return method
 
@@ -40,6 +73,13 @@ class Operand:
     @property
     def shape(self) -> Shape:
         raise NotImplementedError
+
+    @property
+    def dtype(self) -> DType:
+        raise NotImplementedError
+
+    def _is_same(self, other: Operand) -> bool:
+        return self is other
 
     @property
     def ndim(self) -> int:
@@ -65,14 +105,27 @@ class Operand:
     __le__ = _operator("LessEqual", "LessEqualScalar")
     __gt__ = _operator("Greater", "GreaterScalar")
     __ge__ = _operator("GreaterEqual", "GreaterEqualScalar")
+    __eq__ = _equality("Equal", when_same=True)
+    __ne__ = _equality("NotEqual", when_same=False)
+    __hash__ = object.__hash__
+    __and__ = __rand__ = _logic("LogicalAnd", "&")
+    __or__ = __ror__ = _logic("LogicalOr", "|")
+    __xor__ = __rxor__ = _logic("LogicalXor", "^")
+    __floordiv__ = _operator("FloorDivide", None)
+    __rfloordiv__ = _operator("FloorDivide", None, swap=True)
+    __mod__ = _operator("Remainder", None)
+    __rmod__ = _operator("Remainder", None, swap=True)
     _subtract = _operator("Sub2", None)
     _divide = _operator("Div2", None)
 
     def __sub__(self, other: Any) -> Self:
-        return self + -float(other) if isinstance(other, numbers.Real) else self._subtract(other)
+        if isinstance(other, numbers.Real):
+            return self + (-int(other) if isinstance(other, numbers.Integral) else -float(other))
+        return self._subtract(other)
 
     def __truediv__(self, other: Any) -> Self:
-        if isinstance(other, numbers.Real) and other != 0:
+        # A product is faster, but 49 * (1 / 49) is not 1, which matters for integers.
+        if isinstance(other, numbers.Real) and other != 0 and is_float(self.dtype):
             return self * (1 / float(other))
         return self._divide(other)
 
@@ -86,6 +139,10 @@ class Operand:
 
     def __neg__(self) -> Self:
         return self * -1
+
+    def __invert__(self) -> Self:
+        result: Self = upcalls.OPERATIONS["LogicalNot"](self)
+        return result
 
     def __pos__(self) -> Self:
         return self

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnlayers.graph import upcalls
-from nnlayers.graph.context import CONTEXT
+from nnlayers.graph.context import CONTEXT, RECOMPUTE
 from nnlayers.graph.hooks import FUNCTION_POST, FUNCTION_PRE
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node, edits, ordered_nodes
 from nnlayers.graph.operand import Operand
 from nnlayers.graph.spec import DType, Shape, as_shape
 from nnlayers.graph.storage import Storage
+from nnlayers.graph.truth import truth
 from nnlayers.graph.upcalls import Hook
 
 _SYMBOLIC = (
@@ -46,13 +48,18 @@ class Variable(Operand):
     _recompute = False
     _planned = False
     _readers: weakref.WeakSet[Node] | None = None
-    _twins: weakref.WeakSet[Variable] | None = None
+    #: Whether it comes from a reduction, and so keeps 32 bits or more under a 16-bit context.
+    _wide = False
+    #: This Variable and those unlinked from it, by id. They count as equal, and share `_hash`.
+    _twins: weakref.WeakValueDictionary[int, Variable] | None = None
+    _hash: int | None = None
     _history: Any = None  # The executor's.
 
     def __init__(self, shape: Any = (), need_grad: bool | None = None, info: Any = None) -> None:
         self._data = NdArray(shape)
         self._need_grad = None if need_grad is None else bool(need_grad)
         self.info = info
+        self._recompute = RECOMPUTE.get()
 
     @staticmethod
     def _on(data: NdArray, parent: Node | None = None) -> Variable:
@@ -107,13 +114,26 @@ class Variable(Operand):
                 f"only a leaf can be copied or pickled, got {self!r}: take its .d or its "
                 "get_unlinked_variable()"
             )
-        links = ("_planned", "_readers", "_twins", "_history")
+        links = ("_planned", "_readers", "_twins", "_hash", "_history")
         return {name: value for name, value in vars(self).items() if name not in links}
 
     def __repr__(self) -> str:
         name = f"{self.name!r}, " if self.name else ""
         source = f", from {self._parent.name}" if self._parent else ""
         return f"<Variable({name}{self.shape}, need_grad={self.need_grad}{source})>"
+
+    def __hash__(self) -> int:
+        return self._hash or id(self) >> 4
+
+    def _is_same(self, other: Operand) -> bool:
+        return self is other or id(other) in (self._twins or ())
+
+    def __bool__(self) -> bool:
+        return truth(self, self._parent is not None, sys._getframe(1))
+
+    @property
+    def _array(self) -> NdArray:
+        return self._data
 
     def _edited(self) -> None:
         if self._planned:
@@ -285,8 +305,9 @@ class Variable(Operand):
         leaf = Variable._on(self._data)
         leaf._grad = self.grad
         leaf._need_grad = self.need_grad if need_grad is None else bool(need_grad)
-        leaf._twins = self._twins = self._twins or weakref.WeakSet([self])
-        self._twins.add(leaf)
+        leaf._twins = self._twins = self._twins or weakref.WeakValueDictionary({id(self): self})
+        self._twins[id(leaf)] = leaf
+        leaf._hash, leaf._wide = hash(self), self._wide
         if not self._data._storage.shared:
             self._data._storage.shared = True
             self._edited()
@@ -357,11 +378,14 @@ class Variable(Operand):
         self._become(var)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._update_in_place(lambda old: upcalls.indexer.set(old, key, value))
+        key = tuple(map(_in_graph, key)) if isinstance(key, tuple) else _in_graph(key)
+        self._update_in_place(lambda old: upcalls.indexer.set(old, key, _in_graph(value)))
 
     def bool_fill_(self, mask: Any, value: float) -> Variable:
         """Become `F.bool_fill(self, mask, value)`, and return this Variable."""
-        self._update_in_place(lambda old: upcalls.OPERATIONS["BoolFill"](old, mask, value))
+        self._update_in_place(
+            lambda old: upcalls.OPERATIONS["BoolFill"](old, _in_graph(mask), value)
+        )
         return self
 
     masked_fill_ = bool_fill_
@@ -386,8 +410,13 @@ class Variable(Operand):
         edits.note()
 
 
+def _in_graph(operand: Any) -> Any:
+    """An NdArray as a leaf, so that the call which takes it does not run at once."""
+    return Variable._on(operand) if isinstance(operand, NdArray) else operand
+
+
 def forward_all(
-    variables: Sequence[Variable],
+    variables: Iterable[Variable],
     clear_buffer: bool = False,
     clear_no_need_grad: bool = False,
     function_pre_hook: Hook | None = None,

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from nnlayers.graph.function import Function, Gradients, Role, Specs, Variables
-from nnlayers.graph.spec import Order, Shape, Spec, as_axis
+from nnlayers.graph.function import INDEX_DTYPE, Function, Gradients, Role, Specs, Variables
+from nnlayers.graph.spec import Order, Shape, Spec, as_axis, is_float
 from nnlayers.graph.variable import Variable
 
 
@@ -19,10 +19,10 @@ class View(Function):
 
 
 class Alias(View):
-    """The same values as a new Variable."""
+    """The same values as a new Variable. With `is_index`, they must arrive with all digits."""
 
-    def __init__(self, blocks_gradient: bool = False) -> None:
-        self.blocks_gradient = blocks_gradient
+    def __init__(self, blocks_gradient: bool = False, is_index: bool = False) -> None:
+        self.blocks_gradient, self.is_index = blocks_gradient, is_index
 
     def setup(self, inputs: Specs) -> Specs:
         return inputs
@@ -152,8 +152,11 @@ class Assemble(Function):
 
     def setup(self, inputs: Specs) -> Specs:
         dtypes = {x.dtype for x in inputs}
-        exact = len(dtypes) == 1 and float(self.fill).is_integer() and 0 <= self.fill < 128
-        return (Spec(self.shape, dtypes.pop() if exact else self.context.dtype),)
+        if any(map(is_float, dtypes)) or not float(self.fill).is_integer():
+            return (Spec(self.shape, self.context.dtype),)
+        dtype = dtypes.pop()
+        fits = not dtypes and 0 <= self.fill <= (1 if dtype.kind == "b" else 127)
+        return (Spec(self.shape, dtype if fits else INDEX_DTYPE),)
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         return tuple(Window(region)(grads[0]) for region in self.regions)
@@ -189,4 +192,10 @@ def window(x: Variable, *slices: slice) -> Variable:
 def detach(x: Variable) -> Variable:
     """`x`, with no gradient."""
     result: Variable = Alias(blocks_gradient=True)(x)
+    return result
+
+
+def as_index(x: Variable) -> Variable:
+    """`x` as labels or positions, which have no gradient and are never narrowed on the way here."""
+    result: Variable = Alias(blocks_gradient=True, is_index=True)(x)
     return result

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr, Kind, Scalar, is_constant, walk
+from nnlayers.kernels.expression import Expr, Kind, Scalar, convert, is_constant, walk, wrap
 
 # Each rule takes the incoming gradient, the result and the operands.
 _RULES: dict[str, Callable[..., Sequence[Scalar | None]]] = {
@@ -43,17 +43,23 @@ _RULES: dict[str, Callable[..., Sequence[Scalar | None]]] = {
     "atanh": lambda g, y, a: (g / (1 - a * a),),
     "erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi)) * s.exp(-a * a),),
     "fmod": lambda g, y, a, b: (g, -g * s.trunc(a / b)),
+    "remainder": lambda g, y, a, b: (g, -g * (a // b)),
+    "narrow": lambda g, y, a: (g,),
+    "convert": lambda g, y, a: (g if y.kind is Kind.FLOAT else None,),
 }
 
 
 def gradients(
     outputs: Sequence[Expr], incoming: Sequence[Expr], inputs: Sequence[Expr]
 ) -> list[Expr | None]:
-    """The gradient of each of `inputs`, or None where no output depends on it smoothly."""
+    """The gradient of each of `inputs`, or None where no output depends on it smoothly.
+
+    Values of kind ANY have one, even if they turn out to be integers.
+    """
     totals: dict[Expr, Expr] = {}
 
     def credit(target: Expr, gradient: Expr) -> None:
-        if target.kind is Kind.FLOAT and not is_constant(gradient, 0):
+        if target.kind >= Kind.FLOAT and not is_constant(gradient, 0):
             totals[target] = totals[target] + gradient if target in totals else gradient
 
     for output, gradient in zip(outputs, incoming, strict=True):
@@ -86,7 +92,7 @@ def _pull_back(result: Expr, gradient: Expr) -> list[tuple[Expr, Expr]]:
     pulled = []
     for operand, part in zip(operands, parts, strict=True):
         if part is not None:
-            masked = s.to_float(part)
+            masked = convert(part, max(wrap(part).kind, Kind.FLOAT))
             for condition, selected in reversed(masks):
                 masked = s.where(condition, *((masked, 0) if selected else (0, masked)))
             pulled.append((operand, masked))

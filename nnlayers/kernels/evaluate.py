@@ -47,6 +47,8 @@ class Evaluator:
                 values[e] = self._dtypes[e.kind].type(e.payload)
             elif e.op == "convert":
                 values[e] = np.asarray(operands[0]).astype(self._dtypes[e.kind])
+            elif e.op == "narrow":
+                values[e] = np.asarray(operands[0]).astype(e.payload).astype(self._dtypes[e.kind])
             elif e.op == "reduce":
                 values[e] = reduce_array(e.payload, np.broadcast_to(operands[0], shape), reduced)
             elif e.op == "checked":

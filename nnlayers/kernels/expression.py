@@ -25,6 +25,8 @@ class Kind(enum.IntEnum):
     BOOL = 0
     INT = 1
     FLOAT = 2
+    #: Not known until a formula meets its inputs. `typed` then settles it.
+    ANY = 3
 
 
 class Expr:
@@ -92,13 +94,13 @@ class Expr:
         return apply("div", other, self)
 
     def __floordiv__(self, other: Scalar) -> Expr:
-        return _divided(self, wrap(other))[0]
+        return apply("quotient", self, other)
 
     def __rfloordiv__(self, other: Scalar) -> Expr:
         return wrap(other) // self
 
     def __mod__(self, other: Scalar) -> Expr:
-        return _divided(self, wrap(other))[1]
+        return apply("remainder", self, other)
 
     def __rmod__(self, other: Scalar) -> Expr:
         return wrap(other) % self
@@ -109,9 +111,9 @@ class Expr:
             if exponent.payload == 0.5:
                 return apply("sqrt", self)
             if exponent.payload in range(-_LARGEST_UNROLLED_POWER, _LARGEST_UNROLLED_POWER + 1):
-                power = constant(1.0)
+                power, base = constant(1.0), convert(self, Kind.FLOAT)
                 for _ in range(abs(int(exponent.payload))):
-                    power = power * self
+                    power = power * base
                 return power if exponent.payload >= 0 else 1 / power
         return apply("pow", self, exponent)
 
@@ -158,6 +160,18 @@ class Expr:
     __ror__ = __or__
 
 
+class Trees(tuple[Expr, ...]):
+    """Expressions that can be compared or be a cache's key, since their own `==` builds a node."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: Any) -> bool:
+        return list(map(id, self)) == list(map(id, other))
+
+    def __ne__(self, other: Any) -> bool:
+        return not self == other
+
+
 Scalar: TypeAlias = "Expr | float"
 # Annotates a formula's input or result as an exact integer, which never passes through a float.
 Int: TypeAlias = Expr
@@ -169,13 +183,18 @@ _PYTHON_TYPES: dict[Kind, Callable[[Any], Any]] = {
     Kind.BOOL: bool,
     Kind.INT: int,
     Kind.FLOAT: float,
+    Kind.ANY: lambda value: int(value) if _is_int64(value) else float(value),
 }
 
 
 def node(op: str, args: tuple[Expr, ...], kind: Kind, payload: Hashable = None) -> Expr:
     """The one node with these fields, with no conversion or simplification."""
-    # hex() tells -0.0 from 0.0 and makes NaN equal to itself.
-    key = (op, kind, payload.hex() if isinstance(payload, float) else payload, *map(id, args))
+    label = payload
+    if isinstance(payload, float):
+        label = payload.hex()  # This tells -0.0 from 0.0, and makes NaN equal to itself.
+    elif op == "stated":
+        label = id(payload)  # A rule may hold this very node, which the key must not keep alive.
+    key = (op, kind, label, *map(id, args))
     with _interning:
         found = _interned.get(key)
         if found is None:
@@ -198,10 +217,14 @@ def number(value: float, kind: Kind = Kind.FLOAT) -> Expr:
     return node("number", (), kind, _PYTHON_TYPES[kind](value))
 
 
+def _is_int64(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**63
+
+
 def _kind_of_number(value: object) -> Kind:
     if isinstance(value, (bool, np.bool_)):
         return Kind.BOOL
-    if isinstance(value, numbers.Integral):
+    if _is_int64(value):
         return Kind.INT
     if isinstance(value, numbers.Real):
         return Kind.FLOAT
@@ -222,13 +245,25 @@ def wrap(value: Scalar) -> Expr:
 def convert(value: Scalar, kind: Kind) -> Expr:
     """`value` as another kind. A float truncates to an integer, and anything but 0 is true."""
     value = wrap(value)
-    if value.kind is kind:
+    if value.kind is kind or kind is Kind.ANY:
         return value
     if value.op == "constant":
         return constant(_PYTHON_TYPES[kind](value.payload))
+    if value.op == "number" and kind is Kind.FLOAT:
+        return number(value.payload)
     if value.op == "convert" and value.args[0].kind is Kind.BOOL:
         return convert(value.args[0], kind)
     return node("convert", (value,), kind)
+
+
+def narrowed(value: Expr, dtype: np.dtype[Any]) -> Expr:
+    """What would be read back after storing `value` as `dtype`: rounded, or wrapped around."""
+    value = convert(value, kind_of(dtype))
+    if value.kind is Kind.BOOL or dtype.itemsize == 8:
+        return value
+    if value.op == "narrow" and value.payload == dtype:
+        return value
+    return node("narrow", (value,), value.kind, dtype)
 
 
 def is_constant(value: Expr, expected: float) -> bool:
@@ -238,9 +273,16 @@ def is_constant(value: Expr, expected: float) -> bool:
 def apply(op: str, *operands: Scalar, payload: Hashable = None) -> Expr:
     """An entry of `OPERATORS` on operands, which are converted to the kinds that it takes."""
     args = [wrap(operand) for operand in operands]
+    kinds = {arg.kind for arg in args}
+    if Kind.ANY in kinds:
+        return node(op, tuple(args), Kind.ANY, payload)
+    if op in _DIVISIONS:
+        return _divided(*args)[_DIVISIONS.index(op)]
+    if kinds == {Kind.BOOL}:
+        op = _AS_LOGIC.get(op, op)
     signature = OPERATORS[op].signature
     if signature is Signature.SELECT:
-        kind = max(args[1].kind, args[2].kind)
+        kind = _selected_kind(args[1], args[2])
         args = [convert(args[0], Kind.BOOL), convert(args[1], kind), convert(args[2], kind)]
     else:
         taken = _FIXED_KINDS.get(signature)
@@ -257,6 +299,19 @@ def apply(op: str, *operands: Scalar, payload: Hashable = None) -> Expr:
 
 
 _FIXED_KINDS = {Signature.FLOAT: Kind.FLOAT, Signature.INT: Kind.INT, Signature.LOGIC: Kind.BOOL}
+#: Python's // and %, which are other operators on integers than on reals.
+_DIVISIONS = ("quotient", "remainder")
+#: Masks that are combined in these ways are still masks.
+_AS_LOGIC = {"mul": "and", "minimum": "and", "maximum": "or"}
+
+
+def _selected_kind(a: Expr, b: Expr) -> Kind:
+    """A mask that is filled with a literal 0 or 1 is still a mask."""
+    for mask, other in ((a, b), (b, a)):
+        is_bit = other.kind is Kind.INT and (is_constant(other, 0) or is_constant(other, 1))
+        if mask.kind is Kind.BOOL and is_bit:
+            return Kind.BOOL
+    return max(a.kind, b.kind)
 
 
 def _without_identity(op: str, args: list[Expr]) -> Expr | None:
@@ -269,16 +324,19 @@ def _without_identity(op: str, args: list[Expr]) -> Expr | None:
         return args[1]
     if op == "neg" and args[0].op == "neg":
         return args[0].args[0]
-    if op == "where" and args[0].op == "constant":
-        return args[1] if args[0].payload else args[2]
+    if op == "where" and (args[0].op == "constant" or args[1] is args[2]):
+        return args[2] if is_constant(args[0], False) else args[1]
+    for known, other in (args, args[::-1]) if op == "and" else ():
+        if known.op == "constant":
+            return other if known.payload else known
     return None
 
 
 def _divided(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """Python's `divmod`."""
+    """NumPy's `divmod`, which gives two zeros for an integer divided by 0."""
     if Kind.FLOAT not in (a.kind, b.kind):
         quotient = apply("floordiv", a, b)
-        return quotient, a - quotient * b
+        return quotient, apply("where", b == 0, 0, a - quotient * b)
     quotient = apply("floor", a / b)
     if b.op == "constant" and math.frexp(b.payload)[0] == 0.5:  # Only then is a / b exact.
         return quotient, a - quotient * b
@@ -289,8 +347,15 @@ def _divided(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 
 def stated(value: Expr, operands: Sequence[Scalar], rule: GradientRule) -> Expr:
-    """`value`, whose gradient is `rule(incoming, *operands)`: one result for each operand."""
-    return node("stated", (value, *map(wrap, operands)), value.kind, rule)
+    """`value`, whose gradient is `rule(incoming, *operands)`: one result for each operand.
+
+    It is real if any operand is, so that a step function can pass a gradient on.
+    """
+    args = (value, *map(wrap, operands))
+    kind = max(arg.kind for arg in args)
+    if kind is Kind.FLOAT:
+        args = (convert(value, kind), *args[1:])
+    return node("stated", args, kind if kind is Kind.ANY else args[0].kind, rule)
 
 
 def reduction(op: str, value: Expr) -> Expr:
@@ -334,17 +399,42 @@ def substitute(
             new[old] = convert(replacements[old], old.kind)
             continue
         args = tuple(new[arg] for arg in old.args)
-        if old.op == "stated" and not keep_gradients:
-            new[old] = args[0]
+        if old.op == "stated":
+            restated = stated(args[0], args[1:], old.payload)
+            new[old] = restated if keep_gradients else restated.args[0]
         elif all(a is b for a, b in zip(args, old.args, strict=True)):
             new[old] = old
         elif old.op == "convert":
             new[old] = convert(args[0], old.kind)
-        elif old.op in OPERATORS:
+        elif old.op in OPERATORS or old.op in _DIVISIONS:
             new[old] = apply(old.op, *args, payload=old.payload)
         else:
             new[old] = node(old.op, args, old.kind, old.payload)
     return tuple(new[root] for root in roots)
+
+
+def with_operator(roots: Sequence[Expr], old: str, new: str) -> tuple[Expr, ...]:
+    """`roots` with the operator `new` wherever they have `old`, which takes the same kinds."""
+    made: dict[Expr, Expr] = {}
+    for e in walk(roots):
+        args = tuple(made[arg] for arg in e.args)
+        made[e] = node(new if e.op == old else e.op, args, e.kind, e.payload) if args else e
+    return tuple(made[root] for root in roots)
+
+
+def typed(roots: Sequence[Expr], inputs: Mapping[Expr, Expr]) -> tuple[Expr, ...]:
+    """`roots` with their leaves of kind ANY replaced by `inputs`, whose kinds are known.
+
+    A whole number counts as an integer beside integers, and as a real among reals alone, where
+    1 and 1.5 should share a kernel.
+    """
+    exact = any(x.kind is not Kind.FLOAT for x in inputs.values())
+    numbers = {
+        e: number(e.payload, Kind.INT if exact and isinstance(e.payload, int) else Kind.FLOAT)
+        for e in walk(roots)
+        if e.op == "number" and e.kind is Kind.ANY
+    }
+    return substitute(roots, {**numbers, **inputs})
 
 
 def arguments_of(roots: Iterable[Expr]) -> list[Expr]:

@@ -86,6 +86,10 @@ OPERATORS: dict[str, Operator] = {
     "maximum": Operator(Signature.NUMERIC, np.maximum, "({0} > {1}) | ({0} != {0}) ? {0} : {1}"),
     "minimum": Operator(Signature.NUMERIC, np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}"),
     "div": Operator(Signature.FLOAT, np.divide, "{0} / {1}"),
+    # A product that no compiler may merge into the sum that follows it.
+    "rounded_mul": Operator(Signature.FLOAT, np.multiply, "nl_rounded_mul({0}, {1})"),
+    # Right to 11 bits at least, which is enough for a bfloat16 result.
+    "coarse_tanh": Operator(Signature.FLOAT, np.tanh, "nl_coarse_tanh({0})"),
     "pow": Operator(Signature.FLOAT, np.power, "nl_pow({0}, {1})"),
     "atan2": Operator(Signature.FLOAT, np.arctan2, "nl_atan2({0}, {1})"),
     "fmod": Operator(Signature.FLOAT, np.fmod, "nl_fmod({0}, {1})"),

@@ -20,6 +20,8 @@ _INFIX = {
     "mul": ("*", 5),
     "div": ("/", 5),
     "floordiv": ("//", 5),
+    "quotient": ("//", 5),
+    "remainder": ("%", 5),
 }
 _FUNCTIONS = {"maximum": "max", "minimum": "min", "not": "logical_not"}
 #: A repeated part whose text is longer than this is computed in a step of its own.

@@ -17,7 +17,9 @@ def literal(value: float, kind: Kind) -> str:
     if kind is Kind.BOOL:
         return "1" if value else "0"
     if kind is Kind.INT:
-        return f"({int(max(-_LARGEST_INT, min(value, _LARGEST_INT)))}LL)"
+        if value < -_LARGEST_INT:  # C has no literal for the least integer.
+            return f"(-{_LARGEST_INT}LL - 1)"
+        return f"({int(min(value, _LARGEST_INT))}LL)"
     if math.isnan(value):
         return "((real)NAN)"
     if math.isinf(value):
@@ -56,6 +58,8 @@ def statements(roots: Sequence[Expr], names: dict[Expr, str], prefix: str = "v")
         operands = [names[arg] for arg in e.args]
         if e.op == "convert":
             text = f"({C_TYPES[e.kind]}){operands[0]}"
+        elif e.op == "narrow":
+            text = f"nl_as_{e.payload.name}({operands[0]})"
         elif e.op == "abs" and e.kind is Kind.FLOAT:
             text = f"nl_fabs({operands[0]})"  # Compilers do not find this in the general form.
         elif e.op == "checked":

@@ -16,15 +16,18 @@ from dataclasses import dataclass, field, replace
 from nnlayers.graph.elementwise import Arange, Elementwise
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.reduce import Reduce
-from nnlayers.graph.spec import order_of
+from nnlayers.graph.spec import DType, order_of
 from nnlayers.graph.views import broadcast_strides
 from nnlayers.kernels.expression import (
     Expr,
+    Kind,
+    apply,
     argument,
     arguments_of,
     kind_of,
     reduction,
     substitute,
+    with_operator,
 )
 from nnlayers.plan.domain import align, collapse
 from nnlayers.plan.group import Group, Member, Use
@@ -70,28 +73,29 @@ def fuse(stages: Sequence[Stage], *, merge: bool, rematerialize: bool, split: bo
     fuser = _Fuser(stages, merge)
     remat = Rematerializer(stages, fuser.formulas, fuser.counters, split)
     live: set[Buffer] = set()
-    fused: list[Stage] = []
-    following: Group | None = None
+    needed: list[Group | Stage] = []
     for task in reversed(fuser.ordered()):
-        stage = task.stage
-        if task.group is not None:
-            group = remat.improve(task.group, live) if merge and rematerialize else task.group
-            read, stored = group.resolve(live)
-            if not stored:
-                continue
-            both = fuser.side_by_side(group, following) if merge and following else None
-            if both is not None:
-                group, (read, stored) = both, both.resolve(live)
-                fused.pop()
-            stage = group.without_dead_reduction(stored).as_stage(read, stored, fuser.counters)
-            following = group
-        elif all(ref.buffer not in live and ref.buffer.slot is None for ref in stage.outputs):
+        if task.group is None:
+            if any(ref.buffer in live or ref.buffer.slot is not None for ref in task.stage.outputs):
+                live.update(ref.buffer for ref in task.stage.inputs)
+                needed.append(task.stage)
             continue
-        else:
-            following = None
-        live.update(ref.buffer for ref in stage.inputs)
-        fused.append(stage)
-    return fused[::-1]
+        group = remat.improve(task.group, live) if merge and rematerialize else task.group
+        read, stored = group.resolve(live)
+        if not stored:
+            continue
+        following = needed[-1] if needed and merge else None
+        if isinstance(following, Group) and (both := fuser.side_by_side(group, following)):
+            group, (read, stored) = both, both.resolve(live)
+            needed.pop()
+        live.update(use.buffer for use in read if use.buffer not in fuser.counters)
+        needed.append(group)
+
+    in_memory = live | {r.buffer for s in stages for r in s.outputs if r.buffer.slot is not None}
+    return [
+        item.as_stage(live, in_memory, fuser.counters) if isinstance(item, Group) else item
+        for item in reversed(needed)
+    ]
 
 
 def _same_place(a: Stage, b: Stage) -> bool:
@@ -106,6 +110,7 @@ class _Fuser:
         #: The formula that fills each buffer, as a group of its own.
         self.formulas: dict[Buffer, Group] = {}
         counts = Counter(ref.buffer for stage in stages for ref in stage.outputs)
+        self._read_counts = Counter(ref.buffer for stage in stages for ref in stage.inputs)
         self._pieced = {buffer for buffer, count in counts.items() if count > 1}
         #: For a buffer made of pieces, the stage that first fills all of it, if one does.
         self._fills = {
@@ -158,6 +163,7 @@ class _Fuser:
             if reads[e.payload].buffer in self._constants
         }
         results = substitute(results, known) if known else results
+        results = self._repeatable(results, [use.buffer for use in writes], real)
         used = arguments_of(results)
         kept = sorted({e.payload for e in used})
         results = substitute(results, {e: argument(kept.index(e.payload), e.kind) for e in used})
@@ -176,6 +182,19 @@ class _Fuser:
                 if not kept and real == function.context.wide_dtype:
                     self._constants[use.buffer] = result
         return group
+
+    def _repeatable(
+        self, results: Sequence[Expr], buffers: Sequence[Buffer], real: DType
+    ) -> tuple[Expr, ...]:
+        """A formula's results, in a form that gives the same bits in whichever loop it lands."""
+        if all(buffer.dtype.name == "bfloat16" for buffer in buffers) and real.itemsize == 4:
+            results = with_operator(results, "tanh", "coarse_tanh")
+        return tuple(
+            apply("rounded_mul", *e.args)
+            if e.op == "mul" and e.kind is Kind.FLOAT and self._read_counts[buffer] > 1
+            else e
+            for e, buffer in zip(results, buffers, strict=True)
+        )
 
     def _add(self, task: _Task, merge: bool) -> None:
         stage, group = task.stage, task.group

@@ -15,6 +15,7 @@ from nnlayers.kernels.expression import (
     arguments_of,
     convert,
     kind_of,
+    narrowed,
     substitute,
     walk,
 )
@@ -79,8 +80,13 @@ class Group:
             members=list(self.members) if unchanged else members,
         )
 
-    def resolve(self, live: Collection[Buffer]) -> tuple[dict[Use, Expr], dict[Use, Expr]]:
-        """The uses that come from memory with their arguments, and the live stores' values."""
+    def resolve(
+        self, live: Collection[Buffer], in_memory: Collection[Buffer] = ()
+    ) -> tuple[dict[Use, Expr], dict[Use, Expr]]:
+        """The uses that come from memory with their arguments, and the live stores' values.
+
+        A value that any loop puts `in_memory` is rounded in all, so that it equals itself.
+        """
         values: dict[Use, Expr] = {}
         sources: list[Use] = []
         stored: dict[Use, Expr] = {}
@@ -95,12 +101,16 @@ class Group:
                 values[use] = convert(result, kind_of(use.buffer.dtype))
                 if member.stores and (use.buffer in live or use.buffer.slot is not None):
                     stored[use] = values[use]
+                if use.buffer in in_memory and use.buffer.dtype.itemsize < self.real.itemsize:
+                    values[use] = narrowed(values[use], use.buffer.dtype)
         return {sources[e.payload]: e for e in arguments_of(stored.values())}, stored
 
     def as_stage(
-        self, read: dict[Use, Expr], stored: dict[Use, Expr], counters: Collection[Buffer]
+        self, live: Collection[Buffer], in_memory: Collection[Buffer], counters: Collection[Buffer]
     ) -> Stage:
-        """The loop, from what `resolve` found. A buffer in `counters` holds its own indices."""
+        """The loop that stores what is `live`. A buffer in `counters` holds its own indices."""
+        read, stored = self.resolve(live, in_memory)
+        reduced = self._reduced_in(stored)
         loads = [use for use in read if use.buffer not in counters]
         positions = [use for use in read if use.buffer in counters]
         renumbered = {
@@ -108,7 +118,7 @@ class Group:
         }
         order = self._best_order(loads, list(stored))
         accesses = [use.strides for use in (*read, *stored)]
-        mapping = collapse(self.shape, order, accesses, self.reduced)
+        mapping = collapse(self.shape, order, accesses, reduced)
         if not mapping.shape:
             mapping = Mapping((1,), (None,))
 
@@ -120,7 +130,7 @@ class Group:
         inputs, outputs = tuple(map(ref, loads)), tuple(map(ref, stored))
         loop = Loop(
             mapping.shape,
-            mapping.flags(self.reduced),
+            mapping.flags(reduced),
             self.real,
             tuple(Access(r.buffer.dtype, r.strides, r.alignment) for r in inputs),
             tuple(Position(mapping.strides(use.strides), use.offset) for use in positions),
@@ -142,9 +152,9 @@ class Group:
                     votes[order_of(use.strides)] += weight * use.buffer.dtype.itemsize
         return votes.most_common(1)[0][0] if votes else tuple(range(len(self.shape)))
 
-    def without_dead_reduction(self, stored: dict[Use, Expr]) -> Group:
-        """A plain map, if all that is left of the group covers the whole domain."""
+    def _reduced_in(self, stored: dict[Use, Expr]) -> tuple[bool, ...]:
+        """No axis is reduced if all that is left of the group covers the whole domain."""
         plain = not any(e.op == "reduce" for e in walk(stored.values()))
         if plain and all(all(use.strides) for use in stored):
-            return replace(self, reduced=(False,) * len(self.shape))
-        return self
+            return (False,) * len(self.shape)
+        return self.reduced

@@ -165,3 +165,29 @@ def test_a_formula_past_a_limit_is_refused():
         nn.elementwise(deep)(leaf(X))
     with pytest.raises(nn.FormulaError, match="20,000 operations"):
         nn.elementwise(endless)(leaf(X))
+
+
+def test_a_formula_and_its_gradient_follow_what_they_close_over():
+    settings = {"scale": 2.0, "slope": 5.0}
+    inner = nn.elementwise(lambda x: x * settings["scale"])
+    layer = nn.elementwise(lambda x: inner(x) + 1)
+    layer.gradient(lambda dy, x: dy * settings["slope"] * layer(x))
+    nest = nn.loop_nest("y[i] = f(x[i])", functions={"f": inner})
+    graphs = []
+    for change in ({}, {"slope": 7.0}, {"scale": 3.0}, {}):
+        settings.update(change)
+        x = nn.Variable.from_numpy_array(np.float32([1]), need_grad=True)
+        graphs.append((layer(x), nest(x), x))
+    for y, z, _ in graphs:
+        nn.compile([y, z], backward=True)()
+    found = [(y.d.item(), z.d.item(), x.g.item()) for y, z, x in graphs]
+    assert found == [(3, 2, 15), (3, 2, 21), (4, 3, 28), (4, 3, 28)]
+
+
+def test_a_step_function_with_a_stated_gradient_gives_reals():
+    step = nn.elementwise(lambda x: x > 0)
+    step.gradient(lambda dy, x: dy)
+    x = nn.Variable.from_numpy_array(np.float32([-1, 2]), need_grad=True)
+    y = step(x)
+    nn.compile(y, backward=True)()
+    assert (y.d.dtype, y.d.tolist(), x.g.tolist()) == (np.float32, [0, 1], [1, 1])

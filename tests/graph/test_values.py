@@ -177,9 +177,8 @@ def test_operators_follow_numpy(expression):
     assert_allclose(computed(y), expected, rtol=1e-6)
 
 
-def test_variables_compare_by_identity_and_have_no_length():
+def test_variables_hash_by_identity_and_have_no_length():
     x, y = leaf([1]), leaf([1])
-    assert (x == y) is False
     assert len({x, y, x}) == 2
     with pytest.raises(TypeError):
         len(x)

@@ -17,7 +17,7 @@ TASK(take_rows) {
 TASK(add_rows) {
   const ELEMENT *values = arrays[0];
   const long long *index = arrays[1];
-  ELEMENT *y = arrays[2];
+  SUM *y = arrays[2];
   const long first = ROWS * task / tasks, end = ROWS * (task + 1) / tasks;
   clear(y + first * WIDTH, (end - first) * WIDTH);
   for (long i = 0; i < INDICES; i++) {

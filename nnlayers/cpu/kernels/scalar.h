@@ -61,6 +61,19 @@ INLINE unsigned short to_float16(float x) {
 #define nl_pow LIBM(pow)
 #define nl_atan2 LIBM(atan2)
 #define nl_fmod LIBM(fmod)
+#define nl_coarse_tanh nl_tanh
+#define nl_rounded_mul(a, b) ((a) * (b))  // Loops are compiled without contraction.
+
+// A value as it would be read back from an array of that type.
+#define nl_as_bfloat16(x) from_bfloat16(to_bfloat16(x))
+#define nl_as_float16(x) from_float16(to_float16(x))
+#define nl_as_float32 (float)
+#define nl_as_int8 (signed char)
+#define nl_as_int16 (short)
+#define nl_as_int32 (int)
+#define nl_as_uint8 (unsigned char)
+#define nl_as_uint16 (unsigned short)
+#define nl_as_uint32 (unsigned)
 
 // These three follow NumPy wherever C would trap or leave the result open.
 INLINE long long nl_floordiv(long long a, long long b) {

@@ -144,9 +144,24 @@ NL_UNARY(floor) NL_UNARY(ceil) NL_UNARY(trunc) NL_UNARY(rint) NL_UNARY(fabs)
 __device__ inline real nl_pow(real x, real y) { return pow(x, y); }
 __device__ inline real nl_atan2(real y, real x) { return atan2(y, x); }
 __device__ inline real nl_fmod(real x, real y) { return fmod(x, y); }
+__device__ inline real nl_coarse_tanh(real x) { return coarse_tanh(x); }
+__device__ inline float nl_rounded_mul(float a, float b) { return __fmul_rn(a, b); }
+__device__ inline double nl_rounded_mul(double a, double b) { return __dmul_rn(a, b); }
+
+// A value as it would be read back from an array of that type.
+#define nl_as_bfloat16(x) __uint_as_float(floats_to_bfloat16(0, x))
+#define nl_as_float16(x) float(float16(x))
+#define nl_as_float32 (float)
+#define nl_as_int8 (signed char)
+#define nl_as_int16 (short)
+#define nl_as_int32 (int)
+#define nl_as_uint8 (unsigned char)
+#define nl_as_uint16 (unsigned short)
+#define nl_as_uint32 (unsigned)
 
 __device__ inline long long nl_floordiv(long long a, long long b) {
-  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
+  if (b == 0 || b == -1) return b ? 0ull - a : 0;
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
 __device__ inline long long nl_shift_left(long long a, long long bits) {

@@ -83,14 +83,45 @@ def _operator(sketch: Sketch, e: Expr, operands: list[Tensor]) -> Tensor:
         return sketch.cast(operands[0], DTYPES[e.args[0].kind], DTYPES[e.kind])
     if e.op == "fmod":
         return sketch("Mod", *operands, fmod=1)
-    if e.op == "floordiv":  # Div rounds towards 0, but Mod takes the divisor's sign.
-        return sketch("Div", sketch("Sub", operands[0], sketch("Mod", *operands)), operands[1])
+    if e.op == "narrow":
+        wide = DTYPES[e.kind]
+        return sketch.cast(sketch.cast(operands[0], wide, e.payload), e.payload, wide)
+    if e.op == "floordiv":
+        return _floor_divide(sketch, *operands)
     if e.op == "shift_left":
         unsigned = (sketch.cast(operand, np.int64, np.uint64) for operand in operands)
         return sketch.cast(sketch("BitShift", *unsigned, direction="LEFT"), np.uint64, np.int64)
     if e.op == "philox":
         return sketch(None, reason="it draws random numbers; build the network without it")
     return sketch(None, reason=f"ONNX has no operator for {e.op}")
+
+
+def _floor_divide(sketch: Sketch, a: Tensor, b: Tensor) -> Tensor:
+    zero = sketch.constant(0)
+    by_zero = sketch("Equal", b, zero)
+    b = sketch("Where", by_zero, sketch.constant(1), b)
+    # Div rounds towards 0, but Mod takes the divisor's sign.
+    return sketch("Where", by_zero, zero, sketch("Div", sketch("Sub", a, sketch("Mod", a, b)), b))
+
+
+def nan_flags(sketch: Sketch, x: Tensor) -> Tensor:
+    """1.0 where `x` is NaN, and else 0.0."""
+    return sketch.cast(sketch("IsNaN", x), bool, np.float32)
+
+
+def keeping_nan(sketch: Sketch, extremes: Tensor, flags: Tensor) -> Tensor:
+    """`extremes`, with NaN where `flags` is positive. ONNX's own may pass over a NaN."""
+    found = sketch("Greater", flags, sketch.constant(0, np.float32))
+    return sketch("Where", found, sketch.constant(math.nan, np.float32), extremes)
+
+
+def reduced(sketch: Sketch, op: str, x: Tensor, dtype: DType, axes: Sequence[int]) -> Tensor:
+    """The "sum", "prod", "max" or "min" over `axes`, which stay with size 1."""
+    over = sketch.constant(axes)
+    y = sketch(f"Reduce{op.capitalize()}", x, over)
+    if op in ("sum", "prod") or dtype.kind != "f":
+        return y
+    return keeping_nan(sketch, y, sketch("ReduceMax", nan_flags(sketch, x), over))
 
 
 def _select_truth(condition: Expr, a: Expr, b: Expr) -> Expr:

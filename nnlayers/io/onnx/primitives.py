@@ -25,8 +25,9 @@ from nnlayers.graph import views
 from nnlayers.graph.elementwise import Arange, Elementwise
 from nnlayers.graph.function import Function
 from nnlayers.graph.reduce import Reduce
-from nnlayers.graph.spec import DType, Shape, Spec
+from nnlayers.graph.spec import DType, Shape, Spec, is_float
 from nnlayers.io.onnx import formulas, nests
+from nnlayers.io.onnx.formulas import keeping_nan, nan_flags, reduced
 from nnlayers.io.onnx.sketch import Sketch, Tensor
 from nnlayers.kernels.expression import arguments_of
 
@@ -56,7 +57,7 @@ def _translates(*functions: type[Function]) -> Callable[[Rule], Rule]:
 
 @_translates(Elementwise)
 def _elementwise(sketch: Sketch, f: Elementwise, y: Spec, *inputs: Operand) -> list[Tensor]:
-    if f.name in _ACTIVATIONS and len(inputs) == len(f.values) == 1:
+    if f.name in _ACTIVATIONS and len(inputs) == len(f.values) == 1 and is_float(y.dtype):
         return [
             sketch(_ACTIVATIONS[f.name], sketch.cast(inputs[0].tensor, inputs[0].dtype, y.dtype))
         ]
@@ -65,8 +66,6 @@ def _elementwise(sketch: Sketch, f: Elementwise, y: Spec, *inputs: Operand) -> l
     for tree, tensor in zip(f.values, tensors, strict=True):
         if f.dtype is not None:
             tensor = sketch.cast(tensor, formulas.DTYPES[tree.kind], f.dtype)
-        elif tree.kind is tree.kind.BOOL:
-            tensor = sketch.cast(tensor, bool, np.float32)
         reached = np.broadcast_shapes(*(inputs[e.payload].shape for e in arguments_of([tree])))
         whole = reached == y.shape
         results.append(tensor if whole else sketch("Expand", tensor, sketch.constant(y.shape)))
@@ -81,9 +80,7 @@ def _arange(sketch: Sketch, f: Arange, y: Spec) -> Tensor:
 @_translates(Reduce)
 def _reduce(sketch: Sketch, f: Reduce, y: Spec, x: Operand) -> Tensor:
     values = sketch.cast(x.tensor, x.dtype, y.dtype)
-    return (
-        sketch(f"Reduce{f.op.capitalize()}", values, sketch.constant(f.axes)) if f.axes else values
-    )
+    return reduced(sketch, f.op, values, y.dtype, f.axes) if f.axes else values
 
 
 @_translates(views.Alias)
@@ -239,7 +236,11 @@ def _pooled(
 @_translates(MaxPool)
 def _max_pool(sketch: Sketch, f: MaxPool, y: Spec, x: Operand) -> list[Tensor]:
     taps = sketch(None, reason="it needs the places of pooled maxima")
-    return [_pooled(sketch, "MaxPool", x, f.windows, -math.inf), taps]
+
+    def pooled(tensor: Tensor) -> Tensor:
+        return _pooled(sketch, "MaxPool", x._replace(tensor=tensor), f.windows, -math.inf)
+
+    return [keeping_nan(sketch, pooled(x.tensor), pooled(nan_flags(sketch, x.tensor))), taps]
 
 
 @_translates(SumPool)
@@ -257,7 +258,8 @@ def _take_rows(sketch: Sketch, f: TakeRows, y: Spec, table: Operand, index: Oper
 def _add_rows(sketch: Sketch, f: AddRows, y: Spec, values: Operand, index: Operand) -> Tensor:
     rows = sketch("Expand", sketch.reshape(index.tensor, [-1, 1]), sketch.constant(values.shape))
     zeros = sketch.full(y.shape, 0, y.dtype)
-    return sketch("ScatterElements", zeros, rows, values.tensor, reduction="add")
+    terms = sketch.cast(values.tensor, values.dtype, y.dtype)
+    return sketch("ScatterElements", zeros, rows, terms, reduction="add")
 
 
 @_translates(LastWriter)
@@ -268,13 +270,31 @@ def _last_writer(sketch: Sketch, f: LastWriter, y: Spec, index: Operand) -> Tens
 
 @_translates(ArgExtreme)
 def _arg_extreme(sketch: Sketch, f: ArgExtreme, y: Spec, x: Operand) -> Tensor:
-    return sketch(f"Arg{f.op.capitalize()}", x.tensor, axis=-1)
+    index = sketch(f"Arg{f.op.capitalize()}", _keys(sketch, x), axis=-1)
+    if not is_float(x.dtype):
+        return index
+    flags = nan_flags(sketch, x.tensor)
+    has_nan = sketch.cast(sketch("ReduceMax", flags, sketch.constant([-1])), np.float32, bool)
+    return sketch("Where", has_nan, sketch("ArgMax", flags, axis=-1), index)
+
+
+def _keys(sketch: Sketch, x: Operand) -> Tensor:
+    return x.tensor if is_float(x.dtype) else sketch.cast(x.tensor, x.dtype, np.int64)
 
 
 @_translates(ArgSort)
 def _arg_sort(sketch: Sketch, f: ArgSort, y: Spec, x: Operand) -> Tensor:
-    length = sketch.constant(x.shape[-1:])
-    return sketch.several("TopK", 2, x.tensor, length, largest=int(f.descending))[1]
+    def order_of(keys: Tensor) -> Tensor:
+        length = sketch.constant(x.shape[-1:])
+        return sketch.several("TopK", 2, keys, length, largest=int(f.descending))[1]
+
+    if not is_float(x.dtype):
+        return order_of(_keys(sketch, x))
+    # ONNX gives NaN no place in the order. Its sort is stable, so a second one can move them.
+    zero = sketch.constant(0, x.dtype)
+    first = order_of(sketch("Where", sketch("IsNaN", x.tensor), zero, x.tensor))
+    second = order_of(sketch("GatherElements", nan_flags(sketch, x.tensor), first, axis=-1))
+    return sketch("GatherElements", first, second, axis=-1)
 
 
 @_translates(Scan)
