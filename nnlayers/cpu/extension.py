@@ -11,10 +11,12 @@ from typing import Any
 from nnlayers.cpu import library
 from nnlayers.cpu.kernel import Native
 from nnlayers.cpu.machine import instruction_set
+from nnlayers.cpu.pooled_gradients import skip_zeros
 from nnlayers.cpu.program import POOL, Program
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Extension, Task
 from nnlayers.graph.function import Function
+from nnlayers.plan.ir import Graph
 
 # A later subclass is asked first, so the special convolutions follow the general ones.
 _FAMILIES = (
@@ -32,6 +34,9 @@ class CpuExtension(Extension):
 
     def check(self, context: Context) -> None:
         instruction_set()
+
+    def rewrite(self, graph: Graph) -> Graph:
+        return skip_zeros(graph)
 
     def build(self, functions: Sequence[Function]) -> None:
         units = [unit for f in functions if isinstance(f, Native) for unit in f.units()]

@@ -1,12 +1,15 @@
 """A convolution's gradients straight from those of the max pooling that follows it.
 
-Spread out, the pooled gradient would be mostly zeros. These kernels never visit them.
+Spread out, the pooled gradient would be mostly zeros. These kernels visit those only where
+they might meet an inf or a NaN.
 """
 
 from __future__ import annotations
 
 import math
 from typing import Any
+
+import numpy as np
 
 from nnlayers.cpu.convolutions import (
     MOST_PARTIAL_SUMS,
@@ -22,8 +25,7 @@ from nnlayers.cpu.windows import window_constants
 from nnlayers.functions.convolutions import ConvolutionPart
 from nnlayers.functions.windows import Windows
 from nnlayers.graph.function import Function, Layouts, Specs
-from nnlayers.graph.reduce import Reduce
-from nnlayers.graph.spec import Spec, channels_last
+from nnlayers.graph.spec import Shape, Spec, channels_last
 
 #: At most one gradient in this many may be other than zero.
 _LEAST_SPARSITY = 4
@@ -31,16 +33,11 @@ _LEAST_SPARSITY = 4
 _CHUNK = 32
 
 
-def from_pooled(
-    pool: Windows, reader: Function, inputs: Specs, position: int
-) -> tuple[Function, int] | None:
-    """`Function.bypass` for the spreading of a gradient over the taps of `pool`."""
-    spread = inputs[position]
-    if any(pool.pad) or any(span > n for span, n in zip(pool.spans, pool.input, strict=True)):
-        return None
-    if isinstance(reader, Reduce):
-        whole_images = set(reader.axes) >= {i for i in range(2, spread.ndim) if spread.shape[i] > 1}
-        return (reader, 1) if reader.op == "sum" and whole_images and not reader.exact else None
+def from_pooled(pool: Windows, reader: Function, shape: Shape, position: int) -> Function | None:
+    """A `reader` that takes the pooled gradient and the taps in place of its input at `position`.
+
+    That input has `shape`, and the windows of `pool` must lie inside it.
+    """
     if not isinstance(reader, Direct) or reader.groups > 1:
         return None
     if math.prod(pool.stride) < _LEAST_SPARSITY:
@@ -49,13 +46,13 @@ def from_pooled(
     if isinstance(reader, ConvolutionWeightGradCpu) and position == 1:
         function = reader._copy(PooledWeightGradCpu)
     elif isinstance(reader, ConvolutionInputGradCpu) and position == 0:
-        if spread.shape[0] < thread_count():
+        if shape[0] < thread_count():
             return None
         function = reader._copy(PooledInputGradCpu)
     else:
         return None
     function.pool = pool
-    return function, 2
+    return function
 
 
 class PooledGradient(Direct, ConvolutionPart):
@@ -99,7 +96,8 @@ class PooledInputGradCpu(Absorbing, PooledInputGrad, extension="cpu"):
             **(self._constants(dx, w) | self._pooling(taps, self.windows.taps * width // lanes)),
         )
         packed = Spec((w.shape[0], self.windows.taps, width), dx.dtype)
-        return dx, packed, Spec((thread_count(), *self.windows.spans, width), dx.dtype)
+        sums = Spec((thread_count(), *self.windows.spans, width), dx.dtype)
+        return dx, packed, sums, Spec((w.shape[0],), np.bool_)
 
 
 class PooledWeightGradCpu(Native, PooledWeightGrad, extension="cpu"):
@@ -134,4 +132,4 @@ class PooledWeightGradCpu(Native, PooledWeightGrad, extension="cpu"):
             VECTOR_BYTES=vector_bytes,
             **(self._constants(x, dw) | padding | self._pooling(taps, vectors)),
         )
-        return dw, padded, Spec((parts, sums.size), dw.dtype)
+        return dw, padded, Spec((parts, sums.size), dw.dtype), Spec((parts * blocks,), np.bool_)

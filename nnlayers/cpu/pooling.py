@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from nnlayers.cpu.kernel import FLOATS, Kernel, Native, task_count
-from nnlayers.cpu.pooled import from_pooled
 from nnlayers.cpu.windows import MAX_SPATIAL_AXES, window_constants
 from nnlayers.functions.pooling import MaxPool, PickTaps, SpreadToTaps, SpreadToWindows, SumPool
 from nnlayers.functions.windows import Windows
-from nnlayers.graph.function import Function, Layouts, Specs
+from nnlayers.graph.function import Layouts, Specs
 from nnlayers.graph.spec import Spec, channels_last
 
 #: With this many, transposing an image to channels-last costs less than it saves.
@@ -71,9 +70,6 @@ class PickTapsCpu(_Pool, PickTaps, extension="cpu", dtypes=FLOATS):
 
 class SpreadToTapsCpu(_Pool, SpreadToTaps, extension="cpu", dtypes=FLOATS):
     _kind = "PICK"
-
-    def bypass(self, reader: Function, inputs: Specs, position: int) -> tuple[Function, int] | None:
-        return from_pooled(self.windows, reader, inputs, position)
 
 
 class SumPoolCpu(_Pool, SumPool, extension="cpu", dtypes=FLOATS):

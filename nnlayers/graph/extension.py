@@ -53,6 +53,10 @@ class Extension:
     def memory(self, context: Context) -> Memory:
         return HOST
 
+    def rewrite(self, graph: Any) -> Any:
+        """The planner's graph of ops, or one that gives the same results with less work."""
+        return graph
+
     def build(self, functions: Sequence[Function]) -> None:
         """Compile together the kernels of a plan's `functions`, whose `setup` has run."""
 

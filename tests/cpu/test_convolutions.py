@@ -1,10 +1,13 @@
 import functools
 
+import numpy as np
 import pytest
 
+import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.cpu.machine import thread_count
-from tests.cpu.compare import check, ran
+from nnlayers.ext_utils import get_extension_context
+from tests.cpu.compare import check, draw, ran
 
 DIRECT = {
     "one channel": ((3, 1, 14, 16), (16, 1, 5, 5), {}),
@@ -47,6 +50,98 @@ def test_gradients_skip_the_zeros_of_max_pooling(name):
         assert ran(functions, "PooledInputGradCpu") and not ran(functions, "SpreadToTapsCpu")
 
 
+BETWEEN = {
+    "relu": F.relu,
+    "tanh": F.tanh,
+    "gelu": F.gelu,
+    "chain": lambda h: (
+        F.leaky_relu(h * h + h) * np.linspace(1, 2, 5, dtype=np.float32)[:, None, None]
+    ),
+    "masks": lambda h: (
+        F.where(np.arange(9) % 3 > 0, h, -h) / np.linspace(1, 2, 8, dtype=np.float32)[:, None]
+    ),
+}
+POOLED_BATCH = max(4, thread_count())
+
+
+def pooled_through(formula):
+    def layer(x, w, b):
+        return F.max_pooling(formula(F.convolution(x, w, b, pad=(1, 0))), (3, 2), (2, 2))
+
+    return layer
+
+
+@pytest.mark.parametrize("name", BETWEEN)
+def test_they_skip_them_through_any_formula(name):
+    functions = check(pooled_through(BETWEEN[name]), (POOLED_BATCH, 3, 8, 11), (5, 3, 3, 3), (5,))
+    assert ran(functions, "PooledWeightGradCpu") and ran(functions, "PooledInputGradCpu")
+    assert not ran(functions, "SpreadToTapsCpu")
+    if name == "relu":
+        assert not ran(functions, "PickTapsCpu") and not ran(functions, "SpreadToWindowsCpu")
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda dy: dy + 1, lambda dy: dy * dy, lambda dy: F.where(dy > 0, dy, 0)]
+)
+def test_but_not_through_a_gradient_that_is_not_linear(rule):
+    same = nn.elementwise(lambda x: x * 2)
+    same.gradient(lambda dy, x: rule(dy))
+    functions = check(pooled_through(same), (POOLED_BATCH, 3, 8, 11), (5, 3, 3, 3), (5,))
+    assert not ran(functions, "PooledWeightGradCpu")
+
+
+def functions_of(step):
+    ((_, runner),) = step._jobs.values()
+    return [stage.function for stage in runner.binding.plan.stages]
+
+
+def check_special_values(layer, shapes, kernel, plant):
+    """`plant` changes the inputs and y's gradient. Then inf and NaN lie as on the reference."""
+    results = []
+    for extension in ("cpu", "numpy"):
+        with nn.context_scope(get_extension_context(extension, fallback=False)):
+            inputs = [nn.Variable.from_numpy_array(a, need_grad=True) for a in draw(*shapes)]
+            y = layer(*inputs)
+            dy = nn.Variable.from_numpy_array(*draw(y.shape))
+            plant(*(v.d for v in inputs[:2]), dy.d)
+            step = nn.compile([F.sum(y * dy), y], backward=True)
+            step()
+        assert extension == "numpy" or ran(functions_of(step), kernel)
+        results.append([y.d, *(x.g for x in inputs)])
+    for have, want in zip(*results, strict=True):
+        scale = np.median(np.abs(want[np.isfinite(want)])) if np.isfinite(want).any() else 0
+        np.testing.assert_allclose(have, want, rtol=1e-3, atol=1e-3 * scale + 1e-5)
+
+
+def planted(operand, value):
+    def plant(*arrays):
+        arrays[operand][1, 1, 0, 0] = arrays[operand][-1, 0, -2, -1] = value
+
+    return plant
+
+
+SPECIAL = [planted(operand, value) for operand in range(3) for value in (np.nan, np.inf)]
+
+
+@pytest.mark.parametrize("formula", [F.identity, F.relu])
+def test_skipped_zeros_still_meet_inf_and_nan(formula):
+    shapes = (POOLED_BATCH, 3, 8, 11), (5, 3, 3, 3), (5,)
+    for plant in SPECIAL:
+        check_special_values(pooled_through(formula), shapes, "PooledInputGradCpu", plant)
+
+
+def test_they_also_meet_a_formulas_infinite_slope():
+    def plant(x, w, dy):
+        x[1, :, 2:5, 3:6] = 0
+
+    def layer(x, w):
+        return pooled_through(lambda h: F.abs(h) ** 0.5)(x, w, None)
+
+    check_special_values(
+        layer, [(POOLED_BATCH, 3, 8, 11), (5, 3, 3, 3)], "PooledInputGradCpu", plant
+    )
+
+
 def test_pooling_windows_in_the_padding_give_no_gradient():
     def layer(x, w, b):
         return F.tanh(F.max_pooling(F.convolution(x, w, b), (2, 2), pad=(2, 0)))
@@ -84,6 +179,31 @@ def test_winograd(name):
 
     functions = check(layer, x, (filters, x[1], 3, 3), (filters,), tolerance=2e-5)
     assert all(ran(functions, f"Winograd{part}") for part in ("Forward", "InputGrad", "WeightGrad"))
+
+
+def overflowing_in_the_maps(x, w, dy):
+    x[...], w[...], dy[...] = np.abs(x) / 8 * 3e38, np.abs(w) * 1e-30, np.abs(dy) * 1e-30
+    x[:, :, ::2, ::2] = 3e38
+
+
+@pytest.mark.parametrize("name", ["many tiles", "few tiles"])
+def test_winograd_gives_inf_and_nan_only_where_a_direct_sum_does(name):
+    x, filters, pad = WINOGRAD[name]
+
+    def layer(x, w, b):
+        return F.convolution(x, w, b, pad=pad) * 2
+
+    for plant in [*SPECIAL, overflowing_in_the_maps]:
+        check_special_values(
+            layer, [x, (filters, x[1], 3, 3), (filters,)], "WinogradForward", plant
+        )
+
+
+def test_direct_kernels_multiply_the_padding_as_the_reference_does():
+    x, w, options = DIRECT["grouped"]
+    for plant in SPECIAL:
+        convolve = functools.partial(F.convolution, **options)
+        check_special_values(convolve, [x, w], "ConvolutionForwardCpu", plant)
 
 
 def test_winograd_can_be_turned_off():

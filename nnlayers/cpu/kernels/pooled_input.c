@@ -5,6 +5,7 @@
 #define PIXEL_VECTORS CEIL_DIV(CHANNELS, LANES)
 #define VECTORS (TAPS * PIXEL_VECTORS)
 #define PACKED ((vec *)arrays[OUTPUT + 1])  // [filter][tap][channel]
+#define IS_FINITE ((bool *)arrays[OUTPUT + 3])  // [filter]
 #define IMAGE_VECTORS (SPAN(Z) * SPAN(Y) * SPAN(X) * PIXEL_VECTORS)
 
 INLINE long sum_offset(long image, long z, long y, long x) {
@@ -21,6 +22,17 @@ TASK(pack) {
     real *to = (real *)(PACKED + filter * VECTORS);
     for (long tap = 0; tap < TAPS; tap++)
       for (long c = 0; c < PIXEL_VECTORS * LANES; c++) *to++ = c < CHANNELS ? w[c * TAPS + tap] : 0;
+    IS_FINITE[filter] = are_finite(w, FILTER_SIZE);
+  }
+}
+
+RARELY void add_densely(void *const *arrays, vec *sums, long image, long filter) {
+  for (long pixel = 0; pixel < OUTPUT_PIXELS; pixel++) {
+    const real gradient = spread(arrays[0], arrays[1], image, pixel, filter);
+    const long z = pixel / (OUTPUT_Y * OUTPUT_X), y = pixel / OUTPUT_X % OUTPUT_Y;
+    vec *window = sums + sum_offset(0, z * STRIDE_Z, y * STRIDE_Y, pixel % OUTPUT_X * STRIDE_X);
+    ROLLED for (long v = 0; v < VECTORS; v++)
+      window[vector_offset(v)] += gradient * PACKED[filter * VECTORS + v];
   }
 }
 
@@ -53,6 +65,7 @@ TASK(convolve) {
       for (long i = 0; i < count; i++) windows[i] = sums + OF_POOLED_PIXEL(sum_offset, 0, pixel + i);
       for (long first = 0; first < VECTORS; first += HELD)
         for (long filter = 0; filter < FILTERS; filter++) {
+          if (!IS_FINITE[filter]) continue;
           vec weights[HELD] = {0};
           FOR_HELD(v, first) weights[v] = PACKED[filter * VECTORS + first + v];
           for (long i = 0; i < count; i++) {
@@ -62,6 +75,8 @@ TASK(convolve) {
           }
         }
     }
+    for (long filter = 0; filter < FILTERS; filter++)
+      if (!IS_FINITE[filter]) add_densely(arrays, sums, image, filter);
     store_image(arrays, sums, image);
   }
 }

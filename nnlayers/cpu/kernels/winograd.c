@@ -6,6 +6,8 @@
 #include "winograd.h"
 
 #define BLOCKS CEIL_DIV(TILES, BLOCK)
+#define CHANNEL_STEP (FLIPPED ? FILTERS * 9 : 9)
+#define FILTER_STEP (FLIPPED ? 9 : CHANNELS * 9)
 #define PATCH_PLANE PLANE(BLOCK, CHUNK)
 #define FILTER_PLANE PLANE(CHUNK, PANEL)
 #define SUM_PLANE PLANE(BLOCK, PANEL)
@@ -16,16 +18,15 @@
 
 static void map_filters(real *points, const real *w, long panel, long chunk) {
   const long depth = LEFT(CHANNELS, chunk * CHUNK, CHUNK);
-  const long channel_step = FLIPPED ? FILTERS * 9 : 9, filter_step = FLIPPED ? 9 : CHANNELS * 9;
   // In the order in which w lies.
   for (unsigned long item = 0; item < depth * TILE_VECTORS; item++) {
     const long c = FLIPPED ? item / TILE_VECTORS : item % depth;
     const long lane = (FLIPPED ? item % TILE_VECTORS : item / depth) * LANES;
     const long filter = panel * PANEL + lane;
-    const real *from = w + (chunk * CHUNK + c) * channel_step + filter * filter_step;
+    const real *from = w + (chunk * CHUNK + c) * CHANNEL_STEP + filter * FILTER_STEP;
     vec taps[ROUND_UP(9, LANES)];
     UNROLLED for (int tap = 0; tap < 9; tap += LANES)
-      load_columns(taps + tap, from + tap, filter_step,
+      load_columns(taps + tap, from + tap, FILTER_STEP,
                    FILTERS % PANEL ? FILTERS - filter : LANES, 9 - tap);
     MAP_SQUARE(filter_to_points, 3, 6, taps[FLIPPED ? 8 - i * 3 - j : i * 3 + j],
                store(points + (i * 6 + j) * FILTER_PLANE + c * PANEL + lane, value));
@@ -36,17 +37,49 @@ static void map_block_row(real *patches, const real *source, long tile) {
   map_patch(patches + tile % BLOCK * CHUNK, PATCH_PLANE, source, tile);
 }
 
-static void store_target(void *const *arrays, const real *sums, long tile, long panel) {
+// One tile of `count` filters. Padding counts as zeros in forward, and as nothing in a gradient.
+RARELY void convolve_directly(void *const *arrays, struct place at, long filter, long count) {
+  const real *w = (const real *)arrays[1] + filter * FILTER_STEP, *pixels[6][6];
+  ROLLED for (long i = 0; i < 36; i++)
+    pixels[i / 6][i % 6] = source_pixel(arrays[0], at.image, at.y + i / 6, at.x + i % 6);
+  vec sums[4][4] = {0};
+  for (long c = 0; c < CHANNELS; c++)
+    ROLLED for (long tap = 0; tap < 9; tap++) {
+      vec weights = {0};
+      for (long lane = 0; lane < count; lane++)
+        weights[lane] = w[lane * FILTER_STEP + c * CHANNEL_STEP + (FLIPPED ? 8 - tap : tap)];
+      ROLLED for (long i = 0; i < 16; i++) {
+        const real *pixel = pixels[i / 4 + tap / 3][i % 4 + tap % 3];
+        if (pixel || !FLIPPED) sums[i / 4][i % 4] += (pixel ? pixel[c] : 0) * weights;
+      }
+    }
+  real *y = (real *)arrays[OUTPUT] + filter;
+  ROLLED for (long i = 0; i < 16; i++)
+    if (is_in_target(at, i / 4, i % 4))
+      store_first(y + target_pixel(at, i / 4, i % 4) * FILTERS, sums[i / 4][i % 4], count);
+}
+
+// Returns a vector that is finite only if the whole tile is. One product takes in two values.
+static vec store_target(void *const *arrays, const real *sums, long tile, long panel,
+                        bool directly) {
   const struct place at = place_of(tile);
   const long filter = panel * PANEL, width = LEFT(FILTERS, filter, PANEL);
   real *y = (real *)arrays[OUTPUT] + filter;
-  for (long lane = 0; lane < width; lane += LANES)
-    MAP_SQUARE(points_to_tile, 6, 4, load(sums + (i * 6 + j) * SUM_PLANE + lane),
-               if (is_in_target(at, i, j)) store_first(y + target_pixel(at, i, j) * FILTERS + lane,
-                                                       value, LEFT(FILTERS, filter + lane, LANES)));
+  vec products = {0};
+  for (long lane = 0; lane < width; lane += LANES) {
+    const long count = LEFT(FILTERS, filter + lane, LANES);
+    if (directly) convolve_directly(arrays, at, filter + lane, count);
+    else
+      MAP_SQUARE(points_to_tile, 6, 4, load(sums + (i * 6 + j) * SUM_PLANE + lane), {
+        if (j % 2) products += value * out[j - 1];
+        if (is_in_target(at, i, j))
+          store_first(y + target_pixel(at, i, j) * FILTERS + lane, value, count);
+      });
+  }
   for (long i = 0; i < 4; i++)
     for (long j = 0; j < 4 && is_in_target(at, i, j); j++)
       finish(arrays, y + target_pixel(at, i, j) * FILTERS, target_pixel(at, i, j), filter, width);
+  return products;
 }
 
 static void convolve_panel(void *const *arrays, const real *patches, long block, long panel,
@@ -63,7 +96,12 @@ static void convolve_panel(void *const *arrays, const real *patches, long block,
                      weights + point * FILTER_PLANE, count, PANEL,
                      LEFT(CHANNELS, chunk * CHUNK, CHUNK), chunk > 0);
   }
-  for (long i = 0; i < count; i++) store_target(arrays, sums + i * PANEL, block * BLOCK + i, panel);
+  vec checks[BLOCK], total = {0};
+  for (long i = 0; i < count; i++)
+    total += checks[i] = store_target(arrays, sums + i * PANEL, block * BLOCK + i, panel, 0);
+  if (is_finite(total)) return;
+  for (long i = 0; i < count; i++)
+    if (!is_finite(checks[i])) store_target(arrays, 0, block * BLOCK + i, panel, 1);
 }
 
 #if SHARES_FILTERS

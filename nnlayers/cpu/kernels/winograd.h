@@ -4,7 +4,11 @@
 //
 // There are IMAGES channels-last images. The source is SOURCE_Y by SOURCE_X by CHANNELS with PAD_Y
 // and PAD_X, and the target TARGET_Y by TARGET_X by FILTERS. Channels go in chunks of CHUNK.
+//
+// The maps mix all the pixels of a patch, and can overflow where the sums would not. So a result
+// that is not finite is computed again directly.
 #pragma once
+#include "finite.h"
 #include "tile.h"
 
 #define POINTS 36
@@ -97,6 +101,13 @@ INLINE long target_pixel(struct place at, long i, long j) {
 
 INLINE bool is_in_target(struct place at, long i, long j) {
   return (TARGET_Y % 4 == 0 || at.y + i < TARGET_Y) && (TARGET_X % 4 == 0 || at.x + j < TARGET_X);
+}
+
+// The source's pixel at row `y` and column `x` of the padded image, or null in the padding.
+INLINE const real *source_pixel(const real *source, long image, unsigned long y, unsigned long x) {
+  y -= PAD_Y, x -= PAD_X;
+  if (y >= SOURCE_Y || x >= SOURCE_X) return 0;
+  return source + ((image * SOURCE_Y + y) * SOURCE_X + x) * CHANNELS;
 }
 
 static const real zeros[ROUND_UP(CHANNELS, LANES)];

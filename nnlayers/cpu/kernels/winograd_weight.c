@@ -38,15 +38,38 @@ static void sum_tiles(void *const *arrays, long own, real *sums, long panel, lon
                    count, adds);
 }
 
+// One channel's nine taps, for LANES filters. Padding counts as zeros.
+RARELY void sum_directly(void *const *arrays, vec *taps, long filter, long channel) {
+  clear(taps, 9);
+  for (long line = 0; line < IMAGES * TARGET_Y; line++) {
+    vec sums[9] = {0};
+    for (long x = 0; x < TARGET_X; x++) {
+      const real *dy = (const real *)arrays[1] + (line * TARGET_X + x) * FILTERS + filter;
+      const vec gradient = load_first(dy, LEFT(FILTERS, filter, LANES));
+      ROLLED for (long tap = 0; tap < 9; tap++) {
+        const real *pixel =
+            source_pixel(arrays[0], line / TARGET_Y, line % TARGET_Y + tap / 3, x + tap % 3);
+        sums[tap] += (pixel ? pixel[channel] : 0) * gradient;
+      }
+    }
+    for (long tap = 0; tap < 9; tap++) taps[tap] += sums[tap];
+  }
+}
+
 // A square of LANES filters by LANES channels, from the sums of its first filter and channel.
-static void store_filters(real *dw, const real *sums, long filter, long channel) {
+static void store_filters(void *const *arrays, const real *sums, long filter, long channel) {
   const long channels = LEFT(CHANNELS, channel, LANES);
+  real *dw = arrays[2];
   vec taps[LANES * 9] = {0};
   for (long part = 0; part < max(PARTS, 1); part++)
     for (long c = 0; c < channels; c++)
       MAP_SQUARE(points_to_filter, 6, 3,
                  load(sums + part * PART_SIZE + (i * 6 + j) * SUM_PLANE + c * PANEL),
                  taps[c * 9 + i * 3 + j] += value);
+  if (!are_finite((real *)taps, channels * 9 * LANES))
+    for (long c = 0; c < channels; c++)
+      if (!are_finite((real *)(taps + c * 9), 9 * LANES))
+        sum_directly(arrays, taps + c * 9, filter, channel + c);
   for (long i = 0; i < channels * 9; i += LANES)
     store_columns(dw + (filter * CHANNELS + channel) * 9 + i, CHANNELS * 9, taps + i,
                   LEFT(FILTERS, filter, LANES), CHANNELS % LANES ? channels * 9 - i : LANES);
@@ -74,6 +97,6 @@ TASK(second) {
     if (!PARTS) sum_tiles(arrays, 0, sums, item / CHUNKS, item % CHUNKS, TILES, 0);
     for (long lane = 0; lane < LEFT(FILTERS, filter, PANEL); lane += LANES)
       for (long c = 0; c < LEFT(CHANNELS, channel, CHUNK); c += LANES)
-        store_filters(arrays[2], sums + c * PANEL + lane, filter + lane, channel + c);
+        store_filters(arrays, sums + c * PANEL + lane, filter + lane, channel + c);
   }
 }
