@@ -207,6 +207,6 @@ def _varies(x: Value, y: Value) -> bool:
 
 
 def _sums_images(function: Function, shape: Shape) -> bool:
-    if not isinstance(function, Reduce) or function.op != "sum" or function.exact:
+    if not isinstance(function, Reduce) or function.op != "sum":
         return False
     return set(function.axes) >= {axis for axis in range(2, len(shape)) if shape[axis] > 1}

@@ -115,7 +115,7 @@ def check_special_values(layer, shapes, kernel, plant):
 
 def planted(operand, value):
     def plant(*arrays):
-        arrays[operand][1, 1, 0, 0] = arrays[operand][-1, 0, -2, -1] = value
+        arrays[operand][1, -1, 0, 0] = arrays[operand][-1, 0, -2, -1] = value
 
     return plant
 
