@@ -118,7 +118,8 @@ class _Rewriter:
         position, first = next(iter(sparse.items()))
         dependence = _dependence(formula.values[0], sparse)
         alike = all(each.taps is first.taps for each in sparse.values())
-        same = (y.shape, y.dtype) == (inputs[position].shape, formula.context.dtype)
+        same = y.shape == inputs[position].shape
+        same &= y.dtype == first.pooled.dtype == formula.context.dtype
         # Only these can pass through a pooling kernel unchanged.
         movable = all(
             x.dtype == y.dtype or x.dtype.itemsize == 1 or not _varies(x, y) for x in inputs

@@ -7,7 +7,8 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.cpu.machine import thread_count
 from nnlayers.ext_utils import get_extension_context
-from tests.cpu.compare import check, draw, ran
+from tests.cpu.compare import check, draw, ran, results
+from tests.support.case import assert_close
 
 DIRECT = {
     "one channel": ((3, 1, 14, 16), (16, 1, 5, 5), {}),
@@ -88,6 +89,17 @@ def test_but_not_through_a_gradient_that_is_not_linear(rule):
     same.gradient(lambda dy, x: rule(dy))
     functions = check(pooled_through(same), (POOLED_BATCH, 3, 8, 11), (5, 3, 3, 3), (5,))
     assert not ran(functions, "PooledWeightGradCpu")
+
+
+def test_nor_through_a_formula_in_16_bits():
+    shapes = (POOLED_BATCH, 3, 8, 11), (5, 3, 3, 3), (5,)
+    gradients = []
+    for extension in ("cpu", "numpy"):
+        context = get_extension_context(extension, type_config="bfloat16")
+        whole_numbers = [np.round(array) for array in draw(*shapes)]
+        gradients.append(results(pooled_through(F.relu), whole_numbers, context)[0])
+    for have, want in zip(*gradients, strict=True):
+        assert_close(have, want, 2e-2)
 
 
 def functions_of(step):
