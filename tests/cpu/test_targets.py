@@ -67,7 +67,7 @@ def test_neon_under_qemu(tmp_path):
     gcc = "aarch64-linux-gnu-gcc"
     if not all(map(shutil.which, (gcc, "qemu-aarch64", "apt-get"))):
         pytest.skip("needs Debian's packages gcc-aarch64-linux-gnu and qemu-user")
-    names = ("numpy", "ml_dtypes", "platformdirs", "pytest")
+    names = ("numpy", "ml_dtypes", "platformdirs", "pytest", "scipy")
     packages = [f"{name}=={importlib.metadata.version(name)}" for name in names]
     script = Path(__file__).with_name("arm_python.sh")
     subprocess.run([script, sys.executable, tmp_path, *packages], check=True)
