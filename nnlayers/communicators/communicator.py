@@ -94,8 +94,7 @@ class Communicator:
 
     def barrier(self) -> None:
         """Wait until every rank has come here."""
-        if comm := self._group().comm:
-            comm.Barrier()
+        self._group().barrier()
 
     def abort(self) -> None:
         """End every rank, with status 1."""

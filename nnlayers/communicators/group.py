@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
+from nnlayers.communicators import roll_call
 from nnlayers.communicators.launch import mpi
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import load_extension
@@ -31,12 +32,20 @@ class Group:
         self.position: int = comm.rank if comm else 0
         self._serial = next(_serials)
         self._links: dict[Memory, Link] = {}
+        if comm:
+            roll_call.watch(comm)
 
     def _identity(self) -> tuple[Any, ...]:
         return (Group, self._serial)
 
+    def barrier(self) -> None:
+        """Wait until every member has come here."""
+        if self.comm:
+            roll_call.barrier(self.comm)
+
     def gather(self, value: T) -> list[T]:
         """Every member's Python `value`."""
+        self.barrier()
         values: list[T] = self.comm.allgather(value) if self.comm else [value]
         return values
 
@@ -87,6 +96,7 @@ class Link:
     def sum(self, messages: Sequence[Message], mean: bool = False) -> None:
         """Add up each message's sources, into the target of its root or of every member."""
         comm = self.group.comm
+        self.group.barrier()
         for source, target, root in _in_pieces(messages):
             # MPI has no 16-bit floats.
             narrow = is_float(source.dtype) and source.dtype.itemsize < 4
@@ -113,6 +123,7 @@ class Link:
 
     def start_sum(self, source: Array, target: Array) -> None:
         """Begin to add up `source` over all members. Both arrays are in use until `finish`."""
+        self._started.append(roll_call.answer(self.group.comm))
         for piece in _in_pieces([Message(source, target)]):
             self._started.append(self.group.comm.Iallreduce(piece.source, piece.target))
         mpi().Request.Testall(self._started)  # MPI makes progress only inside its own calls.

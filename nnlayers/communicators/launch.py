@@ -70,7 +70,7 @@ def _exit(status: object = None, /) -> NoReturn:
     raise (SystemExit if status in (None, 0) else _Exit)(status)
 
 
-def abort() -> None:
+def abort() -> NoReturn:
     """End every rank, with a status that means failure."""
     sys.stdout.flush()
     sys.stderr.flush()
@@ -80,6 +80,7 @@ def abort() -> None:
     if "mpi4py.MPI" not in sys.modules:
         signal.raise_signal(signal.SIGTERM)  # The launcher answers this by ending the others.
     mpi().COMM_WORLD.Abort(1)
+    os._exit(1)  # MPICH's Abort returns, and the launcher ends this rank only a moment later.
 
 
 # MPICH's launcher lets the others wait for ever for a rank that fails before it has joined them.

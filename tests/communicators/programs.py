@@ -13,7 +13,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
 import nnlayers.solvers as S
-from nnlayers.communicators import group
+from nnlayers.communicators import group, roll_call
 from nnlayers.ext_utils import get_extension_context
 from tests.support.case import assert_close
 
@@ -152,7 +152,7 @@ class ShortCounts:
     """An MPI communicator that refuses long messages, as those before MPI 4 do from 2 GiB on."""
 
     def __init__(self, comm, limit):
-        self._comm, self._limit = comm, limit
+        self._comm, self._limit, self.size = comm, limit, comm.size
 
     def __getattr__(self, name):
         def call(*arguments, **options):
@@ -243,6 +243,32 @@ def early_exit(comm):
     if comm.rank == 1:
         sys.exit("error: no such folder")
     comm.barrier()
+
+
+def raised_exit(comm):
+    if comm.rank == 1:
+        raise SystemExit("error: no such folder")
+    comm.barrier()
+
+
+def fewer_steps(comm):
+    loss = F.sum(PF.affine(nn.Variable((1, 4)), 2))
+    solver = S.Sgd(0.1)
+    solver.set_parameters(nn.get_parameters())
+    step = nn.compile(loss, solver=solver, communicator=comm)
+    for _ in range(4 - comm.rank):
+        step()
+
+
+def uneven_ends(comm):
+    """Ranks may exit at different times, as may their children, once nobody needs them."""
+    comm.new_group(("first", [0]))
+    if comm.rank == 0:
+        if os.fork() == 0:
+            roll_call._leave()
+            os._exit(0)
+        assert os.wait()[1] == 0
+        comm.all_reduce(array(np.float32([1])), group="first")
 
 
 def failure(comm):

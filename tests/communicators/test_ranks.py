@@ -30,7 +30,7 @@ def launch(ranks, *programs):
     ("ranks", "programs"),
     [
         (2, "collectives mismatches overlap training native_training threads caught_exit"),
-        (4, "collectives groups training second_order scaled_callback short_counts"),
+        (4, "collectives groups training second_order scaled_callback short_counts uneven_ends"),
         pytest.param(2, "over_2_gib", marks=pytest.mark.slow),
     ],
     ids=["2", "4", "large"],
@@ -50,6 +50,14 @@ def test_an_exception_on_one_rank_ends_the_job_with_its_traceback(program):
     assert "passed" not in job.stdout
 
 
-def test_an_exit_with_an_error_on_one_rank_ends_the_job():
-    job = launch(2, "early_exit")
+@pytest.mark.parametrize("program", ["early_exit", "raised_exit"])
+def test_an_exit_with_an_error_on_one_rank_ends_the_job(program):
+    job = launch(2, program)
     assert job.returncode != 0 and "error: no such folder" in job.stderr
+    assert "passed" not in job.stdout
+
+
+def test_a_rank_that_takes_fewer_steps_ends_the_job():
+    job = launch(2, "fewer_steps")
+    assert job.returncode != 0
+    assert "Rank 1 of 2 has exited while other ranks wait for it" in job.stderr
