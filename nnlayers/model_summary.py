@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.function import BUILDER, Function, Variables
@@ -15,6 +15,7 @@ from nnlayers.graph.tracer import Tracer
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Assemble, View
 from nnlayers.parameter import get_parameters
+from nnlayers.plan.step import output_variables
 
 __all__ = ["Layer", "Summary", "summary"]
 
@@ -80,16 +81,14 @@ def _flops(node: Node) -> int:
     return counter.flops
 
 
-def summary(outputs: Variable | Sequence[Variable]) -> Summary:
+def summary(outputs: Variable | Iterable[Variable]) -> Summary:
     """The functions behind `outputs`, in the order in which they run.
 
     Parameters are the leaves that are in the current scope or need a gradient. FLOPs are those of
     one forward on the whole batch: two for each term of a product or a convolution, and one for
     each element of a formula or a reduction.
     """
-    roots: list[Any] = list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
-    if not all(isinstance(root, Variable) for root in roots):
-        raise TypeError(f"summary: outputs must be a Variable or a list of them, got {outputs!r}")
+    roots = output_variables(outputs, "summary")
     names = {x._data._storage: name for name, x in get_parameters(grad_only=False).items()}
     counted: set[Storage] = set()
     layers = Summary()

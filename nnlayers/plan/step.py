@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import numbers
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from nnlayers.graph.context import Context
+from nnlayers.graph.hooks import FUNCTION_POST, FUNCTION_PRE, SOLVER_POST, SOLVER_PRE
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node, edits, ordered_nodes
 from nnlayers.graph.storage import Storage
@@ -19,80 +20,98 @@ from nnlayers.plan.pipeline import OPTIONAL_PASSES, make_plan
 from nnlayers.plan.runner import Runner
 from nnlayers.plan.survey import Survey, reached_by_backward, refresh_need_grad
 
+# Each plan has an arena. One step needs three: to start a sum, to add to it and to update.
+_MOST_PLANS = 8
+
 
 class UpdateSettings(NamedTuple):
     weight_decay: float | None = None
     clip_norm: float | None = None
     loss_scale: float | Literal["dynamic"] | None = None
     communicator: Any = None
+    accumulate: int = 1
+    keep_grads: bool = False
 
 
-class Updater(Protocol):
-    """What a step needs from a solver."""
+class Trainer(Protocol):
+    """The solvers' part in a step."""
 
-    #: Changes whenever its parameters or hyperparameters do.
-    _revision: int
+    def follow(self, reached: dict[Storage, Storage], roots: Sequence[Variable]) -> bool:
+        """Take note of the leaves that backward reaches, in turn, as gradient and value.
 
-    def _loss_scale(self, settings: UpdateSettings) -> NdArray | None:
+        Returns whether the graphs made so far are out of date.
+        """
+
+    def next_call(self) -> Hashable:
+        """What the next call does. Equal calls have the same graph."""
+
+    def seed(self) -> NdArray | None:
         """The loss's gradient, or None for 1."""
 
-    def _update_graph(
-        self, gradients: Collection[Storage], settings: UpdateSettings, context: Context
-    ) -> tuple[Variable, ...]:
-        """Roots that update the parameters whose gradient is in one of `gradients`."""
+    def graph(self, call: Any, context: Context) -> tuple[Variable, ...]:
+        """The roots of what follows backward in `call`."""
+
+    def finish(self, call: Any) -> None:
+        """Take note that `call` has run."""
+
+
+class Solver(Protocol):
+    @staticmethod
+    def _trainer(solvers: Sequence[Any], settings: UpdateSettings) -> Trainer: ...
 
 
 class Step:
     """What `nn.compile` returns. Calling it queues the step; reading a result waits for it."""
 
     def __init__(
-        self,
-        roots: tuple[Variable, ...],
-        options: Options,
-        solver: Updater | None,
-        settings: UpdateSettings,
-        accumulate: int,
+        self, roots: tuple[Variable, ...], options: Options, trainer: Trainer | None
     ) -> None:
-        self._roots, self._options, self._accumulate = roots, options, accumulate
-        self._solver, self._settings = solver, settings
-        self._calls = 0
-        self._jobs: dict[tuple[bool, bool], tuple[Job, Runner]] = {}
+        self._roots, self._options, self._trainer = roots, options, trainer
+        self._hooks = [FUNCTION_PRE, FUNCTION_POST, *([SOLVER_PRE, SOLVER_POST] if trainer else [])]
+        self._call: Hashable = None
+        self._jobs: dict[Hashable, tuple[Job, Runner]] = {}
         self._edits_seen = -1
-        self._trained: tuple[dict[Storage, Storage], int] = ({}, -1)
 
     def __repr__(self) -> str:
         work = "forward" if self._options.backward is None else "forward and backward"
-        if self._solver is not None:
-            work += f" with {self._solver!r}"
+        if self._trainer is not None:
+            work += f" with {self._trainer!r}"
         return f"<Step: {work}, outputs {', '.join(str(y.shape) for y in self._roots)}>"
 
     def __call__(self) -> None:
+        self._refuse_hooks()
         job, runner = self._next()
         runner.run(job)
-        self._calls += 1
+        self._finish()
+
+    def _refuse_hooks(self) -> None:
+        for hooks in self._hooks:
+            if hooks.before(None) is not None:
+                kind = "function" if hooks in (FUNCTION_PRE, FUNCTION_POST) else "solver"
+                raise RuntimeError(
+                    f"a compiled step is one plan, and cannot call the {kind} hooks that are set: "
+                    "unset them, or call forward, backward and update yourself"
+                )
 
     def _next(self) -> tuple[Job, Runner]:
-        """The job of the next call: only the last of `accumulate` calls updates."""
-        if self._edits_seen != edits.count:
-            self._follow_edits()
-        position = self._calls % self._accumulate
-        kind = (position == 0, position == self._accumulate - 1)
-        if kind not in self._jobs:
-            self._jobs[kind] = (self._job(*kind), Runner())
+        """The job of the next call, which depends on the partial sums that the solvers hold."""
+        if self._trainer is not None:
+            if self._edits_seen != edits.count:
+                if self._trainer.follow(self._gradients(), self._roots):
+                    self._jobs = {}
+                self._edits_seen = edits.count
+            self._call = self._trainer.next_call()
+        found = self._jobs.get(self._call)
+        if found is None:
+            if len(self._jobs) == _MOST_PLANS:
+                del self._jobs[next(iter(self._jobs))]
+            found = self._jobs[self._call] = (self._job(), Runner())
             self._edits_seen = edits.count
-        return self._jobs[kind]
+        return found
 
-    def _follow_edits(self) -> None:
-        if self._solver is not None:
-            trained = (self._gradients(), self._solver._revision)
-            if trained != self._trained:
-                if self._settings.communicator is not None:
-                    self._settings.communicator._start_alike(self._solver, self._roots)
-                if self._calls % self._accumulate:  # These have no part in the sums so far.
-                    for gradient in trained[0].keys() - self._trained[0].keys():
-                        gradient.fill(0)
-                self._trained, self._jobs = trained, {}
-        self._edits_seen = edits.count
+    def _finish(self) -> None:
+        if self._trainer is not None:
+            self._trainer.finish(self._call)
 
     def _gradients(self) -> dict[Storage, Storage]:
         nodes = ordered_nodes(self._roots)
@@ -100,17 +119,13 @@ class Step:
         reached = reached_by_backward(self._roots[0], nodes)
         return {x.grad._storage: x._data._storage for x in reached if x._parent is None}
 
-    def _job(self, first: bool, last: bool) -> Job:
-        options = self._options._replace(leaves=Leaves.OVERWRITE if first else Leaves.ADD)
-        if self._solver is None:
-            return Job(self._roots, options)
-        seed = self._solver._loss_scale(self._settings)
-        if not last:
-            return Job(self._roots, options._replace(keep_grads=True), seed)
+    def _job(self) -> Job:
+        if self._trainer is None:
+            return Job(self._roots, self._options)
         parent = self._roots[0]._parent
         assert parent is not None
-        update = self._solver._update_graph(self._gradients(), self._settings, parent.context)
-        return Job(self._roots, options, seed, update)
+        update = self._trainer.graph(self._call, parent.context)
+        return Job(self._roots, self._options, self._trainer.seed(), update)
 
     def dump(self, format: Literal["text", "dot"] = "text", *, after: str | None = None) -> str:
         """The stages of the next call, as text or for Graphviz.
@@ -133,12 +148,31 @@ class Step:
 
     def profile(self) -> report.Profile:
         """Make one call, stage by stage, and return each stage's time, bytes and FLOPs."""
+        self._refuse_hooks()
         job, runner = self._next()
         runner.prepare(job)
         profile = report.Profile()
         runner.binding.parts[0].run(inspector=profile._measure)
-        self._calls += 1
+        self._finish()
         return profile
+
+
+def output_variables(outputs: Variable | Iterable[Variable], caller: str) -> tuple[Variable, ...]:
+    """`outputs`, which is one Variable or any iterable of them."""
+    several = isinstance(outputs, Iterable) and not isinstance(outputs, Variable)
+    roots: tuple[Any, ...] = tuple(outputs) if several else (outputs,)
+    if not roots or not all(isinstance(root, Variable) for root in roots):
+        raise TypeError(f"{caller}: outputs must be a Variable or a list of them, got {outputs!r}")
+    return roots
+
+
+def _solvers(solver: Solver | Iterable[Solver]) -> tuple[Solver, ...]:
+    solvers = tuple(solver) if isinstance(solver, Iterable) else (solver,)
+    if not solvers or not all(hasattr(s, "_trainer") and not isinstance(s, type) for s in solvers):
+        raise TypeError(
+            f"compile: solver must be a solver such as S.Adam(), or a list of them, got {solver!r}"
+        )
+    return solvers
 
 
 def _lies_between(value: Any, low: float, high: float) -> bool:
@@ -150,9 +184,9 @@ def _computes_in_half(node: Node) -> bool:
 
 
 def compile(
-    outputs: Variable | Sequence[Variable],
+    outputs: Variable | Iterable[Variable],
     *,
-    solver: Updater | None = None,
+    solver: Solver | Iterable[Solver] | None = None,
     backward: bool = False,
     weight_decay: float | None = None,
     clip_norm: float | None = None,
@@ -166,28 +200,26 @@ def compile(
 
     Args:
         solver: each call is then `zero_grad`, `forward`, `backward` from the first output, and
-            `update`.
+            `update`. Several solvers share the backward, the clipping and the loss scale.
         backward: without a solver, also overwrite the leaves' `.g`, from the first output.
         weight_decay: as `solver.weight_decay`, after clipping.
         clip_norm: scale all gradients down together, if their joint norm is above this.
         loss_scale: multiply the loss by this, and divide the gradients again. "dynamic" skips
             updates that overflow and adapts the scale; it is the default if any function
             behind the loss computes in "half".
-        accumulate: sum the gradients of this many calls, and update on the last.
+        accumulate: sum the gradients of this many calls, and update on the last. The sums and
+            their count are the solver's, so the calls of all its steps count together.
         communicator: average the gradients over its ranks. The first call checks that they
             all have the same parameters, and gives them the values of rank 0.
         keep_grads: with a solver, keep the parameters' `.g` readable.
         skip: optimising passes to leave out: "simplify", "fuse", "rematerialize", "epilogue",
             "overlap", "bundle" or "reuse".
     """
-    roots = tuple(outputs) if isinstance(outputs, (list, tuple)) else (outputs,)
-    if not roots or not all(isinstance(root, Variable) for root in roots):
-        raise TypeError(f"compile: outputs must be a Variable or a list of them, got {outputs!r}")
+    roots = output_variables(outputs, "compile")
     skipped = frozenset([skip] if isinstance(skip, str) else skip)
     if unknown := skipped.difference(OPTIONAL_PASSES):
         raise ValueError(f"compile: skip has {sorted(unknown)}: choose from {OPTIONAL_PASSES}")
-    if solver is not None and not hasattr(solver, "_revision"):
-        raise TypeError(f"compile: solver must be a solver such as S.Adam(), got {solver!r}")
+    solvers = () if solver is None else _solvers(solver)
     if not isinstance(accumulate, numbers.Integral) or accumulate < 1:
         raise ValueError(f"compile: accumulate must be a positive integer, got {accumulate!r}")
     if weight_decay is not None and not _lies_between(weight_decay, -math.inf, math.inf):
@@ -200,9 +232,9 @@ def compile(
         raise TypeError(
             f"compile: communicator must come from nnlayers.communicators, got {communicator!r}"
         )
-    settings = UpdateSettings(weight_decay, clip_norm, loss_scale, communicator)
+    settings = UpdateSettings(weight_decay, clip_norm, loss_scale, communicator, int(accumulate))
     if solver is None:
-        if settings != UpdateSettings() or accumulate > 1:
+        if settings != UpdateSettings():
             raise ValueError(
                 "compile: weight_decay, clip_norm, loss_scale, accumulate and communicator need "
                 "solver="
@@ -217,9 +249,11 @@ def compile(
     options = Options(
         forward=Keep.NONE,
         backward=Keep.NONE if differentiates else None,
+        leaves=Leaves.OVERWRITE,
         keep_grads=keep_grads or solver is None,
         hot=True,
         saves_state=not differentiates,
         skip=skipped,
     )
-    return Step(roots, options, solver, settings, accumulate)
+    settings = settings._replace(keep_grads=keep_grads)
+    return Step(roots, options, solvers[0]._trainer(solvers, settings) if solvers else None)

@@ -19,6 +19,14 @@ __all__ = ["AMSGRAD", "AMSBound", "AdaBelief", "AdaBound", "Adam", "AdamW", "Ada
 class MomentSolver(Solver):
     """Its rule takes `gap1 = 1 - beta1` and `gap2`: in float32, a beta loses most of its gap."""
 
+    def __init__(self, **info: Any) -> None:
+        super().__init__(**info)
+        for name in ("beta1", "beta2"):
+            if not 0 <= (beta := self._settings[name]) < 1:
+                raise ValueError(
+                    f"{type(self).__name__}: {name} must be at least 0 and below 1, got {beta}"
+                )
+
     def _arguments(self) -> dict[str, Any]:
         arguments = super()._arguments()
         return {f"gap{i}": 1 - arguments.pop(f"beta{i}") for i in (1, 2)} | arguments
@@ -49,7 +57,7 @@ def _adam(
 class Adam(MomentSolver):
     """`w -= alpha * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + eps)`."""
 
-    _state_names = ("mean", "var")
+    state_names = ("mean", "var")
 
     def __init__(
         self, alpha: float = 0.001, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-08
@@ -57,7 +65,7 @@ class Adam(MomentSolver):
         super().__init__(alpha=alpha, beta1=beta1, beta2=beta2, eps=eps)
 
     @staticmethod
-    def _rule(*operands: Variable, eps: float, **gaps: float) -> Variables:
+    def rule(*operands: Variable, eps: float, **gaps: float) -> Variables:
         *arrays, t, lr = operands
         return tuple(_adam(*arrays, _corrected_rate(lr, t, **gaps), eps=eps, **gaps))
 
@@ -84,8 +92,8 @@ class AdamW(MomentSolver):
     `wd` is not multiplied by the rate: for PyTorch's `weight_decay`, pass `alpha * weight_decay`.
     """
 
-    _state_names = ("mean", "var")
-    _fuses_decay = _follows_schedule = True
+    state_names = ("mean", "var")
+    fuses_decay = _follows_schedule = True
 
     def __init__(
         self,
@@ -98,7 +106,7 @@ class AdamW(MomentSolver):
         super().__init__(alpha=alpha, beta1=beta1, beta2=beta2, eps=eps, wd=wd)
 
     @staticmethod
-    def _rule(*operands: Variable, eps: float, per_rate: float, **gaps: float) -> Variables:
+    def rule(*operands: Variable, eps: float, per_rate: float, **gaps: float) -> Variables:
         *arrays, t, lr, decay = operands
         rate = _corrected_rate(lr, t, **gaps)
         return tuple(_adamw(*arrays, rate, lr * per_rate * decay, eps=eps, **gaps))
@@ -125,7 +133,7 @@ def _amsgrad(
 class AMSGRAD(MomentSolver):
     """Adam with the running maximum of `v`, and with its factor in `t` only if asked for."""
 
-    _state_names = ("m", "v", "v_hat")
+    state_names = ("m", "v", "v_hat")
 
     def __init__(
         self,
@@ -140,7 +148,7 @@ class AMSGRAD(MomentSolver):
         )
 
     @staticmethod
-    def _rule(*operands: Variable, eps: float, bias_correction: bool, **gaps: float) -> Variables:
+    def rule(*operands: Variable, eps: float, bias_correction: bool, **gaps: float) -> Variables:
         *arrays, t, lr = operands
         rate = _corrected_rate(lr, t, **gaps) if bias_correction else lr
         return tuple(_amsgrad(*arrays, rate, eps=eps, **gaps))
@@ -185,9 +193,9 @@ class AdaBound(MomentSolver):
     `final_lr * learning_rate / alpha`.
     """
 
-    _state_names = ("mean", "var")
+    state_names = ("mean", "var")
     _follows_schedule = True
-    _rule = staticmethod(_bounded_rule)
+    rule = staticmethod(_bounded_rule)
 
     def __init__(
         self,
@@ -209,9 +217,9 @@ class AMSBound(MomentSolver):
     As in nnabla, and unlike in the paper, the upper bound has `1 + t / gamma`, and so widens.
     """
 
-    _state_names = ("m", "v", "v_hat")
+    state_names = ("m", "v", "v_hat")
     _follows_schedule = True
-    _rule = staticmethod(partial(_bounded_rule, widens=True))
+    rule = staticmethod(partial(_bounded_rule, widens=True))
 
     def __init__(
         self,
@@ -284,8 +292,7 @@ class AdaBelief(MomentSolver):
         fixed_decay: bool = False,
         rectify: bool = False,
     ) -> None:
-        self._state_names = ("mean", "var", "s_max") if amsgrad else ("mean", "var")
-        self._fuses_decay = bool(weight_decouple)
+        self.state_names = ("mean", "var", "s_max") if amsgrad else ("mean", "var")
         super().__init__(
             alpha=alpha,
             beta1=beta1,
@@ -298,8 +305,15 @@ class AdaBelief(MomentSolver):
             rectify=rectify,
         )
 
+    @property
+    def fuses_decay(self) -> bool:  # type: ignore[override]
+        return bool(self._settings["weight_decouple"])  # A checkpoint may change it.
+
+    def _arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._arguments().items() if name != "wd"}
+
     @staticmethod
-    def _rule(
+    def rule(
         *operands: Variable,
         eps: float,
         amsgrad: bool,
@@ -331,7 +345,7 @@ def _adamax(
 class Adamax(MomentSolver):
     """`u = max(beta2 * u, abs(g)); w -= alpha / (1 - beta1**t) * m / (u + eps)`."""
 
-    _state_names = ("m", "u")
+    state_names = ("m", "u")
 
     def __init__(
         self, alpha: float = 0.002, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-08
@@ -339,7 +353,7 @@ class Adamax(MomentSolver):
         super().__init__(alpha=alpha, beta1=beta1, beta2=beta2, eps=eps)
 
     @staticmethod
-    def _rule(*operands: Variable, gap1: float, gap2: float, eps: float) -> Variables:
+    def rule(*operands: Variable, gap1: float, gap2: float, eps: float) -> Variables:
         *arrays, t, lr = operands
         rate = _unbiased_rate(lr, t, gap1=gap1)
         return tuple(_adamax(*arrays, rate, gap1=gap1, gap2=gap2, eps=eps))
@@ -348,15 +362,15 @@ class Adamax(MomentSolver):
 class Lion(MomentSolver):
     """`w -= lr * (sign(beta1 * m + (1 - beta1) * g) + decay * w)`; then `m` moves by `beta2`."""
 
-    _state_names = ("m",)
-    _fuses_decay = True
+    state_names = ("m",)
+    fuses_decay = True
 
     def __init__(self, lr: float = 0.0001, beta1: float = 0.9, beta2: float = 0.99) -> None:
         super().__init__(lr=lr, beta1=beta1, beta2=beta2)
 
     @staticmethod
     @elementwise
-    def _rule(
+    def rule(
         w: Expr, g: Expr, m: Expr, t: Expr, lr: Expr, decay: Expr, gap1: float, gap2: float
     ) -> tuple[Expr, Expr]:
         blend = m + gap1 * (g - m)

@@ -17,14 +17,14 @@ def _averaged(old: Expr, new: Expr, decay: float) -> Expr:
 class Adagrad(Solver):
     """`v += g ** 2; w -= lr * g / (sqrt(v) + eps)`."""
 
-    _state_names = ("v",)
+    state_names = ("v",)
 
     def __init__(self, lr: float = 0.01, eps: float = 1e-08) -> None:
         super().__init__(lr=lr, eps=eps)
 
     @staticmethod
     @elementwise
-    def _rule(w: Expr, g: Expr, v: Expr, t: Expr, lr: Expr, eps: float) -> tuple[Expr, Expr]:
+    def rule(w: Expr, g: Expr, v: Expr, t: Expr, lr: Expr, eps: float) -> tuple[Expr, Expr]:
         v = v + g * g
         return w - lr * g / (s.sqrt(v) + eps), v
 
@@ -35,14 +35,14 @@ class Adadelta(Solver):
     `E` is a moving average, and `E[d ** 2]` that of the earlier steps.
     """
 
-    _state_names = ("e_sqr_grad", "e_sqr_delta")
+    state_names = ("e_sqr_grad", "e_sqr_delta")
 
     def __init__(self, lr: float = 1.0, decay: float = 0.95, eps: float = 1e-06) -> None:
         super().__init__(lr=lr, decay=decay, eps=eps)
 
     @staticmethod
     @elementwise
-    def _rule(
+    def rule(
         w: Expr, g: Expr, v: Expr, steps: Expr, t: Expr, lr: Expr, decay: float, eps: float
     ) -> tuple[Expr, Expr, Expr]:
         v = _averaged(v, g * g, decay)
@@ -53,14 +53,14 @@ class Adadelta(Solver):
 class RMSprop(Solver):
     """`v = decay * v + (1 - decay) * g ** 2; w -= lr * g / (sqrt(v) + eps)`."""
 
-    _state_names = ("v",)
+    state_names = ("v",)
 
     def __init__(self, lr: float = 0.001, decay: float = 0.9, eps: float = 1e-08) -> None:
         super().__init__(lr=lr, decay=decay, eps=eps)
 
     @staticmethod
     @elementwise
-    def _rule(
+    def rule(
         w: Expr, g: Expr, v: Expr, t: Expr, lr: Expr, decay: float, eps: float
     ) -> tuple[Expr, Expr]:
         v = _averaged(v, g * g, decay)
@@ -73,7 +73,7 @@ class RMSpropGraves(Solver):
     `E` is a moving average.
     """
 
-    _state_names = ("n", "g", "d")
+    state_names = ("n", "g", "d")
 
     def __init__(
         self, lr: float = 0.0001, decay: float = 0.95, momentum: float = 0.9, eps: float = 0.0001
@@ -82,7 +82,7 @@ class RMSpropGraves(Solver):
 
     @staticmethod
     @elementwise
-    def _rule(
+    def rule(
         w: Expr,
         g: Expr,
         v: Expr,

@@ -22,6 +22,13 @@ _STEPS_BEFORE_DOUBLING = 2000
 _SHRINK = 2.0**-70
 
 
+@operation("StoreGradient")
+def store(target: Variable, gradient: Variable) -> Variable:
+    """`gradient`, written to `target`. Unlike `F.assign`, it never reads what was there."""
+    overwrite(target, gradient)
+    return gradient
+
+
 def _total(op: str, parts: Sequence[Variable]) -> Variable:
     each = [reshape(reduce(op, x, tuple(range(x.ndim))), (1,)) for x in parts]
     return reshape(reduce(op, F.concatenate(*each), (0,)), ())

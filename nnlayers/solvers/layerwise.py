@@ -30,8 +30,8 @@ class Lars(Solver):
     A parameter whose norm `|w|` is below `eps` moves at the rate `lr`.
     """
 
-    _state_names = ("v",)
-    _fuses_decay = True
+    state_names = ("v",)
+    fuses_decay = True
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Lars(Solver):
         super().__init__(lr=lr, momentum=momentum, coefficient=coefficient, eps=eps)
 
     @staticmethod
-    def _rule(*operands: Variable, momentum: float, **settings: float) -> Variables:
+    def rule(*operands: Variable, momentum: float, **settings: float) -> Variables:
         w, g, v, _, lr, decay = operands
         rate = _lars_rate(lr, decay, F.norm(w), F.norm(g), **settings)
         v = v * momentum + rate * (g + decay * w)
@@ -83,8 +83,8 @@ class Lamb(MomentSolver):
     clipped to [`gamma_l`, `gamma_u`], so a parameter that starts at zero needs `gamma_l > 0`.
     """
 
-    _state_names = ("mean", "var")
-    _fuses_decay = True
+    state_names = ("mean", "var")
+    fuses_decay = True
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class Lamb(MomentSolver):
         )
 
     @staticmethod
-    def _rule(
+    def rule(
         *operands: Variable,
         gamma_l: float,
         gamma_u: float,

@@ -17,21 +17,21 @@ class Sgd(Solver):
 
     @staticmethod
     @elementwise
-    def _rule(w: Expr, g: Expr, t: Expr, lr: Expr) -> tuple[Expr]:
+    def rule(w: Expr, g: Expr, t: Expr, lr: Expr) -> tuple[Expr]:
         return (w - lr * g,)
 
 
 class Momentum(Solver):
     """`m = momentum * m + lr * g; w -= m`."""
 
-    _state_names = ("m",)
+    state_names = ("m",)
 
     def __init__(self, lr: float = 0.001, momentum: float = 0.9) -> None:
         super().__init__(lr=lr, momentum=momentum)
 
     @staticmethod
     @elementwise
-    def _rule(w: Expr, g: Expr, m: Expr, t: Expr, lr: Expr, momentum: float) -> tuple[Expr, Expr]:
+    def rule(w: Expr, g: Expr, m: Expr, t: Expr, lr: Expr, momentum: float) -> tuple[Expr, Expr]:
         m = momentum * m + lr * g
         return w - m, m
 
@@ -39,14 +39,14 @@ class Momentum(Solver):
 class Nesterov(Solver):
     """`m = momentum * m - lr * g; w += momentum * m - lr * g`."""
 
-    _state_names = ("m",)
+    state_names = ("m",)
 
     def __init__(self, lr: float = 0.001, momentum: float = 0.9) -> None:
         super().__init__(lr=lr, momentum=momentum)
 
     @staticmethod
     @elementwise
-    def _rule(w: Expr, g: Expr, m: Expr, t: Expr, lr: Expr, momentum: float) -> tuple[Expr, Expr]:
+    def rule(w: Expr, g: Expr, m: Expr, t: Expr, lr: Expr, momentum: float) -> tuple[Expr, Expr]:
         m = momentum * m - lr * g
         return w + (momentum * m - lr * g), m
 
@@ -54,15 +54,15 @@ class Nesterov(Solver):
 class SgdW(Solver):
     """Momentum, and `w -= learning_rate / lr * wd * w`, where `lr` is the initial rate."""
 
-    _state_names = ("m",)
-    _fuses_decay = _follows_schedule = True
+    state_names = ("m",)
+    fuses_decay = _follows_schedule = True
 
     def __init__(self, lr: float = 0.001, momentum: float = 0.9, wd: float = 0.0001) -> None:
         super().__init__(lr=lr, momentum=momentum, wd=wd)
 
     @staticmethod
     @elementwise
-    def _rule(
+    def rule(
         w: Expr, g: Expr, m: Expr, t: Expr, lr: Expr, decay: Expr, momentum: float, per_rate: float
     ) -> tuple[Expr, Expr]:
         m = momentum * m + lr * g

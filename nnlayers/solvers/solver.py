@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import nnlayers.functions as F
-from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, Context
-from nnlayers.graph.elementwise import full
+from nnlayers.graph.context import AUTO_FORWARD, CONTEXT
 from nnlayers.graph.hooks import SOLVER_POST, SOLVER_PRE
-from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import edits
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
@@ -24,8 +23,10 @@ from nnlayers.plan.job import Job, Keep, Options
 from nnlayers.plan.pipeline import Recent
 from nnlayers.plan.runner import Runner
 from nnlayers.plan.step import UpdateSettings
-from nnlayers.solvers import gradients, upcalls
-from nnlayers.solvers.update import Update
+from nnlayers.solvers import gradients, models, upcalls
+from nnlayers.solvers.accumulation import PartialSums
+from nnlayers.solvers.trainer import Trainer, inlined
+from nnlayers.solvers.update import Update, rule_of
 
 __all__ = ["Solver", "SolverState"]
 
@@ -78,30 +79,34 @@ class Solver:
     """The base class of solvers. It runs under the context in which it is made.
 
     A parameter whose gradient nothing has touched since `zero_grad` is skipped.
+
+    A solver of your own passes its hyperparameters to `__init__`, names its `state_names`, and
+    defines a static method `rule(w, g, *states, t, lr, **hyperparameters)`, as a formula or with
+    `F` calls, that returns the new weight and the new states. `t` is 1 in the first update.
     """
 
-    #: An `update.Rule`: a formula, or a static method that calls formulas.
-    _rule: ClassVar[Any]
-    _state_names: tuple[str, ...] = ()
-    #: Set if the rule takes the rate of weight decay, after the learning rate.
-    _fuses_decay = False
+    rule: ClassVar[Any]
+    #: The arrays that it keeps for each parameter, in the order in which `rule` takes them.
+    state_names: tuple[str, ...] = ()
+    #: Set if `rule` takes the rate of weight decay after `lr`. The hyperparameter `wd` is then
+    #: that rate's default, and is not passed by name.
+    fuses_decay = False
     #: Set if the rule takes `per_rate`, the inverse of the initial learning rate.
     _follows_schedule = False
 
     def __init__(self, **info: Any) -> None:
         """`info` holds the hyperparameters, the learning rate first."""
-        info = {name: _as_number(value, f"{self.name}: {name}") for name, value in info.items()}
-        for name, value in info.items():
-            if name in ("beta1", "beta2") and not 0 <= value < 1:
-                raise ValueError(f"{self.name}: {name} must be at least 0 and below 1, got {value}")
+        # This calls no public method, since a subclass's may need the rest of its own `__init__`.
+        kind = type(self).__name__
+        info = {name: _as_number(value, f"{kind}: {name}") for name, value in info.items()}
         self._context = CONTEXT.get().widened()
         self._settings = dict(info)
         self._rate_name = next(iter(info), "lr")
         self._initial_rate: float = self._settings.pop(self._rate_name, 0.0)
         if self._follows_schedule and self._initial_rate == 0:
             raise ValueError(
-                f"{self.name}: {self._rate_name} must not be 0, since later rates count relative "
-                "to it: pass the peak rate, then call set_learning_rate"
+                f"{kind}: {self._rate_name} must not be 0, since later rates count relative to "
+                "it: pass the peak rate, then call set_learning_rate"
             )
         self._parameters: OrderedDict[str, Variable] = OrderedDict()
         self._states: OrderedDict[str, SolverState] = OrderedDict()
@@ -109,9 +114,11 @@ class Solver:
         self._next_decay: float | None = None
         self._scale, self._streak = Variable(), Variable()
         self._scale.d = gradients.INITIAL_LOSS_SCALE
+        self._sums = PartialSums()
+        self._models: dict[str, models.Model] = {}
         self._revision = 0
         self._changed()
-        self.set_learning_rate(self._initial_rate)
+        self._rate.set(self._initial_rate, "learning_rate")
 
     def __repr__(self) -> str:
         return f"<{self.name}, rate {self._rate.value:g}, {len(self._parameters)} parameters>"
@@ -137,6 +144,15 @@ class Solver:
         """Takes effect at the next update, compiled or not."""
         self._rate.set(learning_rate, "learning_rate")
 
+    @property
+    def accumulated(self) -> int:
+        """How many calls of compiled steps have added their gradients since the last update."""
+        return self._sums.calls
+
+    def discard_accumulated(self) -> None:
+        """Forget the gradients of those calls, so that the next call starts a new sum."""
+        self._sums.clear()
+
     def set_parameters(
         self, param_dict: Mapping[str, Variable], reset: bool = True, retain_state: bool = False
     ) -> None:
@@ -144,13 +160,19 @@ class Solver:
 
         Their state starts anew. With `retain_state`, a known name of the same shape keeps it.
         """
-        if not isinstance(param_dict, Mapping):
+        self._set_parameters(param_dict, reset, retain_state)
+
+    def _set_parameters(
+        self, param_dict: Mapping[str, Variable], reset: bool = True, retain_state: bool = False
+    ) -> None:
+        if not hasattr(param_dict, "items"):
             raise TypeError(
                 "set_parameters: param_dict must map names to Variables, got "
                 f"{type(param_dict).__name__}"
             )
+        given = dict(param_dict.items())
         parameters = OrderedDict(() if reset else self._parameters)
-        parameters.update(param_dict)
+        parameters.update(given)
         owners: dict[Storage, str] = {}
         for key, parameter in parameters.items():
             if not isinstance(parameter, Variable):
@@ -165,8 +187,13 @@ class Solver:
         states = OrderedDict()
         for key, parameter in parameters.items():
             known = key in self._states and self._parameters[key].shape == parameter.shape
-            kept = known and (retain_state or key not in param_dict)
-            states[key] = self._states[key] if kept else self._fresh_state(parameter)
+            kept = known and (retain_state or key not in given)
+            states[key] = self._states[key] if kept else self._fresh_state(key, parameter)
+        # A partial sum is a gradient, so it follows its parameter even where the state starts anew.
+        former = {w.data._storage: key for key, w in self._parameters.items()}
+        self._sums.rename({key: former[s] for s, key in owners.items() if s in former})
+        unchanged = {k: m for k, m in self._models.items() if k in parameters and k not in given}
+        self._models = unchanged | models.models_of(given)
         self._parameters, self._states = parameters, states
         self._changed()
 
@@ -174,10 +201,28 @@ class Solver:
         """The old name of `set_parameters`."""
         self.set_parameters(params)
 
-    def _fresh_state(self, parameter: Variable) -> SolverState:
-        state = SolverState()
-        for name in self._state_names:
-            state.pstate[name] = Variable._blank(parameter.shape, self._context.dtype)
+    def initial_state(self, parameter: Variable) -> Mapping[str, ArrayLike]:
+        """First values, of any shape, for the states that are not zeros of `parameter`'s shape.
+
+        An override may raise a ValueError to refuse the parameter.
+        """
+        return {}
+
+    def _fresh_state(self, key: str, parameter: Variable) -> SolverState:
+        try:
+            initial = self.initial_state(parameter)
+        except ValueError as error:
+            raise ValueError(f"set_parameters: {key!r}: {error}") from error
+        if unknown := set(initial).difference(self.state_names):
+            raise ValueError(
+                f"{self.name}: initial_state gives {min(unknown)!r}, not in state_names"
+            )
+        state, dtype = SolverState(), self._context.dtype
+        for name in self.state_names:
+            if name in initial:
+                state.pstate[name] = Variable.from_numpy_array(np.asarray(initial[name], dtype))
+            else:
+                state.pstate[name] = Variable._blank(parameter.shape, dtype)
         return state
 
     def get_parameters(self) -> OrderedDict[str, Variable]:
@@ -212,40 +257,58 @@ class Solver:
 
     def set_states(self, states: Mapping[str, SolverState]) -> None:
         """Copy `states`, as `get_states` gives them. If any does not fit, nothing changes."""
+        own = self.get_states()
         for key, state in states.items():
-            if key not in self._states:
+            if key not in own:
                 raise ValueError(f"set_states: no parameter {key!r}: call set_parameters first")
             have, want = (
-                {name: x.shape for name, x in each.pstate.items()}
-                for each in (state, self._states[key])
+                {name: x.shape for name, x in each.pstate.items()} for each in (state, own[key])
             )
             if have != want:
                 raise ValueError(f"set_states: {key!r} has states {have}, expected {want}")
         for key, state in states.items():
-            self._states[key].t = state.t
-            for name, own in self._states[key].pstate.items():
-                own.d = state.pstate[name].data.get_data("r", self._context.dtype)
+            own[key].t = state.t
+            for name, target in own[key].pstate.items():
+                target.d = state.pstate[name].data.get_data("r", self._context.dtype)
 
+    @inlined
     def zero_grad(self) -> None:
-        """Set every gradient to 0, lazily."""
+        """Set every gradient to 0, lazily. The partial sums of compiled steps stay."""
         for parameter in self._parameters.values():
             parameter.grad._storage.fill(0)
 
+    @inlined
     def update(self, update_pre_hook: Hook = None, update_post_hook: Hook = None) -> None:
-        """Take one step. Each hook is called once for each parameter that moves."""
+        """Take one step, by `.g`. Each hook is called once for each parameter that moves."""
+        self._warn_if_empty()
+        if self._sums.calls and not self._active():
+            raise RuntimeError(
+                "update: no parameter has a gradient in .g, and only a compiled step applies the "
+                "partial sums of accumulate=: call one with accumulate=1 to end a sum early"
+            )
         decay, self._next_decay = self._next_decay, None
-        if self._fuses_decay:
-            self._decay.set(self._own_decay if decay is None else decay, "decay_rate")
+        if self.fuses_decay:
+            self._decay.set(self._decay_rate(decay), "decay_rate")
 
         def build(keys: Sequence[str]) -> list[Variable]:
             return [self._update(k, self._gradient(k), self._decay.variable) for k in keys]
 
         self._run("update", build, update_pre_hook, update_post_hook)
 
+    def _warn_if_empty(self) -> None:
+        # No error, since nnabla's scripts update solvers whose group of parameters may be empty.
+        if not self._parameters:
+            warnings.warn(
+                f"{self.name} has no parameters, so it updates nothing: call set_parameters after "
+                "the network has been built, which for a Module is its first call",
+                stacklevel=3,
+            )
+
     def weight_decay_is_fused(self) -> bool:
         """Whether decay is part of the update, and leaves the gradients alone."""
-        return self._fuses_decay
+        return self.fuses_decay
 
+    @inlined
     def weight_decay(
         self, decay_rate: float, pre_hook: Hook = None, post_hook: Hook = None
     ) -> None:
@@ -253,12 +316,17 @@ class Solver:
 
         Where decay is fused, this instead sets its rate for the next update alone.
         """
-        if self._fuses_decay:
+        if self.fuses_decay:
             self._next_decay = decay_rate
         elif decay_rate:
             rate = self._decay.set(decay_rate, "decay_rate")
-            self._rewrite("decay", partial(self._decayed, rate=rate), pre_hook, post_hook)
 
+            def decay(keys: Sequence[str], grads: Sequence[Variable]) -> list[Variable]:
+                return [self._decayed(key, g, rate) for key, g in zip(keys, grads, strict=True)]
+
+            self._rewrite("decay", decay, pre_hook, post_hook)
+
+    @inlined
     def scale_grad(self, scale: float, pre_hook: Hook = None, post_hook: Hook = None) -> None:
         """Multiply every gradient by `scale`."""
         factor = self._factor.set(scale, "scale")
@@ -275,6 +343,7 @@ class Solver:
 
             self._rewrite("clip", clip, pre_hook, post_hook)
 
+    @inlined
     def clip_grad_by_global_norm(self, clip_norm: float) -> None:
         """As `clip_grad_by_norm`, but for the joint norm of all gradients, with one factor."""
         if self._set_limit(clip_norm):
@@ -297,6 +366,7 @@ class Solver:
         """Whether any gradient holds a NaN. It waits for the device."""
         return self._finds(pre_hook, post_hook, inf=False, nan=True)
 
+    @inlined
     def check_inf_or_nan_grad(self, pre_hook: Hook = None, post_hook: Hook = None) -> bool:
         """Whether any gradient holds an infinity or a NaN. It waits for the device."""
         return self._finds(pre_hook, post_hook, inf=True, nan=True)
@@ -308,13 +378,14 @@ class Solver:
         found = self._run(("find", inf, nan), build, before, after, results=True)
         return any(flag.data.get_data("r") > 0 for flag in found)
 
-    @property
-    def _own_decay(self) -> float:
-        return float(self._settings.get("wd", 0))
+    def _decay_rate(self, given: float | None) -> float:
+        return float(self._settings.get("wd", 0)) if given is None else given
 
     def _arguments(self) -> dict[str, Any]:
         """What the rule takes by name."""
-        arguments = {name: value for name, value in self._settings.items() if name != "wd"}
+        arguments = dict(self._settings)
+        if self.fuses_decay:
+            arguments.pop("wd", None)
         return arguments | ({"per_rate": 1 / self._initial_rate} if self._follows_schedule else {})
 
     def _weight(self, key: str) -> Variable:
@@ -323,19 +394,18 @@ class Solver:
     def _gradient(self, key: str) -> Variable:
         return Variable._on(self._parameters[key].grad)
 
-    def _decayed(
-        self, keys: Sequence[str], grads: Sequence[Variable], rate: Variable | float
-    ) -> list[Variable]:
-        return [g + self._weight(key) * rate for key, g in zip(keys, grads, strict=True)]
+    def _decayed(self, key: str, gradient: Variable, rate: Variable | float) -> Variable:
+        return gradient + self._weight(key) * rate
 
     def _update(
         self, key: str, gradient: Variable, decay: Variable, switch: Variable | None = None
     ) -> Variable:
         state, settings = self._states[key], tuple(self._arguments().items())
-        arrays = (self._weight(key), gradient, *(state.pstate[n] for n in self._state_names))
-        rates = (self._rate.variable, decay) if self._fuses_decay else (self._rate.variable,)
-        update = Update(self.name, type(self)._rule, settings, len(arrays), switch is not None)
-        count: Variable = update(*arrays, state._count, *rates, *([switch] if switch else []))
+        arrays = (self._weight(key), gradient, *(state.pstate[n] for n in self.state_names))
+        rates = (self._rate.variable, decay) if self.fuses_decay else (self._rate.variable,)
+        update = Update(self.name, rule_of(type(self)), settings, len(arrays), switch is not None)
+        switches = () if switch is None else (switch,)
+        count: Variable = update(*arrays, state._count, *rates, *switches)
         return count
 
     def _rewrite(
@@ -387,49 +457,6 @@ class Solver:
             after and after()
         return job.roots
 
-    def _loss_scale(self, settings: UpdateSettings) -> NdArray | None:
-        if settings.loss_scale == "dynamic":
-            return self._scale.data
-        return (
-            None
-            if settings.loss_scale is None
-            else NdArray.from_numpy_array(np.float32(settings.loss_scale))
-        )
-
-    def _update_graph(
-        self, touched: Collection[Storage], settings: UpdateSettings, context: Context
-    ) -> tuple[Variable, ...]:
-        keys = [key for key, w in self._parameters.items() if w.grad._storage in touched]
-        if not keys:
-            raise ValueError(
-                "compile: the loss depends on none of the solver's parameters: call "
-                "solver.set_parameters(nn.get_parameters()) after building the network"
-            )
-        with CONTEXT.scope(context.widened()), AUTO_FORWARD.scope(False):
-            stored = grads = [self._gradient(key) for key in keys]
-            if settings.communicator is not None:
-                # `touched` is in the order in which backward reaches the gradients.
-                turns = {storage: turn for turn, storage in enumerate(touched)}
-                named = sorted(
-                    zip(keys, grads, strict=True), key=lambda p: turns[p[1].data._storage]
-                )
-                averaged = settings.communicator._averaged(dict(named))
-                grads = [averaged[key] for key in keys]
-            switch, last = None, []
-            if settings.loss_scale == "dynamic":
-                overflowed = gradients.has_special(*grads, inf=True, nan=True)
-                unscale = 1 / self._scale
-                grads, switch = [g * unscale for g in grads], 1 - overflowed
-                last = [gradients.adapt_loss_scale(self._scale, self._streak, overflowed)]
-            elif settings.loss_scale is not None:
-                grads = [g / settings.loss_scale for g in grads]
-            if settings.clip_norm is not None:
-                grads = gradients.clipped(grads, full((), settings.clip_norm))
-            if settings.weight_decay and not self._fuses_decay:
-                grads = self._decayed(keys, grads, settings.weight_decay)
-            if grads is not stored:
-                grads = list(map(F.assign, stored, grads))
-            rate = settings.weight_decay
-            decay = full((), self._own_decay if rate is None else rate)
-            pairs = zip(keys, grads, strict=True)
-            return (*(self._update(key, g, decay, switch) for key, g in pairs), *last)
+    @staticmethod
+    def _trainer(solvers: Sequence[Solver], settings: UpdateSettings) -> Trainer:
+        return Trainer(solvers, settings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,18 @@ from nnlayers.graph.variable import Variable
 
 #: Takes the weight, its gradient, its states, the step count, the learning rate and, if fused, the
 #: rate of decay; then the hyperparameters by name. Returns the new weight and states.
-Rule = Callable[..., Sequence[Variable]]
+Rule = Callable[..., Variable | Sequence[Variable]]
+
+
+def rule_of(solver: type[Any]) -> Rule:
+    defined = inspect.getattr_static(solver, "rule", None)
+    if defined is None or inspect.isfunction(defined):
+        raise TypeError(
+            f"{solver.__name__} must define rule(w, g, *states, t, lr, **hyperparameters) as a "
+            "@staticmethod"
+        )
+    rule: Rule = solver.rule
+    return rule
 
 
 class Update(Composite):
@@ -41,7 +53,13 @@ class Update(Composite):
         w, g, *states = inputs[: self.arrays]
         t, *rates = inputs[self.arrays : len(inputs) - self.conditional]
         count = incremented(t)
-        values = self.rule(w, g, *states, count, *rates, **dict(self.settings))
+        result = self.rule(w, g, *states, count, *rates, **dict(self.settings))
+        values = result if isinstance(result, (tuple, list)) else (result,)
+        have = [y.shape if isinstance(y, Variable) else y for y in values]
+        if have != (want := [x.shape for x in (w, *states)]):
+            raise ValueError(
+                f"its rule must return the weight and then each state, of shapes {want}, got {have}"
+            )
         for target, value in zip((w, *states, t), (*values, count), strict=True):
             overwrite(target, choose(inputs[-1], value, target) if self.conditional else value)
         return (count,)

@@ -95,6 +95,7 @@ def test_clipping_comes_after_unscaling_and_before_decay(context):
         ({"outputs": leaf(1)}, "must be a computed loss"),
         ({"solver": S.Sgd}, "solver must be a solver"),
         ({"solver": "adam"}, "solver must be a solver"),
+        ({"solver": []}, "solver must be a solver"),
         ({"solver": None, "clip_norm": 1}, "need solver="),
         ({"solver": None, "accumulate": 2}, "need solver="),
         ({"solver": S.Sgd()}, "none of the solver's parameters"),
@@ -114,6 +115,26 @@ def test_bad_arguments_are_named(options, message):
     net = Net()
     with pytest.raises((TypeError, ValueError), match=message):
         nn.compile(**({"outputs": net.loss, "solver": net.solver} | options))()
+
+
+def test_outputs_may_be_any_iterable():
+    x = leaf([1])
+    outputs = {"a": x * 2, "b": x * 3}
+    nn.compile(y for y in outputs.values())()
+    assert (outputs["a"].d, outputs["b"].d, len(nn.summary(outputs.values()))) == (2, 3, 2)
+
+
+@pytest.mark.parametrize("kind", ["function_pre", "function_post", "solver_pre", "solver_post"])
+def test_a_hook_that_a_step_would_skip_is_refused(kind):
+    net = Net().train(1)
+    getattr(nn, f"set_{kind}_hook")("test", print)
+    try:
+        with pytest.raises(RuntimeError, match=f"cannot call the {kind.split('_')[0]} hooks"):
+            net.step()
+    finally:
+        getattr(nn, f"unset_{kind}_hook")("test")
+    net.step()
+    assert {state.t for state in net.solver.get_states().values()} == {2}
 
 
 def test_every_optional_pass_is_documented():

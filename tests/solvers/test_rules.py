@@ -7,6 +7,7 @@ import pytest
 from numpy.linalg import norm
 
 import nnlayers as nn
+import nnlayers.functions as F
 import nnlayers.solvers as S
 from tests.support.case import assert_close
 
@@ -106,6 +107,16 @@ def lamb(s, w, g):
     return s.lr * min(norm(w), 2) / norm(step) * step
 
 
+def muon(s, w, g):
+    s.m = MU * s.m + (1 - MU) * g
+    u, values, vt = np.linalg.svd((MU * s.m + (1 - MU) * g).reshape(len(w), -1), False)
+    values /= norm(values)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    gain = max(1, len(w) / w[0].size) ** 0.5
+    return s.lr * (gain * (u * values @ vt).reshape(w.shape) + WD * w)
+
+
 def decoupled(rule):
     return lambda s, w, g: rule(s, w, g) + s.lr / RATE * WD * w
 
@@ -131,6 +142,7 @@ RULES = {
     "RMSpropGraves": ((B2, MU, EPS), graves),
     "Lars": ((MU, 0.5, EPS), lars),
     "Lamb": ((B1, B2, 0, 2, EPS, True), lamb),
+    "Muon": ((MU,), muon),
 }
 
 
@@ -155,6 +167,17 @@ def test_rule_under_decay_and_a_falling_rate(name, context):
     assert solver.get_states()["w"].t == 8
 
 
+@pytest.mark.parametrize("shape", [(5, 3), (4, 2, 3, 3), (1, 4, 1, 1)])
+def test_muon_on_tall_matrices_and_filters(shape, context):
+    g = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    w, still = (nn.Variable(shape, need_grad=True) for _ in range(2))
+    solver = S.Muon(RATE, MU)
+    solver.set_parameters({"w": w, "still": still})
+    nn.compile(F.sum(w * g + still * 0), solver=solver)()
+    assert_close(w.d, -muon(SimpleNamespace(m=0, lr=RATE), np.zeros(shape), g))
+    assert not still.d.any()
+
+
 def test_every_solver_has_a_rule_here():
-    classes = [c for c in vars(S).values() if isinstance(c, type) and hasattr(c, "_rule")]
+    classes = [c for c in vars(S).values() if isinstance(c, type) and hasattr(c, "rule")]
     assert {c.__name__ for c in classes} == {name.split()[0] for name in RULES}

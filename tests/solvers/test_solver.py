@@ -150,6 +150,23 @@ def test_states_that_do_not_fit_change_nothing():
         S.Adam().set_states(source.get_states())
 
 
+@pytest.mark.parametrize(
+    ("base", "arguments"), [(S.Solver, ()), (S.AdamW, ()), (S.ParameterAverage, ({},))]
+)
+def test_init_calls_nothing_that_a_subclass_may_override(base, arguments):
+    used = []
+    public = [name for name in vars(S.Solver) if not name.startswith("_")]
+    spies = {name: property(lambda _, name=name: used.append(name)) for name in public}
+    type("Wrapper", (base,), spies)(*arguments)
+    assert "set_learning_rate" in spies and used == []
+
+
+def test_an_update_with_no_parameters_says_so():
+    with pytest.warns(UserWarning, match="Adam has no parameters") as caught:
+        S.Adam().update()
+    assert caught[0].filename == __file__
+
+
 def test_info_rebuilds_the_solver():
     solver = S.Lamb(eta=0.5, gamma_u=3)
     assert S.Lamb(**solver.info).info == solver.info
@@ -162,6 +179,9 @@ def test_info_rebuilds_the_solver():
         (lambda: S.Adam(beta2=1), "beta2 must be at least 0 and below 1"),
         (lambda: S.Adam("1e-3"), "alpha must be a number"),
         (lambda: S.AdamW(alpha=0), "alpha must not be 0"),
+        (lambda: S.Muon(momentum=1), "momentum must be at least 0 and below 1"),
+        (lambda: S.Muon(steps=0.5), "steps must be a positive integer"),
+        (lambda: attach(S.Muon(), b=[1]), "'b': Muon updates matrices"),
         (lambda: S.Sgd().set_learning_rate(np.nan), "learning_rate must be finite"),
         (lambda: S.Sgd().set_learning_rate("1e-3"), "learning_rate must be a number"),
         (lambda: S.Sgd().clip_grad_by_norm(-1), "must not be negative"),
