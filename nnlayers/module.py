@@ -5,39 +5,36 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from nnlayers import parameter
+from nnlayers import containers, parameter
 from nnlayers.graph.variable import Variable
+from nnlayers.io import checkpoint
 from nnlayers.io import parameters as files
 from nnlayers.io.files import File, name_of
+from nnlayers.module_state import ModuleState, Place, is_free
+from nnlayers.solvers.models import Model
 
 __all__ = ["Module", "Sequential"]
 
 
-class _Books:
-    """What a Module keeps, apart from its subclass's attributes."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.scope: parameter.Scope = OrderedDict()
-        self.children: OrderedDict[str, Module] = OrderedDict()
-        self.parent: weakref.ref[Module] | None = None
-        self.training = True
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy of a Module does not belong to the original's parent."""
-        return vars(self) | {"parent": None}
-
-
 def _in_own_scope(method: Callable[..., Any]) -> Callable[..., Any]:
+    takes_inputs = method.__name__ in ("__call__", "call")
+
     @functools.wraps(method)
     def scoped(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         # Not `self._books`, since the method may be `__getattribute__`.
-        with parameter.parameter_scope("", object.__getattribute__(self, "_books").scope):
-            return method(self, *args, **kwargs)
+        books = object.__getattribute__(self, "_books")
+        if takes_inputs:
+            inputs = containers.find((Variable,), [("", args), ("", kwargs)])
+            books.inputs.update(x._data._storage for _, x in inputs if is_free(x))
+        with parameter.parameter_scope("", books.scope):
+            result = method(self, *args, **kwargs)
+        if method.__name__ == "__init__":
+            self._look_into_attributes()
+        return result
 
     return scoped
 
@@ -45,11 +42,12 @@ def _in_own_scope(method: Callable[..., Any]) -> Callable[..., Any]:
 class Module:
     """Subclass it and define `call`. The parameters that its methods make belong to it alone.
 
-    An attribute that is a Module is a child, whose parameters appear as `@attribute/...`. Modules
-    inside a list are not children: put them in a `Sequential`.
+    A Module in an attribute is a child, whose parameters appear as `@attribute/...`, or as
+    `@attribute.0/...` if it lies in a list, tuple or dict. A leaf Variable with `need_grad` in such
+    a place is the parameter `@attribute` or `@attribute.0`, unless it was an argument of `call`.
     """
 
-    _books: _Books
+    _books: ModuleState
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -60,15 +58,14 @@ class Module:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Not in `__init__`, which subclasses need not call.
         module = super().__new__(cls)
-        module._books = _Books(cls.__name__.lower())
+        module._books = ModuleState(cls.__name__.lower())
         return module
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if isinstance(value, Module):
             self._books.children[name] = value
-            if value not in self._lineage():
-                value._books.name, value._books.parent = name, weakref.ref(self)
+            self._become_parent(name, value)
         else:
             self._books.children.pop(name, None)
 
@@ -76,15 +73,53 @@ class Module:
         super().__delattr__(name)
         self._books.children.pop(name, None)
 
+    def _become_parent(self, name: str, child: Module) -> None:
+        if not any(child is module for module in self._lineage()):
+            child._books.name, child._books.parent = name, weakref.ref(self)
+
+    def _look_into_attributes(self) -> dict[str, Variable]:
+        """Bring the children up to date, since containers change unseen.
+
+        Returns the leaves that its attributes hold, by name.
+        """
+        books = self._books
+        for name in books.contained:
+            books.children.pop(name, None)
+        books.contained = set()
+        assigned = {id(child) for child in books.children.values()}
+        found: dict[str, Module | Variable] = {}
+        unnamed = []
+        for place, value in containers.find((Module, Variable), vars(self).items()):
+            if isinstance(value, Variable) and value.parent is not None:
+                continue
+            if place is None:
+                unnamed.append(value)
+            elif found.setdefault(place, value) is not value:
+                raise ValueError(f"{self!r}: two dict keys give the one name {place!r}: change one")
+        for name, value in found.items():
+            if isinstance(value, Variable):
+                books.counts_as_parameter(value)
+            elif id(value) not in assigned:
+                assigned.add(id(value))
+                books.children[name] = value
+                books.contained.add(name)
+                if value.parent is None or value.parent is self:
+                    self._become_parent(name, value)
+        if any(isinstance(x, Module) and x.parent is None for x in unnamed):
+            raise TypeError(f"{self!r}: a Module in a set has no name to save it by: use a list")
+        return {name: value for name, value in found.items() if isinstance(value, Variable)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.update_parameter()
+        for name in self._books.contained:
+            self._become_parent(name, self._books.children[name])
 
     def __repr__(self) -> str:
         return type(self).__name__
 
     def __len__(self) -> int:
-        return len(self._books.children)
+        return len(self.submodules)
 
     def __bool__(self) -> bool:
         return True
@@ -113,6 +148,7 @@ class Module:
     @property
     def submodules(self) -> OrderedDict[str, Module]:
         """Its children, by attribute."""
+        self._look_into_attributes()
         return self._books.children
 
     @property
@@ -127,8 +163,17 @@ class Module:
 
     @training.setter
     def training(self, value: bool) -> None:
-        for _, module in self._walk("", set()):
+        for _, module, _ in self._walk(set()):
             module._books.training = value
+
+    def train(self, mode: bool = True) -> Self:
+        """Set `training`, for the graphs built from now on."""
+        self.training = mode
+        return self
+
+    def eval(self) -> Self:
+        """`train(False)`."""
+        return self.train(False)
 
     def is_root(self) -> bool:
         return self.parent is None
@@ -147,43 +192,88 @@ class Module:
         """That path without the root: what its parameters' names start with, seen from there."""
         return self.get_path_name().partition("/")[2]
 
-    def _walk(self, prefix: str, seen: set[int]) -> Iterator[tuple[str, Module]]:
-        """Each Module once with its path, children first."""
-        if id(self) not in seen:
-            seen.add(id(self))
-            for name, child in self._books.children.items():
-                yield from child._walk(f"{prefix}@{name}/", seen)
-            yield prefix, self
+    def _walk(self, seen: set[int]) -> Iterator[tuple[str, Module, dict[str, Variable]]]:
+        """Each Module once, children first, with its path and the leaves that it holds.
+
+        Those in containers come last, so that a list of Modules that are also attributes further
+        down does not rename them.
+        """
+        waiting = deque([("", self)])
+
+        def visit(prefix: str, module: Module) -> Iterator[tuple[str, Module, dict[str, Variable]]]:
+            if id(module) not in seen:
+                seen.add(id(module))
+                leaves = module._look_into_attributes()
+                for name, child in list(module._books.children.items()):
+                    if name in module._books.contained:
+                        waiting.append((f"{prefix}@{name}/", child))
+                    else:
+                        yield from visit(f"{prefix}@{name}/", child)
+                yield prefix, module, leaves
+
+        while waiting:
+            yield from visit(*waiting.popleft())
 
     def get_parameters(
         self, recursive: bool = True, grad_only: bool = False, memo: set[int] | None = None
     ) -> OrderedDict[str, Variable]:
-        """The parameters that its methods have made so far. One that is shared appears once.
+        """The parameters that it has so far. One that is shared appears once.
 
         `memo` holds the `id` of Modules and Variables to leave out, and gains those found.
         """
         seen = set() if memo is None else memo
-        found: OrderedDict[str, Variable] = OrderedDict()
-        for prefix, module in self._walk("", seen) if recursive else [("", self)]:
-            for key, value in parameter.get_parameters(module._books.scope, "", grad_only).items():
-                if id(value) not in seen:
-                    seen.add(id(value))
-                    found[prefix + key] = value
+        found = self._all_parameters(recursive, seen)
+        root = self._lineage()[0]
+        root._books.model = root._books.model or Model(root)
+        root._books.model.hand_out(found.values())
+        if grad_only:
+            seen.difference_update(id(x) for x in found.values() if not x.need_grad)
+        return OrderedDict((key, x) for key, x in found.items() if x.need_grad or not grad_only)
+
+    def _all_parameters(
+        self, recursive: bool = True, seen: set[int] | None = None
+    ) -> dict[str, Variable]:
+        seen = set() if seen is None else seen
+        modules = self._walk(seen) if recursive else [("", self, self._look_into_attributes())]
+        made: dict[str, Variable] = {}
+        held: dict[str, Variable] = {}
+        for prefix, module, leaves in modules:
+            books = module._books
+            made |= parameter.get_parameters(books.scope, prefix.rstrip("/"), grad_only=False)
+            held |= {f"{prefix}@{k}": x for k, x in leaves.items() if books.counts_as_parameter(x)}
+        # An attribute often holds what a scope has too, perhaps as an unlinked twin.
+        storages = {x._data._storage for x in made.values()}
+        for key, x in held.items():
+            if x._data._storage not in storages:
+                storages.add(x._data._storage)
+                made[key] = x
+        found = {}
+        for key, x in made.items():
+            if id(x) not in seen:
+                seen.add(id(x))
+                found[key] = x
         return found
 
-    def _owner(self, key: str, strict: bool) -> tuple[Module, str] | None:
-        module, key = self, key.strip("/")
-        while key.startswith("@"):
-            name, _, key = key[1:].partition("/")
-            if name not in module._books.children:
-                if strict:
-                    raise ValueError(
-                        f"{module!r} has no child {name!r}: pass raise_if_missing=False to skip "
-                        "its parameters"
-                    )
-                return None
-            module = module._books.children[name]
-        return module, key
+    def _places(self, keys: Iterable[str], strict: bool) -> dict[str, Place]:
+        """Where each of `keys` leads. One that names no child is left out, or raises."""
+        leaves = {id(module): held for _, module, held in self._walk(set())}
+        places = {}
+        for key in keys:
+            module, rest = self, key.strip("/")
+            while rest.startswith("@") and rest[1:] not in leaves[id(module)]:
+                name, _, rest = rest[1:].partition("/")
+                if name not in module._books.children:
+                    if strict:
+                        raise ValueError(
+                            f"{module!r} has no child {name!r}: pass raise_if_missing=False to "
+                            "skip its parameters"
+                        )
+                    break
+                module = module._books.children[name]
+            else:
+                leaf = leaves[id(module)][rest[1:]] if rest.startswith("@") else None
+                places[key] = Place(module._books, rest, leaf)
+        return places
 
     def set_parameter(self, key: str, param: Variable, raise_if_missing: bool = False) -> None:
         """Put `param` at `key`. A key that names no child is skipped, or raises."""
@@ -193,11 +283,8 @@ class Module:
         self, params: Mapping[str, Variable], raise_if_missing: bool = False
     ) -> None:
         """`set_parameter` for each of `params`. If a child is missing, none is set."""
-        places = [self._owner(key, raise_if_missing) for key in params]
-        for place, value in zip(places, params.values(), strict=True):
-            if place is not None:
-                with parameter.parameter_scope("", place[0]._books.scope):
-                    parameter.set_parameter(place[1], value)
+        for key, place in self._places(params, raise_if_missing).items():
+            place.set(params[key])
 
     def update_parameter(self) -> None:
         """Take in children that were put in `vars(self)` directly, not by assignment."""
@@ -218,16 +305,12 @@ class Module:
         self, path: File, extension: str | None = ".h5", raise_if_missing: bool = True
     ) -> None:
         """As `nn.load_parameters`, into its parameters. It need not have been called yet."""
-        stored = files.read_parameters(path, extension)
+        stored = checkpoint.read_for_module(path, extension, type(self).__name__)
+        places = self._places(stored, raise_if_missing)
+        stored = {key: stored.pop(key) for key in places}
         with parameter.parameter_scope("", OrderedDict()):
-            for key in list(stored):
-                place = self._owner(key, raise_if_missing)
-                if place is None:
-                    del stored[key]
-                    continue
-                with parameter.parameter_scope("", place[0]._books.scope):
-                    existing = parameter.get_parameter(place[1])
-                if existing is not None:
+            for key, place in places.items():
+                if (existing := place.get()) is not None:
                     parameter.set_parameter(key, existing)
             files.check_fit(stored, name_of(path))
             files.restore(stored)

@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 import weakref
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
+from tests.support.variables import leaf
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -132,3 +134,78 @@ def test_every_method_starts_at_the_top_of_its_modules_scope():
     coder.call(x)
     assert list(coder.get_parameters()) == ["gain", "encoder/affine/W", "block/affine/W"]
     assert not nn.get_parameters()
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        self.layers = [Dense(), (Dense(),)]
+        self.heads = {"a/b": Dense(), 2: None}
+        self.gains, self.shift = (leaf([2]),), leaf([1])
+
+    def call(self, x):
+        self.last_input = x
+        for layer in (self.layers[0], *self.layers[1], *self.layers[2:], self.heads["a/b"]):
+            x = layer(x)
+        return x * self.gains[0] + self.shift
+
+
+STACK_NAMES = ["@layers.0/affine/W", "@layers.1.0/affine/W", "@heads.a%2Fb/affine/W"]
+STACK_NAMES += ["@gains.0", "@shift"]
+
+
+def test_modules_and_parameters_in_containers_belong_to_it():
+    stack = Stack()
+    assert stack.layers[0].get_path_name() == "@stack/@layers.0"
+    stack(leaf(X))
+    assert list(stack.get_parameters(grad_only=True)) == STACK_NAMES
+    stack.layers.append(late := Dense())
+    run(stack)
+    assert stack.get_parameters()["@layers.2/affine/W"] is late.get_parameters()["affine/W"]
+    assert stack.eval() is stack and not late.training
+    assert stack.train().layers[1][0].training
+    stack.layers.pop()
+    assert (list(stack.get_parameters()), len(stack)) == (STACK_NAMES, 3)
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".safetensors"])
+def test_what_lies_in_containers_is_saved_even_if_frozen(tmp_path, suffix):
+    source, target = Stack(), Stack()
+    source.gains[0].apply(d=5, need_grad=False)
+    expected = run(source)
+    source.save_parameters(tmp_path / f"stack{suffix}", suffix)
+    target.load_parameters(tmp_path / f"stack{suffix}", suffix)
+    np.testing.assert_array_equal(run(target), expected)
+    target.set_parameter("@shift", leaf([3]))
+    np.testing.assert_allclose(run(target), expected + 2, atol=1e-5)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_has_its_own_containers(clone):
+    stack = Stack()
+    stack(leaf(X))
+    stack.get_parameters()
+    twin = clone(stack)
+    assert twin.layers[0].parent is twin and list(twin.get_parameters()) == STACK_NAMES
+    assert twin.get_parameters()["@shift"] is twin.shift is not stack.shift
+
+
+def test_a_container_renames_nothing_and_adds_no_input_or_result():
+    net = Net()
+    run(net)
+    names, result = list(net.get_parameters()), leaf([1]) * 2
+    outer = nn.Sequential(net=net)
+    outer.cache = [net.second, *net.get_parameters().values(), nn.Variable((2,)), outer]
+    outer.cache += [result, result.get_unlinked_variable(), outer.cache, {net.first}]
+    assert list(outer.get_parameters()) == [f"@net/{name}" for name in names]
+    assert net.second.parent is net
+
+
+@pytest.mark.parametrize(
+    ("held", "message"),
+    [({Dense()}, "in a set"), ({1: Dense(), "1": Dense()}, "the one name 'held.1'")],
+)
+def test_a_module_with_no_name_of_its_own_is_refused(held, message):
+    net = Net()
+    net.held = held
+    with pytest.raises((TypeError, ValueError), match=message):
+        net.get_parameters()

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import json
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,21 +21,17 @@ import nnlayers.random
 from nnlayers.graph.ndarray import as_numeric
 from nnlayers.graph.random import SEEDED_STATES, THREAD_STATE
 from nnlayers.graph.variable import Variable
-from nnlayers.io import parameters, safetensors, solver_states
+from nnlayers.io import parameters, safetensors
+from nnlayers.io.checkpoint_records import ModuleRecord, SolverRecord, describe, scope_of
 from nnlayers.io.files import File, FileFormatError, atomic_write, name_of
-from nnlayers.io.stored import StoredState, StoredStates
-from nnlayers.parameter import (
-    Scope,
-    get_current_parameter_scope,
-    get_parameters,
-    parameter_scope,
-    set_parameter,
-)
+from nnlayers.io.stored import StoredParameters
+from nnlayers.parameter import get_current_parameter_scope, get_parameters, parameter_scope
+from nnlayers.solvers.averaging import averages_set_aside
 from nnlayers.solvers.solver import Solver
 
 __all__ = ["load_checkpoint", "save_checkpoint"]
 
-VERSION = 1
+VERSION = 2
 _VERSION_KEY, _RUN_KEY = "nnlayers.checkpoint_version", "nnlayers.run"
 _TENSOR = "nnlayers.tensor"
 
@@ -50,21 +46,23 @@ class Resumable(Protocol):
 
 def save_checkpoint(
     path: File,
-    solvers: Sequence[Solver] = (),
-    iterators: Sequence[Resumable] = (),
+    solvers: Iterable[Solver] = (),
+    iterators: Iterable[Resumable] = (),
     extra: Any = None,
     *,
     params: Mapping[str, Variable] | None = None,
 ) -> None:
     """Write the current scope's parameters, the solvers, the random state and the iterators.
 
+    A solver that was given a Module's parameters brings all the rest of that Module with it.
     A failure, or a kill at any moment, keeps the old file.
 
     Args:
         extra: anything made of JSON's types and NumPy arrays. `load_checkpoint` returns it.
-        params: in place of the current scope's, such as a Module's `get_parameters()`.
+        params: in place of the current scope's, and of all of any Module that has a part in them.
     """
-    _check_lists("save_checkpoint", solvers, iterators)
+    solvers = _listed("save_checkpoint", "solvers", solvers, "update")
+    iterators = _listed("save_checkpoint", "iterators", iterators, "set_state")
     _check_keys(extra)
     tensors: dict[str, np.ndarray] = {}
 
@@ -80,23 +78,26 @@ def save_checkpoint(
             "lists, dicts and NumPy arrays"
         )
 
+    chosen = params is not None
     params = get_parameters(grad_only=False) if params is None else params
-    stored = parameters.snapshot(params)
-    run = {
-        "solvers": [_solver_record(solver, params) for solver in solvers],
-        "iterators": [iterator.get_state() for iterator in iterators],
-        "random": _Generators().get_state(),
-        "extra": {} if extra is None else extra,
-    }
-    metadata = {_VERSION_KEY: str(VERSION), _RUN_KEY: json.dumps(run, default=encode)}
-    with atomic_write(path) as scratch:
-        safetensors.write_parameters(scratch, stored, tensors, metadata)
+    with averages_set_aside(solvers, "save_checkpoint"):
+        stored = parameters.snapshot(params)
+        run = {
+            **describe(solvers, params, chosen),
+            "params_given": chosen,
+            "iterators": [iterator.get_state() for iterator in iterators],
+            "random": _Generators().get_state(),
+            "extra": {} if extra is None else extra,
+        }
+        metadata = {_VERSION_KEY: str(VERSION), _RUN_KEY: json.dumps(run, default=encode)}
+        with atomic_write(path) as scratch:
+            safetensors.write_parameters(scratch, stored, tensors, metadata)
 
 
 def load_checkpoint(
     path: File,
-    solvers: Sequence[Solver] = (),
-    iterators: Sequence[Resumable] = (),
+    solvers: Iterable[Solver] = (),
+    iterators: Iterable[Resumable] = (),
     *,
     params: Mapping[str, Variable] | None = None,
 ) -> Any:
@@ -105,32 +106,63 @@ def load_checkpoint(
     Pass the solvers and iterators in the order in which they were saved, or none of a kind.
     `params` are filled in place of the current scope's.
     """
-    _check_lists("load_checkpoint", solvers, iterators)
+    solvers = _listed("load_checkpoint", "solvers", solvers, "update")
+    iterators = _listed("load_checkpoint", "iterators", iterators, "set_state")
     origin = name_of(path)
     with safetensors.opened(path) as reader:
         run = _read_run(reader, origin)
         stored = safetensors.parameters_in(reader)
-        records = [_SolverRecord(**record) for record in run["solvers"]]
+        records = [SolverRecord(**record) for record in run["solvers"]]
+        modules = _modules_in(run) if solvers else []
         positions, generators, extra = list(run["iterators"]), run["random"], run["extra"]
     for kind, given, saved in (("solvers", solvers, records), ("iterators", iterators, positions)):
         if given and len(given) != len(saved):
             raise ValueError(f"{origin} holds {len(saved)} {kind}, but {len(given)} are given")
     if params is not None and (odd := stored.keys() ^ params.keys()):
         raise ValueError(f"{origin} and params differ: only one of them has {min(odd)!r}")
-    scope = get_current_parameter_scope() if params is None else _scope_of(params)
+    scope = get_current_parameter_scope() if params is None else scope_of(params)
     with parameter_scope("", scope):
         parameters.check_fit(stored, origin)
     for solver, record in zip(solvers, records, strict=False):
         record.check_fit(solver, origin)
-    with _all_or_none(origin) as set_state:
-        for iterator, position in zip(iterators, positions, strict=False):
-            set_state(iterator, position)
-        set_state(_Generators(), generators)
-    with parameter_scope("", scope):
-        parameters.restore(stored)
-    for solver, record in zip(solvers, records, strict=False):
-        record.restore(solver)
+    for module in modules:
+        module.check_fit(solvers, origin)
+    with averages_set_aside(solvers, "load_checkpoint"):
+        with _all_or_none(origin) as set_state:
+            for iterator, position in zip(iterators, positions, strict=False):
+                set_state(iterator, position)
+            set_state(_Generators(), generators)
+        with parameter_scope("", scope):
+            parameters.restore(stored)
+        for module in modules:
+            module.restore(solvers)
+        for solver, record in zip(solvers, records, strict=False):
+            record.restore(solver)
     return extra
+
+
+def read_for_module(path: File, extension: str | None, module_type: str) -> StoredParameters:
+    """A file's parameters or, if it is a checkpoint that has one, those of a solver's Module."""
+    if not safetensors.has_header(path):
+        return parameters.read_parameters(path, extension)
+    origin = name_of(path)
+    with safetensors.opened(path) as reader:
+        run = _read_run(reader, origin) if _VERSION_KEY in (reader.metadata() or {}) else {}
+        modules = [] if run.get("params_given") else _modules_in(run)
+        stored = safetensors.parameters_in(reader)
+    matches = [module for module in modules if module.type == module_type]
+    if len(matches) == 1:
+        return matches[0].parameters
+    if matches or (modules and not stored):
+        raise ValueError(
+            f"{origin} holds the Modules {', '.join(module.type for module in modules)}, and not "
+            f"exactly one {module_type}: read it with load_checkpoint and their solvers"
+        )
+    return stored
+
+
+def _modules_in(run: Mapping[str, Any]) -> list[ModuleRecord]:
+    return [ModuleRecord(**record) for record in run.get("modules", ())]  # Version 1 has none.
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -140,20 +172,13 @@ def is_checkpoint(path: Path) -> bool:
         return _VERSION_KEY in (reader.metadata() or {})
 
 
-def _scope_of(params: Mapping[str, Variable]) -> Scope:
-    with parameter_scope("", {}) as scope:
-        for name, parameter in params.items():
-            set_parameter(name, parameter)
-    return scope
-
-
-def _check_lists(function: str, solvers: Any, iterators: Any) -> None:
-    for name, given, method in (
-        ("solvers", solvers, "update"),
-        ("iterators", iterators, "set_state"),
-    ):
-        if not isinstance(given, (list, tuple)) or not all(hasattr(x, method) for x in given):
-            raise TypeError(f"{function}: {name} must be a list of nnlayers' {name}, got {given!r}")
+def _listed(function: str, name: str, given: Any, method: str) -> list[Any]:
+    # A data iterator is iterable too, and endless.
+    several = isinstance(given, Iterable) and not hasattr(given, "set_state")
+    items = list(given) if several else []
+    if not several or not all(hasattr(x, method) for x in items):
+        raise TypeError(f"{function}: {name} must be a list of nnlayers' {name}, got {given!r}")
+    return items
 
 
 def _check_keys(extra: Any) -> None:
@@ -226,63 +251,3 @@ class _Generators:
         np.random.set_state(state["numpy"])
         version, words, gaussian = state["python"]
         random.setstate((version, tuple(words), gaussian))
-
-
-class _SolverRecord:
-    """One solver in a checkpoint. The arguments are its fields in the file."""
-
-    def __init__(
-        self,
-        type: str,
-        learning_rate: float,
-        info: Mapping[str, Any],
-        loss_scale: Sequence[float],
-        states: Mapping[str, Any],
-        parameters: Mapping[str, np.ndarray],
-    ) -> None:
-        self.type, self.learning_rate, self.info = type, float(learning_rate), dict(info)
-        self.scale, self.streak = map(float, loss_scale)
-        self.states: StoredStates = {
-            k: StoredState(int(t), dict(a)) for k, (t, a) in states.items()
-        }
-        self.parameters = dict(parameters)
-
-    def check_fit(self, solver: Solver, origin: str) -> None:
-        if solver.name != self.type:
-            raise ValueError(f"{origin} holds the solver {self.type}, but {solver.name} is given")
-        solver_states.check_fit(solver, self.states, origin)
-        if missing := solver.get_states().keys() - self.states.keys():
-            raise ValueError(f"{origin} has no {self.type} state for {min(missing)!r}")
-        for key, values in self.parameters.items():
-            if values.shape != (shape := solver.get_parameters()[key].shape):
-                raise ValueError(
-                    f"{origin}: parameter {key!r} has shape {values.shape} there, but {shape} here"
-                )
-
-    def restore(self, solver: Solver) -> None:
-        solver_states.restore(solver, self.states)
-        trained = solver.get_parameters()
-        for key, values in self.parameters.items():
-            parameters.assign(trained[key], values)
-        solver.set_learning_rate(self.learning_rate)
-        solver._scale.d, solver._streak.d = self.scale, self.streak
-        if (info := solver.info | self.info) != solver.info:
-            solver._initial_rate, solver._settings = info.pop(solver._rate_name), info
-            solver._changed()
-
-
-def _solver_record(solver: Solver, params: Mapping[str, Variable]) -> dict[str, Any]:
-    saved = {w.data._storage for w in params.values()}
-    return {
-        "type": solver.name,
-        "learning_rate": solver.learning_rate(),
-        "info": solver.info,
-        "loss_scale": [float(x.data.get_data("r")) for x in (solver._scale, solver._streak)],
-        "states": solver_states.snapshot(solver),
-        # Those that it trains, and that the checkpoint would otherwise lack.
-        "parameters": {
-            key: w.data.get_data("r")
-            for key, w in solver.get_parameters().items()
-            if w.data._storage not in saved
-        },
-    }
