@@ -70,4 +70,5 @@ class Place(NamedTuple):
 
 def is_free(x: Variable) -> bool:
     """Whether `x` needs a gradient and no graph computes it, as one does an unlinked result."""
-    return x.need_grad and all(twin.parent is None for twin in x._twins or (x,))
+    twins = x._twins.values() if x._twins else (x,)
+    return x.need_grad and all(twin.parent is None for twin in twins)
