@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import weakref
 from collections import defaultdict
@@ -9,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+from nnlayers.graph.memory import HOST
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node, edits
 from nnlayers.graph.snapshot import SharedSnapshot, Snapshot, values_at
@@ -75,7 +77,8 @@ def _is_as_built(nodes: Sequence[Node]) -> bool:
     """Whether each node with a gradient ran by itself, on operands that nothing has touched."""
     for node in nodes:
         operands = _operands.get(node)
-        if not operands.are_untouched(node) if operands else node.need_grad:
+        untouched = operands.are_untouched(node) if operands else not node.need_grad
+        if not untouched:
             return False
     return True
 
@@ -178,6 +181,7 @@ def _lost(storage: Storage, time: int) -> Storage:
 
 @contextmanager
 def _exchanged(stand_ins: Mapping[Storage, Storage]) -> Iterator[None]:
+    written = {s: other.written for s, other in stand_ins.items() if other.cleared is None}
     for storage, stand_in in stand_ins.items():
         storage.exchange(stand_in)
     try:
@@ -185,6 +189,8 @@ def _exchanged(stand_ins: Mapping[Storage, Storage]) -> Iterator[None]:
     finally:
         for storage, stand_in in stand_ins.items():
             storage.exchange(stand_in)
+            if stand_in.cleared is None and stand_in.written > written.get(storage, math.inf):
+                storage.assign(stand_in.read(HOST), stand_in.dtype)  # A hook has written it.
 
 
 @contextmanager

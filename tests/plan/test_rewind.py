@@ -177,6 +177,16 @@ def test_another_forward_through_shared_layers_leaves_backward_its_mask_and_inpu
         assert_close(w.g, 2 * y.d)
 
 
+def test_what_a_hook_assigns_during_backward_stays():
+    w = leaf(W)
+    y = w * w
+    y.forward()
+    w.d = 7
+    y.backward(function_post_hook=lambda node: setattr(w, "d", 9))
+    assert_close(w.g, 2 * W)
+    assert w.d.tolist() == [9, 9]
+
+
 def test_the_seeds_of_a_sink_may_be_set_after_forward():
     w = leaf(W)
     y = w * w
