@@ -31,6 +31,10 @@ Initializer: TypeAlias = Callable[[Any], Any] | np.ndarray | None
 _SCOPE: Mode[Scope] = Mode("parameter_scope", OrderedDict())
 
 
+class ParameterName(str):
+    """The `name` that a parameter is made with. Unlike a user's, it marks no network input."""
+
+
 def get_current_parameter_scope() -> Scope:
     """The dictionary in which names are now looked up."""
     return _SCOPE.get()
@@ -92,6 +96,7 @@ def _created(name: str, shape: Any, initializer: Initializer, need_grad: bool) -
             raise ValueError(f"parameter {name!r} does not exist, and no shape is given")
         shape = np.shape(initializer)
     parameter = Variable(shape, need_grad)
+    parameter.name = ParameterName(name.strip("/").rpartition("/")[2])
     if initializer is not None:
         values = np.asarray(initializer(parameter.shape) if callable(initializer) else initializer)
         if values.shape != parameter.shape:
@@ -128,7 +133,9 @@ def get_parameter_or_create(
     else:
         parameter.need_grad = need_grad
     use_grad = (need_grad if as_need_grad is None else as_need_grad) and not NO_GRAD.get()
-    return parameter if use_grad == need_grad else parameter.get_unlinked_variable(use_grad)
+    if use_grad == need_grad:
+        return parameter
+    return parameter.get_unlinked_variable(use_grad).apply(name=parameter.name)
 
 
 def get_parameters(

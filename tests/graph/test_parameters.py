@@ -58,6 +58,11 @@ def test_an_array_gives_a_parameter_its_shape():
         get_parameter_or_create("q", initializer=np.ones)
 
 
+def test_a_parameter_has_the_last_part_of_its_name():
+    assert get_parameter_or_create("a/b", (2,)).name == "b"
+    assert PF.affine(nn.Variable(X), 1, fix_parameters=True).parent.inputs[1].name == "W"
+
+
 def test_a_scope_of_ones_own():
     own = {}
     with nn.parameter_scope("", own):

@@ -154,6 +154,17 @@ def test_a_constant_follows_the_batch_unless_its_first_axis_is_reduced_first(mod
     assert_allclose(computed(network.outputs["y"]), computed(model(more)), strict=True)
 
 
+@pytest.mark.parametrize("fixed", [False, True])
+def test_parameters_of_another_scope_are_stored_with_the_network(fixed):
+    x = leaf([[1, 2]])
+    with nn.parameter_scope("", {}):
+        y = PF.affine(x, 2, fix_parameters=fixed)
+    network = reloaded({"y": y}, {"x": x})
+    assert list(network.inputs) == ["x"]
+    network.inputs["x"].d = x.d
+    assert_allclose(computed(network.outputs["y"]), computed(y))
+
+
 def test_a_network_without_values_warns_and_takes_them_later(tmp_path):
     x = leaf([[1, 2]])
     y = PF.affine(x, 2)

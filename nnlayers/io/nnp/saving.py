@@ -19,7 +19,7 @@ from nnlayers.io.nnp.executors import add_executor
 from nnlayers.io.nnp.substitutes import substitute
 from nnlayers.io.parameters import snapshot
 from nnlayers.io.schema import messages
-from nnlayers.parameter import get_parameters
+from nnlayers.parameter import ParameterName, get_parameters
 
 # The operations whose `shape` argument is that of their result.
 _SHAPED = {"Reshape", "Broadcast", "Constant", "Rand", "Randint", "Randn"}
@@ -142,13 +142,16 @@ class _Recorder:
         return self._declare(name, "Buffer", (-1, *x.shape[1:]) if batched else x.shape)
 
     def _own_name(self, x: Variable) -> str | None:
-        return self._chosen.get(x) or (x.name if x.name and x.name not in self._taken else None)
+        usable = x.name and x.name not in self._taken and not isinstance(x.name, ParameterName)
+        return self._chosen.get(x) or (x.name if usable else None)
 
     def _is_input(self, leaf: Variable) -> bool:
         storage = leaf._data._storage
         if (storage, leaf.shape) in self._parameters:
             return False
-        return leaf in self._listed or bool(self._own_name(leaf)) or not storage.has_value
+        # A parameter of another scope holds values even while they are its first zeros.
+        is_empty = not storage.has_value and not isinstance(leaf.name, ParameterName)
+        return leaf in self._listed or bool(self._own_name(leaf)) or is_empty
 
     def _name_of(self, x: Variable, reader: str = "") -> str:
         if x._parent is not None:
