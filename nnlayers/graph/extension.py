@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from nnlayers.graph.memory import HOST, Memory
+from nnlayers.kernels import forks
 
 if TYPE_CHECKING:
     from nnlayers.graph.context import Context
@@ -90,9 +91,10 @@ def list_extensions() -> list[str]:
 
 @functools.cache
 def load_extension(name: str) -> Extension:
-    target = _BUILT_IN.get(name) or _installed().get(name)
-    if target is None:
+    with forks.postponed():
+        target = _BUILT_IN.get(name) or _installed().get(name)
+        extension_class: Any = target and pkgutil.resolve_name(target)
+    if extension_class is None:
         raise ValueError(f"unknown extension {name!r}: choose from {', '.join(list_extensions())}")
-    extension_class: Any = pkgutil.resolve_name(target)
     extension: Extension = extension_class()
     return extension

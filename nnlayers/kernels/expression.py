@@ -5,13 +5,13 @@ from __future__ import annotations
 import enum
 import math
 import numbers
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from nnlayers.kernels import forks
 from nnlayers.kernels.limits import MAX_DEPTH, MAX_NODES, note_new_node, too_large
 from nnlayers.kernels.limits import FormulaError as FormulaError
 from nnlayers.kernels.operators import OPERATORS, Signature
@@ -178,7 +178,7 @@ Int: TypeAlias = Expr
 GradientRule: TypeAlias = Callable[..., Sequence["Scalar | None"]]
 
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interning = forks.lock()
 _PYTHON_TYPES: dict[Kind, Callable[[Any], Any]] = {
     Kind.BOOL: bool,
     Kind.INT: int,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -12,10 +13,12 @@ from typing import Any, Generic, TypeVar
 
 from nnlayers.graph.extension import KernelsUnavailable
 from nnlayers.graph.storage import Storage
+from nnlayers.kernels import forks
 from nnlayers.kernels.cache import warn_in_one_line
 from nnlayers.plan.allocate import Allocation, allocate
 from nnlayers.plan.bundle import bundle
 from nnlayers.plan.bypass import bypass
+from nnlayers.plan.decline import until_accepted
 from nnlayers.plan.epilogue import absorb_epilogues, redirect_outputs
 from nnlayers.plan.fuse import fuse
 from nnlayers.plan.layout import lay_out
@@ -33,7 +36,8 @@ T = TypeVar("T")
 
 #: The passes that only optimise, and so can be skipped.
 OPTIONAL_PASSES = ("simplify", "fuse", "rematerialize", "epilogue", "overlap", "bundle", "reuse")
-_warned = threading.Event()
+_fallbacks = itertools.count()
+_paused: set[int] = set()  # The threads that have paused the collector.
 
 
 @dataclass(frozen=True)
@@ -52,24 +56,36 @@ def _ignore(name: str, result: Any) -> None:
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """The passes make many long-lived objects, which each collection would walk again."""
-    enabled = gc.isenabled()
+    if not gc.isenabled():
+        yield
+        return
+    _paused.add(threading.get_ident())
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
-            gc.enable()
+        gc.enable()
+        _paused.discard(threading.get_ident())
+
+
+def _resume_collector() -> None:
+    """In a forked child, which lacks the thread that would do it."""
+    if _paused:
+        _paused.clear()
+        gc.enable()
+
+
+forks.in_child(_resume_collector)
 
 
 def make_plan(survey: Survey, native: bool, show: Callable[[str, Any], None] = _ignore) -> Plan:
     """`show` is given each pass's name and its result: a Graph, or a list of stages."""
     try:
-        return _run_passes(survey, native, show)
+        return until_accepted(lambda: _run_passes(survey, native, show))
     except KernelsUnavailable as error:
         if not native or not all(node.context.fallback for node in survey.results):
             raise
-        if not _warned.is_set():
-            _warned.set()
+        if next(_fallbacks) == 0:
             warn_in_one_line(f"running on NumPy, which is slower, since {error}")
     return _run_passes(survey, False, show)
 
@@ -121,7 +137,7 @@ class Recent(Generic[T]):
     def __init__(self, capacity: int, weigh: Callable[[T], int] = lambda item: 1) -> None:
         self._room, self._weigh = capacity, weigh
         self._items: OrderedDict[Hashable, T] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         with self._lock:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nnlayers.graph.extension import load_extension
+from nnlayers.graph.function import Specs
+from nnlayers.plan.decline import Call, Declined, call_of
 from nnlayers.plan.fused_loop import FusedLoop
 from nnlayers.plan.stage import Buffer, Ref, Stage
 from nnlayers.plan.transfer import report_fallback
@@ -14,15 +16,33 @@ from nnlayers.plan.transfer import report_fallback
 def set_up_kernels(stages: Sequence[Stage]) -> list[Stage]:
     # Loops first: they compile in the background while other kernels are tuned.
     loops = {s: set_up(s) for s in stages if isinstance(s.function, FusedLoop)}
-    stages = [loops.get(stage) or set_up(stage) for stage in stages]
+    stages = _set_up_all(stages, loops)
     for name in dict.fromkeys(stage.extension for stage in stages):
         load_extension(name).build([stage.function for stage in stages if stage.extension == name])
     return stages
 
 
+def _set_up_all(stages: Sequence[Stage], done: Mapping[Stage, Stage]) -> list[Stage]:
+    """It goes on past a stage that declines, so that one more plan settles them all."""
+    ready: list[Stage] = []
+    declined: list[Call] = []
+    for stage in stages:
+        try:
+            ready.append(done.get(stage) or set_up(stage))
+        except Declined as error:
+            declined += error.calls or [call_of(type(stage.function), _input_specs(stage))]
+            reason = str(error)
+    if declined:
+        raise Declined(reason, declined)
+    return ready
+
+
+def _input_specs(stage: Stage) -> Specs:
+    return tuple(ref.spec for ref in stage.inputs[: len(stage.inputs) - stage.absorbed])
+
+
 def set_up(stage: Stage) -> Stage:
-    function = stage.function
-    specs = tuple(ref.spec for ref in stage.inputs[: len(stage.inputs) - stage.absorbed])
+    function, specs = stage.function, _input_specs(stage)
     is_loop = isinstance(function, FusedLoop)
     if is_loop:
         candidates = function._candidates([stage.extension])

@@ -98,3 +98,44 @@ def test_a_child_starts_its_own_threads_for_nvrtc(tmp_path):
         in_child(lambda: start_compiling("// child", "sm_75").result())
     """
     assert run(script, NNLAYERS_CACHE=tmp_path) == (["0"], [])
+
+
+@pytest.mark.parametrize(
+    "busy",
+    [
+        "expression._interning",
+        "pipeline._plans._lock",
+        "pipeline._collector_paused()",
+        "importing_the_extension()",
+    ],
+)
+def test_a_child_plans_whatever_its_parent_was_doing(busy):
+    script = f"""
+        import contextlib, gc, types
+        from nnlayers.graph.extension import load_extension
+        from nnlayers.kernels import expression
+        from nnlayers.plan import pipeline
+
+        inside, resume = threading.Event(), threading.Event()
+
+        def pause_import(name, *_):
+            if name == "nnlayers.cpu.library":
+                inside.set()
+                time.sleep(0.2)
+
+        @contextlib.contextmanager
+        def importing_the_extension():
+            sys.meta_path.insert(0, types.SimpleNamespace(find_spec=pause_import))
+            yield load_extension("cpu")
+
+        def work():
+            with {busy}:
+                inside.set()
+                resume.wait()
+
+        threading.Thread(target=work).start()
+        inside.wait()
+        in_child(lambda: (sum_of_squares(5)[1](), print(gc.isenabled())))
+        resume.set()
+    """
+    assert run(script) == (["True", "0"], [])
