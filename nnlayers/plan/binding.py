@@ -13,6 +13,7 @@ from nnlayers.graph.extension import Task, load_extension
 from nnlayers.graph.memory import HOST, Memory
 from nnlayers.graph.spec import Array
 from nnlayers.graph.storage import ClearedError, Storage, tick
+from nnlayers.plan.interrupts import deferral
 from nnlayers.plan.ir import Phase
 from nnlayers.plan.job import Keep
 from nnlayers.plan.lockstep import Lockstep
@@ -187,6 +188,10 @@ class Part:
 
     def run(self, hot: bool = False, inspector: Inspector | None = None) -> int:
         """Returns the time with which everything that it computed is stamped."""
+        with deferral:
+            return self._run(hot, inspector)
+
+    def _run(self, hot: bool, inspector: Inspector | None) -> int:
         for detached in self._detached:
             detached.refresh()
         if self._segments is None:
@@ -259,6 +264,8 @@ class Part:
             repeated, hot, self._replays = False, False, None
         if inspector is not None:
             for _, stage in self._stages:
+                if stage.phase is Phase.UPDATE:
+                    deferral.begin()
                 call = self._call(stage, dict(zip(self._buffers, arrays, strict=True)))
                 runner = _unrecorded if stage.function.collective else _recorded
                 inspector(stage, runner(stage, [Task(call, ())]), call.args[1])
@@ -267,12 +274,15 @@ class Part:
             self._segments = self._cut_into_segments()
         if self._replays is None and (repeated or hot):
             self._replays = [_recorded(stage, tasks) for stage, tasks in self._segments]
-        if self._replays is None:
-            for stage, tasks in self._segments:
-                load_extension(stage.extension).run(tasks, stage.function.context)
-        else:
-            for replay in self._replays:
-                replay()
+        runs = self._replays or [_unrecorded(stage, tasks) for stage, tasks in self._segments]
+        if self._replays and len(runs) == 1 and self._segments[0][0].memory is not HOST:
+            runs[0]()  # Nothing can interrupt the launch of one graph.
+            return
+        for (first, _), run in zip(self._segments, runs, strict=True):
+            # A device's stages are only queued, so waiting for all of them costs little.
+            if self._updates and (first.phase is Phase.UPDATE or first.memory is not HOST):
+                deferral.begin()
+            run()
 
     def _call(self, stage: Stage, stored: dict[Buffer, Array]) -> functools.partial[None]:
         def array(ref: Ref) -> Array:
@@ -291,7 +301,9 @@ class Part:
             stage = pair[1]
             if stage.function.waits:
                 return stage
-            return stage.extension if stage.memory is HOST else stage.memory
+            # The host's update stands apart, since Ctrl-C must wait for it and for nothing else.
+            on_host = (stage.extension, stage.phase is Phase.UPDATE)
+            return on_host if stage.memory is HOST else stage.memory
 
         stored = dict(zip(self._buffers, self._arrays, strict=True))
         after = self._arenas.allocation.after

@@ -15,6 +15,7 @@ from nnlayers.graph.node import Node, edits, ordered_nodes
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.plan import report
+from nnlayers.plan.interrupts import deferral
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.pipeline import OPTIONAL_PASSES, make_plan
 from nnlayers.plan.runner import Runner
@@ -81,8 +82,9 @@ class Step:
     def __call__(self) -> None:
         self._refuse_hooks()
         job, runner = self._next()
-        runner.run(job)
-        self._finish()
+        with deferral:
+            runner.run(job)
+            self._finish()
 
     def _refuse_hooks(self) -> None:
         for hooks in self._hooks:
@@ -152,8 +154,9 @@ class Step:
         job, runner = self._next()
         runner.prepare(job)
         profile = report.Profile()
-        runner.binding.parts[0].run(inspector=profile._measure)
-        self._finish()
+        with deferral:
+            runner.binding.parts[0].run(inspector=profile._measure)
+            self._finish()
         return profile
 
 
