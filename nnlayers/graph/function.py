@@ -129,13 +129,6 @@ class Function:
         """Whether `forward` will apply `epilogue`. If so, its operands follow the inputs."""
         return False
 
-    def bypass(self, reader: Function, inputs: Specs, position: int) -> tuple[Function, int] | None:
-        """A faster `reader`, which takes so many of this function's inputs in place of its output.
-
-        That output is `inputs[position]`.
-        """
-        return None
-
     def in_halves(self) -> tuple[Function, Function] | None:
         """For a collective: one function that starts `forward`, and one that waits for its end."""
         return None

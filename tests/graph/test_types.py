@@ -213,7 +213,7 @@ def test_a_comparison_in_an_if_uses_its_value(keeps_graph):
     with nn.auto_forward(), nn.no_grad(not keeps_graph):
         answers = [loss < 0.1, loss > 1, F.isnan(loss), loss == five, loss != five, loss == 5]
         assert [bool(answer) for answer in answers] == [False, True, False, True, False, True]
-        assert "equal" == ("equal" if loss == five else "different")
+        assert ("equal" if loss == five else "different") == "equal"
         assert max(reals(1), loss, reals(2)) is loss
         with pytest.raises(ValueError, match=r"shape \(2,\) are neither true nor false"):
             bool(reals([1, 2]) > 0)
