@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from nnlayers.graph import upcalls
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, NO_GRAD
-from nnlayers.graph.elementwise import add, full
+from nnlayers.graph.elementwise import Elementwise, add, full
 from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.function import Role, as_variable
 from nnlayers.graph.node import Node, next_serial, ordered_nodes
 from nnlayers.graph.operand import Operand
 from nnlayers.graph.reduce import sum_to
+from nnlayers.graph.rewind import rewound
+from nnlayers.graph.spec import is_float
+from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
-from nnlayers.graph.views import broadcast
+from nnlayers.graph.views import broadcast, reshape
+from nnlayers.kernels.expression import argument
+from nnlayers.kernels.scalar import straight_through
+
+_STANDING_IN = Elementwise([straight_through(argument(0), argument(1))], "StandingIn")
 
 
 def _place(x: Variable) -> Any:
@@ -61,6 +68,7 @@ def pull_back(
         if leads_to_target(y):
             with CONTEXT.scope(y._parent.context if y._parent else CONTEXT.get()):
                 credit(y, seed)
+    saved = _saved_state(nodes)
     for node in reversed(nodes):
         if node not in reached:
             continue
@@ -74,12 +82,39 @@ def pull_back(
         if before_node is not None:
             before_node(outputs[0])
         with CONTEXT.scope(node.context):
-            for position, gradient in enumerate(call_backward(node, grads, node._sources, outputs)):
+            inputs = node._sources
+            if node in saved:
+                inputs = tuple(_as_it_was(x, saved[node]) for x in inputs)
+                outputs = [_as_it_was(y, saved[node]) for y in outputs]
+            for position, gradient in enumerate(call_backward(node, grads, inputs, outputs)):
                 x = node._sources[position]
                 differentiable = node.function._role(position) is not Role.INDEX
                 if gradient is not None and differentiable and leads_to_target(x):
                     credit(x, gradient)
     return [totals.get(_place(x)) for x in targets]
+
+
+def _saved_state(nodes: Sequence[Node]) -> dict[Node, dict[Storage, Variable]]:
+    """For each node, its operands that a later one overwrites, as that one saved them."""
+    latest: dict[Storage, Variable] = {}
+    found = {}
+    for node in reversed(nodes):
+        if latest:
+            arrays = (*(x._data for x in node._sources), *node._arrays)
+            found[node] = {a._storage: latest[a._storage] for a in arrays if a._storage in latest}
+        if node._writes:
+            for position, old in zip(node._writes[::-1], node._all_results()[::-1], strict=False):
+                latest[node._sources[position]._data._storage] = old
+    return found
+
+
+def _as_it_was(x: Variable, saved: Mapping[Storage, Variable]) -> Variable:
+    old = saved.get(x._data._storage)
+    if old is None:
+        return x
+    old = reshape(old, x.shape)
+    result: Variable = _STANDING_IN(old, x) if is_float(x.dtype) else old
+    return result
 
 
 def call_backward(
@@ -150,7 +185,8 @@ def grad(
             if result.shape == x.shape:
                 x.grad = result.data
     if AUTO_FORWARD.get():
-        with withheld(freed_since_forward(ordered_nodes(ys))):
+        nodes = ordered_nodes(ys)
+        with withheld(freed_since_forward(nodes)), rewound(nodes):
             upcalls.executor.evaluate(results, since)
     return results
 

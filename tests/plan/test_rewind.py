@@ -317,3 +317,29 @@ def test_state_may_come_from_a_function(layer, how):
             )
         assert_close(w.g, reference.g)
         assert_close(u.g, state.g * np.exp(source))
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("layer", [spectral_norm, batch_norm, mean_subtraction, assignment])
+def test_grad_also_sees_state_as_it_was(layer, eager):
+    rng = np.random.default_rng(0)
+    weights, source, scale = (rng.normal(size=s) for s in [(4, 3), (1, 3), (4, 3)])
+    w, u = leaf(weights), leaf(source)
+    with nn.auto_forward(eager):
+        loss = F.sum(layer(w, F.exp(u)) * scale)
+        gradients = nn.grad(loss, [w, u])
+    if not eager:
+        nn.forward_all([loss, *gradients])
+    values = [gradient.d.copy() for gradient in gradients]
+    loss.forward()
+    loss.backward()
+    for have, x in zip(values, (w, u), strict=True):
+        assert_close(np.broadcast_to(have, x.shape), x.g)
+
+
+def test_an_eager_grad_uses_the_values_of_forward():
+    x, w = leaf(X, need_grad=False), leaf(W)
+    with nn.auto_forward():
+        loss = F.sum(F.sin(x * w) * w)
+        x.d = w.d = 7
+        assert_close(nn.grad(loss, w)[0].d, GRADIENT)
