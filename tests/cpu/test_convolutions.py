@@ -218,6 +218,13 @@ def test_direct_kernels_multiply_the_padding_as_the_reference_does():
         check_special_values(convolve, [x, w], "ConvolutionForwardCpu", plant)
 
 
+@pytest.mark.parametrize("pad", [(1, 1), (3, 0)])
+def test_so_does_depthwise(pad):
+    convolve = functools.partial(F.convolution, group=21, pad=pad)
+    for plant in SPECIAL:
+        check_special_values(convolve, [(3, 21, 10, 9), (21, 1, 3, 3)], "DepthwiseForward", plant)
+
+
 def test_winograd_can_be_turned_off():
     functions = check(F.convolution, (2, 16, 10, 10), (16, 16, 3, 3), winograd=False)
     assert ran(functions, "ConvolutionForwardCpu")

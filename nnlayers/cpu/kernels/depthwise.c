@@ -1,6 +1,6 @@
 // Convolution with one filter for each of CHANNELS channels, which are innermost in the IMAGES
 // images and in the weights. A task owns some lines of y, or of dx with BACKWARD.
-#include "vector.h"
+#include "finite.h"
 #include "windows.h"
 
 #define FOR_CHANNELS(c, count) \
@@ -26,8 +26,23 @@ INLINE const real *partner_line(const real *other, long line, long row) {
   return z < 0 || y < 0 ? 0 : other + other_pixel(line / (OWN(Z) * OWN(Y)), z, y, 0) * CHANNELS;
 }
 
+// Padding is skipped, but its zeros times inf or NaN are NaN. This adds `factor` times 0 to `to`
+// for each tap and each pixel of the line that meets padding there.
+RARELY void add_padding(real *to, const real *factor, long line, bool to_weights) {
+  for (long tap = 0; tap < TAPS; tap++) {
+    const long z = PARTNER(Z, line / OWN(Y) % OWN(Z), tap / (KERNEL_Y * KERNEL_X));
+    const long y = PARTNER(Y, line % OWN(Y), tap / KERNEL_X % KERNEL_Y);
+    for (long i = 0; i < OWN(X); i++)
+      if (z < 0 || y < 0 || PARTNER(X, i, tap % KERNEL_X) < 0)
+        for (long c = 0; c < CHANNELS; c++)
+          to[(to_weights ? tap : i) * CHANNELS + c] +=
+              factor[(to_weights ? i : tap) * CHANNELS + c] * 0;
+  }
+}
+
 #ifndef PARTS
 TASK(convolve) {
+  const bool skips = BACKWARD || are_finite(arrays[1], TAPS * CHANNELS);
   FOR_SHARE(line, LINES) {
     real *y = (real *)arrays[OUTPUT] + line * OWN(X) * CHANNELS;
     clear(y, OWN(X) * CHANNELS);
@@ -47,12 +62,17 @@ TASK(convolve) {
         }
       }
     }
+    if (!skips) add_padding(y, arrays[1], line, 0);
     for (long i = 0; i < OWN(X); i++)
       finish(arrays, y + i * CHANNELS, line * OWN(X) + i, 0, CHANNELS);
   }
 }
 
 #else
+#define ALWAYS_MEETS(axis)                                                   \
+  (MET(axis, 0, KERNEL_##axis - 1) >= 0 && DILATION_##axis <= INPUT_##axis && \
+   MET(axis, OUTPUT_##axis - 1, 0) < INPUT_##axis)
+
 // dw from x and dy, as PARTS partial sums.
 TASK(sum_parts) {
   real *partial = (real *)arrays[3] + task * TAPS * CHANNELS;
@@ -77,6 +97,11 @@ TASK(sum_parts) {
       }
     }
   }
+  // An inf or NaN in dy shows in the sums, unless all its window lies in the padding.
+  if (ALWAYS_MEETS(Z) && ALWAYS_MEETS(Y) && ALWAYS_MEETS(X) && are_finite(partial, TAPS * CHANNELS))
+    return;
+  FOR_SHARE(line, LINES)
+    add_padding(partial, (const real *)arrays[1] + line * OUTPUT_X * CHANNELS, line, 1);
 }
 
 TASK(combine) {
