@@ -26,6 +26,7 @@ from nnlayers.io.checkpoint_records import ModuleRecord, SolverRecord, describe,
 from nnlayers.io.files import File, FileFormatError, atomic_write, name_of
 from nnlayers.io.stored import StoredParameters
 from nnlayers.parameter import get_current_parameter_scope, get_parameters, parameter_scope
+from nnlayers.plan.history import PlanState
 from nnlayers.solvers.averaging import averages_set_aside
 from nnlayers.solvers.solver import Solver
 
@@ -87,6 +88,7 @@ def save_checkpoint(
             "params_given": chosen,
             "iterators": [iterator.get_state() for iterator in iterators],
             "random": _Generators().get_state(),
+            "plans": PlanState().get_state(),
             "extra": {} if extra is None else extra,
         }
         metadata = {_VERSION_KEY: str(VERSION), _RUN_KEY: json.dumps(run, default=encode)}
@@ -132,6 +134,8 @@ def load_checkpoint(
             for iterator, position in zip(iterators, positions, strict=False):
                 set_state(iterator, position)
             set_state(_Generators(), generators)
+            if solvers and "plans" in run:
+                set_state(PlanState(), run["plans"])
         with parameter_scope("", scope):
             parameters.restore(stored)
         for module in modules:
