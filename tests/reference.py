@@ -45,7 +45,7 @@ The shapes of their results depend on their inputs' values, so a compiled step i
 def kernels(definition, extension):
     """The types for which `extension` has a built-in subclass of `definition`."""
     if issubclass(definition, _GENERATED):
-        return set(TYPES) if load_extension(extension).generates_loops else set()
+        return set(TYPES) if load_extension(extension).generates_kernels else set()
     subclasses = definition._implementations.get(extension, ())
     built_in = (c for c in subclasses if c.__module__.startswith("nnlayers."))
     return {str(dtype) for c in built_in for dtype in c.dtypes or TYPES}

@@ -11,7 +11,8 @@ from nnlayers.cpu.tiles import choose_tile
 from nnlayers.functions.attention import Attention
 from nnlayers.graph.function import Function, Gradients, Layouts, Specs, Variables
 from nnlayers.graph.fused import Fused
-from nnlayers.graph.spec import Order, Shape, Spec, dense_strides
+from nnlayers.graph.spec import Order, Spec, dense_strides
+from nnlayers.plan.epilogue import WritesAnywhere
 
 # (B, T, H, D) in memory, so that joining the heads moves nothing.
 _HEADS_TOGETHER: Order = (0, 2, 1, 3)
@@ -29,25 +30,22 @@ class _AttentionGradient(Function):
         return tuple(Spec(x.shape, x.dtype) for x in inputs[1:])
 
 
-class _EitherWay(Native):
+class _EitherWay(WritesAnywhere, Native):
     causal: bool
     scale: float
     #: How many matrix products it makes, and the kernel's names for its inputs and its results.
     _products: int
     _inputs: tuple[str, ...]
     _results: tuple[str, ...]
-    _redirected: tuple[tuple[str, Shape], ...] = ()
 
     def layouts(self, inputs: Specs) -> Layouts:
         """Reads slices of a packed QKV where they lie."""
         orders = [None if x.strides[-1] == 1 else _HEADS_TOGETHER for x in inputs]
         return Layouts(orders, [_HEADS_TOGETHER] * len(self._results))
 
-    def redirect(self, position: int, output: Spec) -> bool:
+    def can_write(self, output: Spec) -> bool:
         """Writes the gradients of a packed QKV where they belong."""
-        fits = output.strides[-1] == 1
-        self._redirected += ((self._results[position], output.strides),) * fits
-        return fits
+        return output.strides[-1] == 1
 
     def flops(self, inputs: Specs, outputs: Specs) -> int:
         q, k, _ = inputs[-3:]
@@ -62,7 +60,8 @@ class _EitherWay(Native):
         work = self.flops(inputs, ())
         laid = [x.strides for x in inputs]
         laid += [dense_strides(y.shape, _HEADS_TOGETHER) for y in outputs]
-        named = dict(zip(self._inputs + self._results, laid, strict=True)) | dict(self._redirected)
+        named = dict(zip(self._inputs + self._results, laid, strict=True))
+        named |= {self._results[i]: y.strides for i, y in self.redirected.items()}
         strides: dict[str, Any] = {
             f"{axis}_{name}": step
             for name, steps in named.items()

@@ -2,69 +2,51 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
-from nnlayers.cpu.formulas import Numbers, indented, loaded, offset
-from nnlayers.cpu.kernel import Native, c_type
+import numpy as np
+
+from nnlayers.cpu.kernel import Native
 from nnlayers.cpu.program import Launch
-from nnlayers.graph.context import Context
+from nnlayers.cpu.schedules.base import C
 from nnlayers.graph.function import Arrays
 from nnlayers.graph.spec import Order, Shape
-from nnlayers.kernels.expression import arguments_of, walk
-from nnlayers.kernels.loop import Epilogue
-from nnlayers.kernels.render import statements
-from nnlayers.plan.domain import collapse
+from nnlayers.kernels.emit import Assignment, Emitter, number_words
+from nnlayers.kernels.kernel import KernelIR
+from nnlayers.plan.epilogue import TakesEpilogue
 
-_SIGNATURE = "INLINE void finish(void *const *arrays, real *y, long row, long column, long count) {"
+_SIGNATURE = "INLINE void finish(void *const *arrays, real *y, long row, long column, long count)"
 
 
-class Absorbing(Native):
+class Absorbing(Native, TakesEpilogue):
     """A Native whose kernel calls `finish`, and finds its output at `arrays[OUTPUT]`.
 
     `finish` sees the output as a matrix whose columns are its innermost axis, and is given
     `count` elements of one row.
     """
 
-    context: Context
-    _epilogue: Epilogue | None = None
-
-    def absorb(self, epilogue: Epilogue) -> bool:
-        checks = any(e.op == "checked" for e in walk([epilogue.result]))
-        if checks or epilogue.dtype != self.context.dtype:
-            return False
-        self._epilogue = epilogue
-        return True
+    def can_apply(self, epilogue: KernelIR) -> bool:
+        return epilogue.stores[0].dtype == epilogue.real == epilogue.loads[0].dtype
 
     def launches(self, inputs: Arrays, outputs: Arrays) -> Iterator[Launch]:
-        yield self.kernel.launch((*inputs, self._numbers.array, *outputs))
+        yield self.kernel.launch((*inputs, self._numbers, *outputs))
 
     def _finish(self, inputs: int, shape: Shape, order: Order) -> str:
         """The kernel's preamble, for this many `inputs` and an output that lies in `order`."""
-        epilogue = self._epilogue
-        self._numbers = Numbers([epilogue.result] if epilogue else [])
-        output = inputs + (len(epilogue.operands) if epilogue else 0) + 1
-        body = self._statements(epilogue, inputs, shape, order) if epilogue else []
-        header = f'#include "{"scalar.h" if epilogue else "task.h"}"'
-        return indented([header, f"#define OUTPUT {output}", _SIGNATURE, *body, "}"])
-
-    def _statements(self, epilogue: Epilogue, inputs: int, shape: Shape, order: Order) -> list[str]:
-        lines = self._numbers.declarations(f"arrays[{inputs + len(epilogue.operands)}]")
-        elements = [("y[lane]", epilogue.dtype)]
-        for i, operand in enumerate(epilogue.operands):
-            rows = collapse(shape, order[:-1], [operand.strides], [False] * len(shape))
-            indices = [
-                f"row / {math.prod(rows.shape[axis + 1 :])}" + (f" % {n}" if axis else "")
-                for axis, n in enumerate(rows.shape)
-            ]
-            step, element = operand.strides[order[-1]], f"const {c_type(operand.dtype)}"
-            start = offset([*indices, "column"], [*rows.strides(operand.strides), step])
-            lines.append(f"{element} *x{i} = ({element} *)arrays[{inputs + i}] + {start};")
-            elements.append((f"x{i}[{offset(['lane'], [step])}]", operand.dtype))
-        names = dict(self._numbers.names)
-        for e in arguments_of([epilogue.result]):
-            text, dtype = elements[e.payload]
-            names[e] = f"({loaded(text, dtype, e.kind)})"
-        lines.append("INDEPENDENT for (long lane = 0; lane < count; lane++) {")
-        lines += statements([epilogue.result], names)
-        return [*lines, f"y[lane] = {names[epilogue.result]};", "}"]
+        if (epilogue := self.epilogue) is None:
+            self._numbers = np.empty(0, np.uint64)
+            return f'#include "task.h"\n#define OUTPUT {inputs + 1}\n{_SIGNATURE} {{}}\n'
+        self._numbers = np.array(number_words(epilogue.numbers, epilogue.real), np.uint64)
+        out, (*outer, inner), operands = Emitter(epilogue, C), order, len(epilogue.loads) - 1
+        out.line('#include "scalar.h"', f"#define OUTPUT {inputs + operands + 1}")
+        with out.block(_SIGNATURE):
+            out.line("typedef long Index;", f"const long *numbers = arrays[{inputs + operands}];")
+            out.line(f"arrays += {inputs - 1};")  # The first load is the kernel's own result.
+            out.declare_numbers(epilogue.numbers)
+            out.declare_arrays()
+            out.unravel("row", outer)
+            leaves = out.operands() | {e: "y[lane]" for e in epilogue.arguments if not e.payload}
+            moving = [e for e in epilogue.arguments if not e.payload] + out.moving(inner, False)
+            store = Assignment("y[lane] = {};", epilogue.results[0])
+            out.across("count", [store], leaves, moving, [f"const long i{inner} = column + lane;"])
+        return "\n".join([*out.lines, ""])

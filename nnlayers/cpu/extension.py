@@ -19,9 +19,7 @@ from nnlayers.graph.function import Function
 from nnlayers.plan.ir import Graph
 
 # A later subclass is asked first, so the special convolutions follow the general ones.
-_FAMILIES = (
-    "attention loops nests pooling products reduction rows scans convolutions depthwise winograd"
-)
+_FAMILIES = "attention generated pooling products rows convolutions depthwise winograd"
 for _family in _FAMILIES.split():
     importlib.import_module(f"nnlayers.cpu.{_family}")
 
@@ -29,7 +27,7 @@ for _family in _FAMILIES.split():
 class CpuExtension(Extension):
     name = "cpu"
     chain = ("cpu", "numpy")
-    generates_loops = True
+    generates_kernels = True
     waits_for_repeats = True
 
     def check(self, context: Context) -> None:

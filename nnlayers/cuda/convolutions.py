@@ -13,7 +13,8 @@ from nnlayers.graph import views
 from nnlayers.graph.function import Arrays, Layouts, Specs, Variables
 from nnlayers.graph.reduce import reduce
 from nnlayers.graph.spec import Spec, channels_last, dense_strides
-from nnlayers.kernels.loop import Epilogue
+from nnlayers.kernels.kernel import plain_store
+from nnlayers.plan.epilogue import TakesEpilogue
 
 _PIXEL = "Index image, Index channel, Point p"
 
@@ -59,18 +60,14 @@ class _Tiled(convolutions.ConvolutionPart):
         )
 
 
-class _TiledImages(_Tiled):
+class _TiledImages(TakesEpilogue, _Tiled):
     """The two parts whose result is a batch of images."""
-
-    _epilogue: Epilogue | None = None
-
-    def absorb(self, offered: Epilogue) -> bool:
-        self._epilogue = offered if epilogue.can_render(offered) else None
-        return self._epilogue is not None
 
     def setup(self, inputs: Specs) -> Specs:
         (result,) = super().setup(inputs)
-        self._finish = self._epilogue or epilogue.plain_store(result.dtype)
+        self._finish = self.epilogue or plain_store(
+            result.shape, result.dtype, self.context.wide_dtype
+        )
         channels = result.shape[1]
         tiling = tiles.tiling(
             result.size // channels,

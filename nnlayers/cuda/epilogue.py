@@ -1,4 +1,4 @@
-"""An absorbed formula as a device function, which a handwritten kernel applies before storing."""
+"""An epilogue as a device function, which a handwritten kernel applies before it stores."""
 
 from __future__ import annotations
 
@@ -7,59 +7,33 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnlayers.cuda import device
-from nnlayers.cuda.fused_loop import number_words
 from nnlayers.cuda.kernel import C_NAMES, by_value
+from nnlayers.cuda.schedules.base import CUDA
 from nnlayers.graph.context import Context
 from nnlayers.graph.function import Arrays
-from nnlayers.graph.spec import DType
-from nnlayers.kernels import render
-from nnlayers.kernels.expression import argument, arguments_of, walk
-from nnlayers.kernels.loop import Epilogue
+from nnlayers.kernels.emit import Assignment, Emitter, number_words
+from nnlayers.kernels.kernel import KernelIR
 
 
-def plain_store(dtype: DType) -> Epilogue:
-    return Epilogue(argument(0), dtype, ())
-
-
-def can_render(epilogue: Epilogue) -> bool:
-    return not any(e.op == "checked" for e in walk([epilogue.result]))
-
-
-def epilogue_source(epilogue: Epilogue, coordinates: Sequence[str], parameters: str) -> str:
+def epilogue_source(epilogue: KernelIR, coordinates: Sequence[str], parameters: str) -> str:
     """Defines `Out`, `Operands` and `Out finish(real value, const Operands&, parameters)`.
 
     `coordinates` gives the position on each axis of the output, in terms of `parameters`.
     """
-    numbers = render.numbers_of([epilogue.result])
-    first = len(epilogue.operands)
-    names = {
-        e: f"word_as<{render.C_TYPES[e.kind]}>(operands.at[{first + j}])"
-        for j, e in enumerate(numbers)
-    }
-    for e in arguments_of([epilogue.result]):
-        text = "value"
-        if e.payload:
-            dtype, strides, _ = epilogue.operands[e.payload - 1]
-            terms = (
-                f"{at} * {step}LL" for at, step in zip(coordinates, strides, strict=True) if step
-            )
-            pointer = f"((const {C_NAMES[dtype]}*)operands.at[{e.payload - 1}])"
-            text = f"{pointer}[{' + '.join(terms) or 0}]"
-        names[e] = f"(({render.C_TYPES[e.kind]}){text})"
-    body = render.statements([epilogue.result], names)
-    return "\n".join(
-        [
-            f"using Out = {C_NAMES[epilogue.dtype]};",
-            f"using Operands = Words<{first + len(numbers)}>;",
-            f"__device__ inline Out finish(real value, const Operands& operands, {parameters}) {{",
-            *(f"  {line}" for line in body),
-            f"  return Out({names[epilogue.result]});",
-            "}\n",
-        ]
-    )
+    out, arrays = Emitter(epilogue, CUDA), len(epilogue.loads)
+    out.indices = [f"(long long){coordinate}" for coordinate in coordinates]
+    out.line(f"using Out = {C_NAMES[epilogue.stores[0].dtype]};")
+    out.line(f"using Operands = Words<{arrays + len(epilogue.numbers)}>;")
+    with out.block(f"__device__ inline Out finish(real value, const Operands& all, {parameters})"):
+        out.line(f"const unsigned long long *arrays = all.at, *numbers = all.at + {arrays};")
+        out.declare_numbers(epilogue.numbers)
+        out.declare_arrays()
+        leaves = out.operands() | {e: "value" for e in epilogue.arguments if not e.payload}
+        out.assign([Assignment("return Out({});", epilogue.results[0])], leaves, out.known)
+    return "\n".join([*out.lines, ""])
 
 
-def epilogue_operands(epilogue: Epilogue, arrays: Arrays, context: Context) -> np.ndarray:
-    """The argument for a kernel's `Operands` parameter."""
-    numbers = number_words(render.numbers_of([epilogue.result]), context.wide_dtype)
-    return by_value([*map(device.gpu_of(context).address, arrays), *numbers])
+def epilogue_operands(epilogue: KernelIR, arrays: Arrays, context: Context) -> np.ndarray:
+    """The argument for a kernel's `Operands` parameter. Its first load, the value, has no array."""
+    numbers = number_words(epilogue.numbers, epilogue.real)
+    return by_value([0, *map(device.gpu_of(context).address, arrays), *numbers])

@@ -21,7 +21,7 @@ for _module in pkgutil.iter_modules(nnlayers.cuda.__path__):
 class CudaExtension(Extension):
     name = "cuda"
     chain: tuple[str, ...] = ("cuda", "numpy")
-    generates_loops = True
+    generates_kernels = True
     overlaps = True
 
     def check(self, context: Context) -> None:

@@ -6,25 +6,20 @@ from nnlayers.cuda import device, epilogue, tiles
 from nnlayers.cuda.kernel import Kernel, index_constants, read_source
 from nnlayers.functions.products import MatMul
 from nnlayers.graph.function import Arrays, Specs
-from nnlayers.graph.spec import Spec, is_float
+from nnlayers.graph.spec import Spec
 from nnlayers.kernels.expression import argument
-from nnlayers.kernels.loop import Epilogue
+from nnlayers.kernels.kernel import KernelIR, plain_store
+from nnlayers.plan.epilogue import TakesEpilogue
 
 #: Up to here a launch's overhead outweighs what tensor cores gain.
 SMALL_FLOPS = 1 << 24
 _SHORT_SUM = 1024
 
 
-class TiledMatMulCuda(MatMul, extension="cuda"):
-    _epilogue: Epilogue | None = None
-
-    def absorb(self, offered: Epilogue) -> bool:
-        self._epilogue = offered if epilogue.can_render(offered) else None
-        return self._epilogue is not None
-
+class TiledMatMulCuda(TakesEpilogue, MatMul, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         (a, b), (y,) = inputs, super().setup(inputs)
-        self._finish = self._epilogue or epilogue.plain_store(y.dtype)
+        self._finish = self.epilogue or plain_store(y.shape, y.dtype, self.context.wide_dtype)
         batches, m, n = (1, *y.shape)[-3:]
         processors = device.gpu_of(self.context).processors
         tiling = tiles.tiling(m, n, a.shape[-1], batches, self.context.wide_dtype, processors)
@@ -53,34 +48,27 @@ class TiledMatMulCuda(MatMul, extension="cuda"):
 
 
 # A later subclass is asked first.
-class MatMulCuda(MatMul, extension="cuda"):
-    _epilogue: Epilogue | None = None
-
+class MatMulCuda(TakesEpilogue, MatMul, extension="cuda"):
     def accepts(self, inputs: Specs) -> bool:
         a, b = inputs
         small = 2 * a.size * b.shape[-1] <= SMALL_FLOPS and a.shape[-1] <= _SHORT_SUM
         return not small and device.gpu_of(self.context).has_libraries
 
-    def absorb(self, offered: Epilogue) -> bool:
+    def can_apply(self, epilogue: KernelIR) -> bool:
         """cuBLASLt can add a row of biases, or store a 16-bit product as float32."""
-        if offered.result is argument(0):
-            fits = is_float(offered.dtype) and offered.dtype == self.context.wide_dtype
-        else:
-            fits = offered.result is argument(0) + argument(1) and self._is_bias(offered)
-        self._epilogue = offered if fits else None
-        return fits
-
-    def _is_bias(self, offered: Epilogue) -> bool:
-        (bias,) = offered.operands
-        same_type = bias.dtype == offered.dtype == self.context.dtype
-        return same_type and bias.strides == (0, 1) and bias.alignment >= 16
+        (result,), (store,), bias = epilogue.results, epilogue.stores, epilogue.loads[-1]
+        if result is argument(0):
+            return store.dtype == self.context.wide_dtype
+        is_row = bias.strides == (0, 1) and bias.alignment >= 16
+        same_type = bias.dtype == store.dtype == self.context.dtype
+        return result is argument(0) + argument(1) and is_row and same_type
 
     def setup(self, inputs: Specs) -> Specs:
         from nnlayers.cuda.libraries.cublas import product
 
         (y,) = super().setup(inputs)
-        stored = Spec(y.shape, self._epilogue.dtype) if self._epilogue else y
-        has_bias = bool(self._epilogue and self._epilogue.operands)
+        stored = Spec(y.shape, self.epilogue.stores[0].dtype) if self.epilogue else y
+        has_bias = bool(self.epilogue and self.epilogue.loads[1:])
         self._product = product(self.context, *inputs, stored, has_bias)
         return y, Spec((max(self._product.workspace_bytes, 1),), "uint8")
 

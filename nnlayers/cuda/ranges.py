@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -11,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from nnlayers.cuda import device
-from nnlayers.cuda.fused_loop import FusedLoopCuda
+from nnlayers.cuda.generated import KernelCallCuda
 from nnlayers.graph.context import Context
 from nnlayers.graph.formula import Formula
 from nnlayers.graph.spec import ALIGNMENT, Array, Shape
 from nnlayers.kernels.expression import argument, substitute
-from nnlayers.kernels.loop import Access, Loop
+from nnlayers.kernels.kernel import Access, Axis, KernelIR
 
 
 def check_on_gpu(gpu: device.Gpu, task: str, *arrays: Array) -> None:
@@ -55,21 +56,24 @@ def formula_over(
     flat = all(x.flags.c_contiguous for x in loads + stores)
     extent = (math.prod(shape),) if flat else shape
 
-    def access(array: Array, footprint: np.ndarray) -> Access:
+    def access(number: int, array: Array, footprint: np.ndarray) -> Access:
         strides = (1,) if flat else tuple(step // array.itemsize for step in footprint.strides)
-        return Access(array.dtype, strides, math.gcd(gpu.address(array), ALIGNMENT))
+        return Access(
+            number, array.dtype, strides, alignment=math.gcd(gpu.address(array), ALIGNMENT)
+        )
 
     wide = any(x.dtype == np.float64 for x in (*inputs, *outputs))
-    loop = Loop(
+    accesses = tuple(map(access, itertools.count(), (*inputs, *outputs), loads + stores))
+    kernel = KernelIR(
         extent,
-        (False,) * len(extent),
+        (Axis.MAP,) * len(extent),
         np.dtype(np.float64 if wide else np.float32),
-        tuple(map(access, inputs, loads)),
+        accesses[: len(inputs)],
         (),
-        tuple(map(access, outputs, stores)),
+        accesses[len(inputs) :],
         results,
     )
-    function = FusedLoopCuda([loop])
+    function = KernelCallCuda([kernel])
     function.context = context
     function.setup(())
     return functools.partial(function.forward, tuple(inputs), tuple(outputs))

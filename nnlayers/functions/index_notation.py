@@ -13,17 +13,20 @@ from nnlayers.functions.nests import run_nest
 from nnlayers.functions.vocabulary import vocabulary
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import CONTEXT, widened
-from nnlayers.graph.elementwise import Elementwise, full
+from nnlayers.graph.elementwise import Elementwise, cast, full
 from nnlayers.graph.function import Variables
-from nnlayers.kernels.expression import Expr, FormulaError, Kind, apply, argument, constant, walk
+from nnlayers.graph.spec import is_float
+from nnlayers.graph.views import detach
+from nnlayers.kernels.expression import Expr, FormulaError, Kind, argument, constant, walk
+from nnlayers.kernels.nests.invariance import cancels_out
 from nnlayers.kernels.nests.nest import Nest
 from nnlayers.kernels.nests.notation import parse_nest, parse_size
 from nnlayers.kernels.nests.program import as_loops, assemble
 from nnlayers.kernels.nests.sizing import MAX_POINTS, Sizing
 from nnlayers.kernels.nests.statement import Bound, Program, Statement, index
-from nnlayers.kernels.operators import REDUCTIONS
 from nnlayers.kernels.parsing import Functions
 from nnlayers.kernels.printing import show
+from nnlayers.kernels.reducers import REDUCERS
 
 Size = int | str
 Padding = float | Mapping[str, float] | None
@@ -35,8 +38,11 @@ class LoopNest:
     Call it with its arrays in order or by name, and with its arguments by name.
     """
 
-    def __init__(self, program: Program, name: str) -> None:
-        self._program, self.__name__ = program, name
+    def __init__(
+        self, program: Program, name: str, parse: Callable[[], Program] | None = None
+    ) -> None:
+        """`parse` gives the program anew, if it calls formulas that may read changing globals."""
+        self._program, self.__name__, self._parse = program, name, parse
         make = inspect.Parameter
         arrays = [make(x, make.POSITIONAL_OR_KEYWORD) for x in program.inputs]
         settings = [make(k, make.KEYWORD_ONLY, default=v) for k, v in program.settings.items()]
@@ -49,7 +55,7 @@ class LoopNest:
         return as_loops(self._program, self.__name__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        program = self._program
+        program = self._parse() if self._parse else self._program
         try:
             bound = self.__signature__.bind(*args, **kwargs)
         except TypeError as error:
@@ -100,32 +106,32 @@ class _Call(Composite):
                     f"{name} has {ndim} subscripts, but shape {arrays[name].shape}: give each "
                     "axis one subscript"
                 )
-        for statement, bounds in program.statements:
+        wide: set[str] = set()
+        for position, (statement, bounds) in enumerate(program.statements):
             shapes = {name: x.shape for name, x in arrays.items()}
             sized = Sizing(program, statement, bounds, shapes, settings)
             with widened():
                 scalars = {k: full((), settings[k]) for k in sized.operands if k in settings}
-            with widened() if self._keeps_wide(statement, sized.nest) else nullcontext():
+            if self._keeps_wide(statement, sized.nest, wide):
+                wide.add(statement.array)
+            with widened() if statement.array in wide else nullcontext():
                 y = run_nest(sized.nest, [(arrays | scalars)[name] for name in sized.operands])
                 if statement.accumulates and statement.array in arrays:
-                    operator = REDUCTIONS[statement.reduction].operator
-                    merged = apply(operator, argument(0), argument(1))
                     # On a tie the second operand has the gradient, and the earlier term should.
-                    y = Elementwise([merged], "LoopNest")(y, arrays[statement.array])
-            arrays[statement.array] = y
-        return tuple(arrays[name] for name in program.outputs)
+                    new, earlier = ((argument(k, Kind.ANY),) for k in range(2))
+                    merged = REDUCERS[statement.reduction].merge(new, earlier)
+                    y = Elementwise(merged, "LoopNest")(y, arrays[statement.array])
+            arrays[statement.array] = detach(y) if cancels_out(program, position) else y
+        outputs, dtype = [arrays[name] for name in program.outputs], CONTEXT.get().dtype
+        return tuple(cast(y, dtype) if is_float(y.dtype) else y for y in outputs)
 
-    def _keeps_wide(self, statement: Statement, nest: Nest) -> bool:
-        """An inner sum would overflow float16. As with built-ins, a product stays 16 bits."""
-        value = statement.value
-        is_product = value.op == "mul" and len({e.payload for e in statement.reads}) == 2
-        return (
-            CONTEXT.get().type_config == "half"
-            and statement.array not in self.program.outputs
-            and statement.reduction == "sum"
-            and bool(nest.reduced)
-            and not (is_product and all(arg.op == "element" for arg in value.args))
-        )
+    def _keeps_wide(self, statement: Statement, nest: Nest, wide: set[str]) -> bool:
+        """As with built-ins, an inner reduction and arithmetic on those alone keep float32."""
+        value, arrays = statement.value, {e.payload for e in statement.reads}
+        is_product = value.op == "mul" and all(arg.op == "element" for arg in value.args)
+        reduces = nest.reduced and not (is_product and len(arrays) == 2)
+        follows = arrays and arrays <= wide
+        return bool(reduces or follows) and statement.array not in self.program.outputs
 
 
 def as_number(name: str, value: object) -> float:
@@ -215,11 +221,16 @@ def loop_nest(
         known = {**vocabulary(), **(functions or {})}
         settings = {as_name(k): as_number(k, v) for k, v in (arguments or {}).items()}
         stated = {index(k): _parse_bound(k, v, known, settings) for k, v in (bounds or {}).items()}
-        statements = parse_nest(text, as_reduction(reduce), known, settings, bounds or ())
-        if reduce != "sum" and not any(st.reduction == reduce for st in statements):
-            raise FormulaError(f"reduce={reduce!r} applies to no statement: write = and not +=")
-        returned = [outputs] if isinstance(outputs, str) else outputs
-        return LoopNest(assemble(statements, stated, as_padding(padding), settings, returned), name)
+        returned = [outputs] if isinstance(outputs, str) else list(outputs or ())
+        bounded, padded = list(bounds or ()), as_padding(padding)
+
+        def parse() -> Program:
+            statements = parse_nest(text, as_reduction(reduce), known, settings, bounded)
+            if reduce != "sum" and not any(st.reduction == reduce for st in statements):
+                raise FormulaError(f"reduce={reduce!r} applies to no statement: write = and not +=")
+            return assemble(statements, stated, padded, settings, returned)
+
+        return LoopNest(parse(), name, parse if functions else None)
     except FormulaError as error:
         error.args = (f"{name}: {error}",)
         raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from nnlayers.graph.context import widened
 from nnlayers.graph.elementwise import full
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Arrays, Function, Gradients, Role, Specs, Variables
+from nnlayers.graph.generated import Generated, broadcasting_kernel
 from nnlayers.graph.reduce import reduce
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr
+from nnlayers.kernels.expression import Expr, argument
+from nnlayers.kernels.kernel import KernelIR
+from nnlayers.kernels.reducers import REDUCERS, reduced
 
 
 @elementwise
@@ -29,18 +33,13 @@ def standardize(x: Expr, mean: Expr, scale: Expr, gamma: Expr, beta: Expr) -> Ex
 
 
 @elementwise
-def _mean(total: Expr, *, count: float) -> Expr:
-    """A product would fuse with the next subtraction, and leave its error in a constant row."""
-    return total / count
-
-
-@elementwise
 def _moments(shift: Expr, total: Expr, squares: Expr, *, share: float) -> tuple[Expr, Expr]:
     """The mean and variance, from the sums of `x - shift` and of its square."""
     offset = total * share
     variance = s.maximum(squares * share - offset * offset, 0)
     # If the squares overflow, so may the offset's, and inf - inf would be NaN.
-    return shift + offset, s.where(squares == math.inf, squares, variance)
+    mean = s.where(abs(shift) == math.inf, shift, shift + offset)
+    return mean, s.where(squares == math.inf, squares, variance)
 
 
 @elementwise
@@ -48,6 +47,27 @@ def _input_gradient(
     g: Expr, unit: Expr, total: Expr, projection: Expr, scale: Expr, gamma: Expr, *, share: float
 ) -> Expr:
     return (g - total * share - unit * (projection * share)) * (scale * gamma)
+
+
+class Moments(Generated):
+    """The mean over `axes` and the sum of squared deviations from it, in one pass."""
+
+    def __init__(self, axes: tuple[int, ...]) -> None:
+        self.axes = axes
+
+    def setup(self, inputs: Specs) -> Specs:
+        shape = (1 if axis in self.axes else n for axis, n in enumerate(inputs[0].shape))
+        return (Spec(shape, self.context.wide_dtype),) * 2
+
+    def kernel(self, arrays: Sequence[Spec]) -> KernelIR:
+        _, *results = reduced(REDUCERS["moments"], argument(0))
+        return broadcasting_kernel(arrays[0].shape, arrays, results, arrays[1].dtype, self.axes)
+
+    def expand(self, inputs: Variables) -> Variables:
+        """In two passes. Only an export uses this."""
+        (x,) = inputs
+        mean = reduce("sum", x, self.axes) / math.prod(x.shape[axis] for axis in self.axes)
+        return mean, reduce("sum", (x - mean) ** 2, self.axes)
 
 
 class Normalize(Function):
@@ -94,16 +114,16 @@ class Normalize(Function):
             variance = self._sum(x * x) * self._share
             return full(variance.shape, 0), variance
         if self.axes == tuple(range(x.ndim - len(self.axes), x.ndim)) or x.size == 0:
-            # A row stays in registers for a second pass, which corrects this mean's rounding.
-            shift = _mean(self._sum(x), count=max(math.prod(x.shape[i] for i in self.axes), 1))
-        else:
-            # One pass. Measuring from the first element keeps a large mean from eating the digits.
-            shift = views.window(x, *(slice(1 if i in self.axes else None) for i in range(x.ndim)))
-        shifted = x - shift
-        moments: Variables = _moments(
-            shift, self._sum(shifted), self._sum(shifted**2), share=self._share
-        )
-        return moments
+            # A row stays in registers for a second pass, which corrects the first mean's rounding.
+            shift = self._sum(x * self._share)
+            shifted = x - shift
+            sums = self._sum(shifted), self._sum(shifted**2)
+            moments: Variables = _moments(shift, *sums, share=self._share)
+            return moments
+        # Measuring from the first element keeps a large mean from eating the digits.
+        first = views.window(x, *(slice(1 if i in self.axes else None) for i in range(x.ndim)))
+        offset, squares = Moments(self.axes)(x - first)
+        return first + offset, squares * self._share
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         (dy, d_mean, d_variance), (x, gamma, _), (_, mean, variance) = grads, inputs, outputs

@@ -14,7 +14,7 @@ from nnlayers.functions.index_notation import (
     as_padding,
     as_reduction,
 )
-from nnlayers.kernels.expression import Expr, FormulaError, Kind, Scalar, convert, wrap
+from nnlayers.kernels.expression import Expr, FormulaError, Scalar, wrap
 from nnlayers.kernels.nests.program import assemble, with_inputs
 from nnlayers.kernels.nests.statement import Bound, Statement, element, index, nodes, setting, size
 
@@ -83,7 +83,7 @@ class NestBuilder:
         """Reduce `value` into the element `target`, on top of anything pushed to it before."""
         if not isinstance(target, Expr) or target.op != "element":
             raise FormulaError(f"push: the target must be an element, such as y[i], got {target!r}")
-        term = convert(value, Kind.FLOAT)
+        term = wrap(value)
         reads = tuple(nodes("element", [term]))
         self._statements.append(Statement(target, term, as_reduction(reduce), True, reads))
 

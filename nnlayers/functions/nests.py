@@ -6,49 +6,70 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
+from nnlayers.functions import reduction
 from nnlayers.functions.products import MatMul
+from nnlayers.functions.rows import take
 from nnlayers.graph import views
-from nnlayers.graph.elementwise import Elementwise, add, full
-from nnlayers.graph.function import (
-    INDEX_DTYPE,
-    Arrays,
-    Function,
-    Gradients,
-    Role,
-    Specs,
-    Variables,
-)
-from nnlayers.graph.spec import Shape, Spec
+from nnlayers.graph.context import CONTEXT, widened
+from nnlayers.graph.elementwise import Elementwise, add, cast, dtype_for, full, positions
+from nnlayers.graph.formula import elementwise
+from nnlayers.graph.function import Gradients, Layouts, Specs, Variables
+from nnlayers.graph.generated import Generated
+from nnlayers.graph.spec import Shape, Spec, is_float
 from nnlayers.graph.variable import Variable
-from nnlayers.kernels.expression import walk
-from nnlayers.kernels.nests.affine import Affine
-from nnlayers.kernels.nests.blockwise import evaluate
+from nnlayers.kernels import scalar as s
+from nnlayers.kernels.expression import (
+    Expr,
+    Int,
+    Kind,
+    argument,
+    arguments_of,
+    constant,
+    kind_of,
+    substitute,
+    wrap,
+)
+from nnlayers.kernels.kernel import KernelIR, row_major
+from nnlayers.kernels.nests.affine import Affine, Guard, address
 from nnlayers.kernels.nests.gather import as_gather
 from nnlayers.kernels.nests.nest import Nest, Read
 
 
-class RunNest(Function):
+class RunNest(Generated):
     """Computes `nest`, which has no empty loop, operand or output."""
 
     takes_missing_grads = True
 
     def __init__(self, nest: Nest) -> None:
         self.nest = nest
-        ranks = nest.integer_operands
-        self.roles = tuple(
-            Role.INDEX if k in ranks else Role.VALUE for k in range(len(nest.operands))
-        )
 
     @functools.cached_property
-    def gather(self) -> Nest:
-        return as_gather(self.nest)
+    def _gather(self) -> Nest:
+        return as_gather(self.nest.typed(self._kinds))
 
     def setup(self, inputs: Specs) -> Specs:
-        dtypes = (self.context.dtype, INDEX_DTYPE)[: len(self.nest.values)]
-        return tuple(Spec(self.nest.shape, dtype) for dtype in dtypes)
+        self._kinds = [kind_of(x.dtype) for x in inputs]
+        values = self.nest.typed(self._kinds).values
+        return tuple(Spec(self.nest.shape, dtype_for(e.kind, self.context)) for e in values)
 
-    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
-        evaluate(self.gather, inputs, outputs)
+    def layouts(self, inputs: Specs) -> Layouts:
+        c_order = [tuple(range(len(shape))) for shape in (*self.nest.operands, self.nest.shape)]
+        return Layouts(c_order[:-1], c_order[-1:] * len(self.nest.values))
+
+    def kernel(self, arrays: Sequence[Spec]) -> KernelIR:
+        return self._gather.kernel([(x.dtype, x.strides) for x in arrays], self.context.wide_dtype)
+
+    def expand(self, inputs: Variables) -> Variables:
+        """Every term at once. Only an export uses this."""
+        nest = self._gather
+        terms, axes = _all_terms(nest, inputs, nest.kept), nest.reduced
+        results = [getattr(reduction, nest.reduction)(terms[0], axes, keepdims=True)]
+        if len(terms) > 1:
+            results.append(reduction.min(_rank_if_attained(*terms, results[0]), axes))
+        covered = [nest.count(subscript.variables) for subscript in nest.target]
+        return tuple(
+            views.window(views.reshape(y, covered), *map(slice, nest.shape)) for y in results
+        )
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         totals: list[Variable | None] = [None] * len(inputs)
@@ -62,31 +83,27 @@ class RunNest(Function):
             totals[k] = part if total is None else add(total, part)
         return tuple(totals)
 
-    def flops(self, inputs: Specs, outputs: Specs) -> int:
-        return self.nest.count() * (1 + sum(bool(e.args) for e in walk(self.nest.values)))
+
+@elementwise
+def _rank_if_attained(term: Expr, rank: Int, extreme: Expr) -> Int:
+    return s.where((term == extreme) | (term != term), rank, 2**63 - 1)
 
 
 def run_nest(nest: Nest, inputs: Sequence[Variable]) -> Variable:
-    """The output of `nest`: from a formula or a matrix product if it is one, else a RunNest."""
+    """The output of `nest`, from the same functions that `F` would use where there are such."""
     nest, used = nest.pruned()
     inputs = [inputs[k] for k in used]
     if 0 in nest.extents or 0 in nest.shape:
-        return full(nest.shape, nest.identities[0])
+        return full(nest.shape, nest.reducer.identity[0])
     kept = _whole_axes(nest, nest.target, nest.shape)
-    leaves = [_operand(nest, leaf, inputs) for leaf in nest.leaves]
-    plain = [leaf for leaf in leaves if leaf is not None]
-    if kept is not None and len(plain) == len(leaves) and not nest.guards:
-        (value,) = nest.values
-        if nest.count(nest.reduced) == 1:
-            y = Elementwise([value], "LoopNest")(*(x.grouped([v] for v in kept) for x in plain))
-            covered = [nest.extents[v] for v in kept]
-            return views.reshape(views.broadcast(y, covered), nest.shape)
-        is_product = value.op == "mul" and all(arg.op == "argument" for arg in value.args)
-        if is_product and nest.reduction == "sum":
-            a, b = (plain[arg.payload] for arg in value.args)
-            summed = [v for v in nest.reduced if nest.extents[v] > 1]
-            if all(v in a.variables and v in b.variables for v in summed):
-                return views.reshape(_contract(a, b, kept, summed), nest.shape)
+    reads = [_plain(nest, read, inputs) for read in nest.reads]
+    plain = [x for x in reads if x is not None]
+    if kept is not None and len(plain) == len(reads) and not nest.guards:
+        summed = [v for v in nest.reduced if nest.extents[v] > 1]
+        if not summed or any(x.x.size == nest.count() for x in plain):
+            return views.reshape(_reduced_formula(nest, inputs, kept), nest.shape)
+        if _is_product(nest, plain) and all(v in x.variables for v in summed for x in plain):
+            return views.reshape(_contract(plain[0], plain[1], kept, summed), nest.shape)
     result: Variable = RunNest(nest)(*inputs)
     return result
 
@@ -116,12 +133,18 @@ def _whole_axes(nest: Nest, subscripts: Sequence[Affine], shape: Shape) -> list[
     return variables if len(set(variables)) == len(variables) else None
 
 
-def _operand(nest: Nest, leaf: Read | Affine, inputs: Sequence[Variable]) -> _Plain | None:
-    if isinstance(leaf, Read):
-        x = inputs[leaf.operand]
-        variables = _whole_axes(nest, leaf.subscripts, x.shape)
-        return None if variables is None else _Plain(x, variables, nest.extents)
-    return None
+def _plain(nest: Nest, read: Read, inputs: Sequence[Variable]) -> _Plain | None:
+    x = inputs[read.operand]
+    variables = _whole_axes(nest, read.subscripts, x.shape)
+    return None if variables is None else _Plain(x, variables, nest.extents)
+
+
+def _is_product(nest: Nest, reads: Sequence[_Plain]) -> bool:
+    (value,) = nest.values
+    value = value.args[0] if value.op == "convert" and value.kind is Kind.FLOAT else value
+    of_two = value.op == "mul" and all(arg.op == "argument" for arg in value.args)
+    has_reals = len(reads) == 2 and any(is_float(x.x.dtype) for x in reads)
+    return of_two and has_reals and nest.reduction == "sum"
 
 
 def _contract(a: _Plain, b: _Plain, kept: list[int], summed: list[int]) -> Variable:
@@ -131,3 +154,58 @@ def _contract(a: _Plain, b: _Plain, kept: list[int], summed: list[int]) -> Varia
     y = MatMul()(a.grouped([*leading, rows, summed]), b.grouped([*leading, summed, columns]))
     ordered = _Plain(y, batch + rows + columns, a.extents).grouped([v] for v in kept)
     return views.broadcast(ordered, [a.extents[v] for v in kept])
+
+
+def _reduced_formula(nest: Nest, inputs: Sequence[Variable], kept: Sequence[int]) -> Variable:
+    if nest.count(nest.reduced) == 1:
+        return _all_terms(nest, inputs, kept)[0]
+    with widened():
+        (terms,) = _all_terms(nest, inputs, kept)
+    y: Variable = getattr(reduction, nest.reduction)(terms, tuple(range(len(kept), terms.ndim)))
+    return cast(y, CONTEXT.get().dtype) if is_float(y.dtype) else y
+
+
+def _all_terms(nest: Nest, inputs: Sequence[Variable], kept: Sequence[int]) -> list[Variable]:
+    """Each of the nest's values as a formula, over the variables `kept` and then the reduced."""
+    order = [*kept, *(v for v in nest.reduced if nest.extents[v] > 1)]
+    shape = tuple(nest.extents[v] for v in order)
+    indices = [positions(shape, axis) for axis in range(len(shape))]
+    operands = list(indices)
+
+    def integer(form: Affine) -> Expr:
+        terms = (c * argument(order.index(v), Kind.INT) for v, c in form.terms if v in order)
+        return sum(terms, constant(form.offset))
+
+    def inside(guards: Iterable[Guard], value: Expr, otherwise: Expr) -> Expr:
+        for form, size in guards:
+            value = s.where((integer(form) >= 0) & (integer(form) < size), value, otherwise)
+        return value
+
+    def leaf(source: Read | Affine) -> Expr:
+        if isinstance(source, Affine):
+            return integer(source)
+        x, value = inputs[source.operand], argument(len(operands), Kind.ANY)
+        if (plain := _plain(nest, source, inputs)) is not None:
+            operands.append(plain.grouped([v] for v in order))
+            return value
+        checks = nest.checks(source.subscripts, x.shape)
+        place = inside(checks, integer(address(source.subscripts, row_major(x.shape))), wrap(0))
+        operands.append(take(views.reshape(x, (x.size,)), _formula(place, indices)))
+        return inside(checks, value, constant(source.padding))
+
+    leaves = {e: leaf(nest.leaves[e.payload]) for e in arguments_of(nest.values)}
+    values = substitute(nest.values, leaves)
+    if nest.guards:
+        identities = nest.reducer.start([value.kind for value in values])
+        values = tuple(inside(nest.guards, *pair) for pair in zip(values, identities, strict=True))
+    return [views.broadcast(_formula(value, operands), shape) for value in values]
+
+
+def _formula(value: Expr, operands: Sequence[Variable]) -> Variable:
+    """`value` as a function of just those `operands` that it uses."""
+    used = arguments_of([value])
+    if value.op == "argument":
+        return operands[int(value.payload)]
+    results = substitute([value], {e: argument(i, e.kind) for i, e in enumerate(used)})
+    y: Variable = Elementwise(results, "LoopNest")(*(operands[e.payload] for e in used))
+    return y

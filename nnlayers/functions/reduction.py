@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,13 +15,17 @@ from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import widened
 from nnlayers.graph.elementwise import cast, positions
 from nnlayers.graph.formula import elementwise
-from nnlayers.graph.function import INDEX_DTYPE, Arrays, Function, Gradients, Role, Specs, Variables
+from nnlayers.graph.function import INDEX_DTYPE, Arrays, Gradients, Specs, Variables
+from nnlayers.graph.generated import Generated, broadcasting_kernel, position_along
 from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce as reduce_axes
-from nnlayers.graph.spec import DType, Spec, as_axes, is_float
+from nnlayers.graph.reduce import sum_dtype
+from nnlayers.graph.spec import Spec, as_axes
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr, Int
+from nnlayers.kernels.expression import Expr, Int, Kind, argument, kind_of
+from nnlayers.kernels.kernel import KernelIR
+from nnlayers.kernels.reducers import REDUCERS, reduced
 
 __all__ = ["max", "mean", "min", "prod", "reduce", "reduce_mean", "reduce_sum", "sum"]
 
@@ -99,15 +104,8 @@ def _reduced_shape(x: Variable, axes: tuple[int, ...], keepdims: bool) -> list[i
     return [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
 
 
-def key_dtype(dtype: DType) -> DType:
-    """The type in which kernels compare stored values. It holds each of them exactly."""
-    return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize == 2 else dtype
-
-
-class ArgExtreme(Function):
+class ArgExtreme(Generated):
     """The index of the first maximum or minimum on the last axis, which is kept. NaN beats all."""
-
-    roles = (Role.STORED,)
 
     def __init__(self, op: str) -> None:
         self.op = op
@@ -115,10 +113,19 @@ class ArgExtreme(Function):
     def setup(self, inputs: Specs) -> Specs:
         return (Spec((*inputs[0].shape[:-1], 1), INDEX_DTYPE),)
 
+    def kernel(self, arrays: Sequence[Spec]) -> KernelIR:
+        x, last = arrays[0], arrays[0].ndim - 1
+        terms = argument(0, builtins.max(kind_of(x.dtype), Kind.INT)), argument(1, Kind.INT)
+        _, index = reduced(REDUCERS[f"arg{self.op}"], *terms)
+        real, column = self.context.wide_dtype, position_along(last, x.ndim)
+        return broadcasting_kernel(x.shape, arrays, [index], real, [last], positions=[column])
+
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         find = np.argmax if self.op == "max" else np.argmin
         (x,), (y,) = inputs, outputs
-        y[...] = find(x.astype(key_dtype(x.dtype), copy=False), axis=-1, keepdims=True)
+        y[...] = find(
+            x.astype(sum_dtype(x.dtype, self.context), copy=False), axis=-1, keepdims=True
+        )
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         return (None,)

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from nnlayers.graph import views
 from nnlayers.graph.context import widened
-from nnlayers.graph.elementwise import cast
-from nnlayers.graph.function import INDEX_DTYPE, Arrays, Function, Gradients, Role, Specs, Variables
+from nnlayers.graph.function import Gradients, Specs, Variables
+from nnlayers.graph.generated import Generated, broadcasting_kernel, position_along
 from nnlayers.graph.operation import operation
-from nnlayers.graph.spec import Spec, as_axis, is_float
+from nnlayers.graph.reduce import sum_dtype
+from nnlayers.graph.spec import Spec, as_axis
 from nnlayers.graph.variable import Variable
-from nnlayers.kernels.operators import REDUCTIONS
+from nnlayers.kernels import scalar as s
+from nnlayers.kernels.expression import Kind, argument, kind_of
+from nnlayers.kernels.kernel import Access, Axis, KernelIR
+from nnlayers.kernels.reducers import SCANS, reduced
 
 __all__ = ["cumprod", "cumsum"]
 
 
-class Scan(Function):
+class Scan(Generated):
     """A recurrence along the middle axis of (outer, length, inner), carried in 64 bits.
 
     It starts from `y[0] = x[0]`, or with `reverse` from the other end. Then "sum" is
@@ -27,31 +33,34 @@ class Scan(Function):
     division, so zeros need no special case.
     """
 
-    roles = (Role.DATA,)
-
     def __init__(self, op: str, reverse: bool) -> None:
         self.op, self.reverse = op, reverse
 
     def setup(self, inputs: Specs) -> Specs:
-        (x, *_) = inputs
-        #: The type of the running value.
-        self._carry = np.dtype(np.float64 if is_float(x.dtype) else np.int64)
-        return (Spec(x.shape, x.dtype),)
+        return (Spec(inputs[0].shape, sum_dtype(inputs[0].dtype, self.context)),)
 
-    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
-        x, *factors, y = (a[:, ::-1] if self.reverse else a for a in (*inputs, *outputs))
-        if self.op != "linear":
-            y[...] = (np.cumsum if self.op == "sum" else np.cumprod)(x, 1, self._carry)
-            return
-        y[:, 0] = carry = x[:, 0].astype(np.float64)
-        for i in range(1, x.shape[1]):
-            y[:, i] = carry = factors[0][:, i] * carry + x[:, i]
+    def kernel(self, arrays: Sequence[Spec]) -> KernelIR:
+        terms = [argument(0, kind_of(arrays[-1].dtype))]
+        if self.op == "linear":  # The first factor has nothing to multiply, even if it is inf.
+            terms.insert(0, s.where(argument(2, Kind.INT) > 0, argument(1), 0))
+        running, real = reduced(SCANS[self.op], *terms)[-1:], np.dtype(np.float64)
+        step = [position_along(1, 3)] * (self.op == "linear")
+        kernel = broadcasting_kernel(arrays[0].shape, arrays, running, real, [1], Axis.SCAN, step)
+        if not self.reverse:
+            return kernel
+
+        def backwards(x: Access) -> Access:
+            outer, along, inner = x.strides
+            return x._replace(strides=(outer, -along, inner), offset=(kernel.shape[1] - 1) * along)
+
+        loads, stores = (tuple(map(backwards, side)) for side in (kernel.loads, kernel.stores))
+        return replace(kernel, loads=loads, stores=stores)
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         (dy,), (y,), back = grads, outputs, not self.reverse
         if self.op == "sum":
             return (Scan("sum", back)(dy),)
-        total = Scan("linear", back)(dy, cast(_delayed(inputs[-1], 0, back), dy.dtype))
+        total = Scan("linear", back)(dy, _delayed(inputs[-1], 0, back))
         if self.op == "prod":
             return (total * _delayed(y, 1, self.reverse),)
         return total, total * _delayed(y, 0, self.reverse)
@@ -72,10 +81,10 @@ def scan(
     """The running "sum" or "prod" along `axis`, never under 32 bits. Integers give int64."""
     axis = as_axis(axis, x.ndim)
     shape = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
-    lines = views.reshape(x if is_float(x.dtype) else cast(x, INDEX_DTYPE), shape)
+    lines = views.reshape(x, shape)
     with widened():
         if exclusive:
-            lines = _delayed(lines, REDUCTIONS[op].identity, reverse)
+            lines = _delayed(lines, SCANS[op].identity[0], reverse)
         return views.reshape(Scan(op, bool(reverse))(lines), x.shape)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnlayers.functions.control import standing_in
 from nnlayers.functions.gathering import add_along, take_along, take_at
-from nnlayers.functions.reduction import ArgExtreme, as_rows, key_dtype
+from nnlayers.functions.reduction import ArgExtreme, as_rows
 from nnlayers.functions.slicing import part
 from nnlayers.graph import views
 from nnlayers.graph.composite import Composite
@@ -26,12 +26,17 @@ from nnlayers.graph.function import (
     Variables,
 )
 from nnlayers.graph.operation import operation
-from nnlayers.graph.spec import Spec, as_axis
+from nnlayers.graph.spec import DType, Spec, as_axis, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.kernels import scalar as s
 from nnlayers.kernels.expression import Expr, Int
 
 __all__ = ["searchsorted", "sort", "top_k_data", "top_k_grad"]
+
+
+def key_dtype(dtype: DType) -> DType:
+    """The type in which stored values are sorted. It holds each of them exactly."""
+    return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize == 2 else dtype
 
 
 class ArgSort(Function):

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from nnlayers.graph.context import Context
 from nnlayers.graph.function import (
     BUILDER,
     INDEX_DTYPE,
     Arrays,
-    Function,
     Gradients,
-    Role,
     Specs,
     Variables,
 )
+from nnlayers.graph.generated import Generated, broadcasting_kernel
 from nnlayers.graph.spec import DType, Shape, Spec, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast, reshape
@@ -38,18 +38,21 @@ from nnlayers.kernels.expression import (
     substitute,
     typed,
 )
+from nnlayers.kernels.kernel import KernelIR, Position
 
-_EXACT: dict[Kind, DType] = {Kind.BOOL: np.dtype(bool), Kind.INT: INDEX_DTYPE}
+
+def dtype_for(kind: Kind, context: Context) -> DType:
+    """How a result of this kind is stored."""
+    return {Kind.BOOL: np.dtype(bool), Kind.INT: INDEX_DTYPE}.get(kind, context.dtype)
 
 
-class Elementwise(Function):
+class Elementwise(Generated):
     """One output for each of `results`, in which `argument(i)` is input `i`.
 
     An argument of kind ANY takes the kind of its input. Without `dtype`, a truth value is stored
     as bool, an integer as int64, and a real in the compute type.
     """
 
-    roles = (Role.STORED,)
     takes_missing_grads = True
     _kinds: tuple[Kind, ...] = ()
 
@@ -91,7 +94,10 @@ class Elementwise(Function):
         self._kinds = tuple(kind_of(x.dtype) for x in inputs)
         if self.dtype is not None:
             return (Spec(shape, self.dtype),) * len(self.results)
-        return tuple(Spec(shape, _EXACT.get(e.kind, self.context.dtype)) for e in self.values)
+        return tuple(Spec(shape, dtype_for(e.kind, self.context)) for e in self.values)
+
+    def kernel(self, arrays: Sequence[Spec]) -> KernelIR:
+        return broadcasting_kernel(arrays[-1].shape, arrays, self.values, self.real)
 
     @functools.cached_property
     def _evaluate(self) -> Evaluator:
@@ -161,7 +167,7 @@ def _derive(
     return derived
 
 
-class Arange(Function):
+class Arange(Generated):
     """0, 1, ... `size` - 1 as int64. Inside a fused loop it takes no memory."""
 
     def __init__(self, size: int) -> None:
@@ -170,8 +176,9 @@ class Arange(Function):
     def setup(self, inputs: Specs) -> Specs:
         return (Spec((self.size,), INDEX_DTYPE),)
 
-    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
-        outputs[0][...] = np.arange(self.size)
+    def kernel(self, arrays: Sequence[Spec]) -> KernelIR:
+        index, real = [argument(0, Kind.INT)], self.context.wide_dtype
+        return broadcasting_kernel((self.size,), arrays, index, real, positions=[Position((1,))])
 
 
 def copier(source: DType, target: DType) -> Elementwise:

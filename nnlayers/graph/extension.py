@@ -41,8 +41,8 @@ class Extension:
     name = "numpy"
     #: The extensions that are asked for a Function's subclass, in order.
     chain: tuple[str, ...] = ("numpy",)
-    #: Whether it has a subclass of `FusedLoop`, which runs all formulas and reductions.
-    generates_loops = False
+    #: Whether it has a subclass of `KernelCall`, which runs every generated kernel.
+    generates_kernels = False
     #: Whether work runs on the reference until it repeats.
     waits_for_repeats = False
     #: Whether independent tasks run at the same time.

@@ -14,7 +14,6 @@ from nnlayers.graph.context import Context, Mode
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.spec import Array, DType, Order, Spec, is_float
 from nnlayers.graph.variable import Variable
-from nnlayers.kernels.loop import Epilogue
 
 Specs: TypeAlias = tuple[Spec, ...]
 Arrays: TypeAlias = tuple[Array, ...]
@@ -125,17 +124,9 @@ class Function:
         """The layouts that `forward` needs, given how the inputs lie now. None means C order."""
         return None
 
-    def absorb(self, epilogue: Epilogue) -> bool:
-        """Whether `forward` will apply `epilogue`. If so, its operands follow the inputs."""
-        return False
-
     def in_halves(self) -> tuple[Function, Function] | None:
         """For a collective: one function that starts `forward`, and one that waits for its end."""
         return None
-
-    def redirect(self, position: int, output: Spec) -> bool:
-        """Whether `forward` will write an output with these strides, which spares a copy."""
-        return False
 
     def flops(self, inputs: Specs, outputs: Specs) -> int:
         """Floating-point operations in one `forward`, for profiles."""

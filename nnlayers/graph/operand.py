@@ -40,7 +40,7 @@ def _equality(name: str, when_same: bool) -> Callable[[Any, Any], Any]:
         if not isinstance(other, (Operand, numbers.Real, np.ndarray, np.bool_, list, tuple)):
             return NotImplemented
         is_array = isinstance(other, Operand)
-        by_identity = (is_array and self._is_same(other)) == when_same
+        by_identity = self._is_same(other) == when_same
         return compare(asker, by_identity, lambda: elementwise(self, other), is_array)
 
     return method
@@ -78,7 +78,7 @@ class Operand:
     def dtype(self) -> DType:
         raise NotImplementedError
 
-    def _is_same(self, other: Operand) -> bool:
+    def _is_same(self, other: object) -> bool:
         return self is other
 
     @property

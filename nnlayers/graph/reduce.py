@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Sequence
 
 from nnlayers.graph.context import Context
 from nnlayers.graph.elementwise import full
-from nnlayers.graph.function import INDEX_DTYPE, Arrays, Function, Gradients, Role, Specs, Variables
+from nnlayers.graph.function import INDEX_DTYPE, Arrays, Gradients, Specs, Variables
+from nnlayers.graph.generated import Generated, broadcasting_kernel
 from nnlayers.graph.spec import DType, Shape, Spec, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast, reshape
-from nnlayers.kernels.evaluate import reduce_array
-from nnlayers.kernels.operators import REDUCTIONS
+from nnlayers.kernels.expression import argument, kind_of
+from nnlayers.kernels.kernel import KernelIR
+from nnlayers.kernels.reducers import REDUCERS, reduced
 
 
 def sum_dtype(dtype: DType, context: Context) -> DType:
@@ -19,10 +21,8 @@ def sum_dtype(dtype: DType, context: Context) -> DType:
     return context.wide_dtype if is_float(dtype) else INDEX_DTYPE
 
 
-class Reduce(Function):
+class Reduce(Generated):
     """`op` over `axes`, which stay with size 1. Only a sum has a gradient here."""
-
-    roles = (Role.STORED,)
 
     def __init__(self, op: str, axes: tuple[int, ...]) -> None:
         self.op, self.axes = op, axes
@@ -36,9 +36,15 @@ class Reduce(Function):
         shape = (1 if axis in self.axes else n for axis, n in enumerate(x.shape))
         return (Spec(shape, sum_dtype(x.dtype, self.context)),)
 
+    def kernel(self, arrays: Sequence[Spec]) -> KernelIR:
+        results = reduced(REDUCERS[self.op], argument(0, kind_of(arrays[1].dtype)))
+        return broadcasting_kernel(
+            arrays[0].shape, arrays, results, self.context.wide_dtype, self.axes
+        )
+
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         (x,), (y,) = inputs, outputs
-        np.copyto(y, reduce_array(self.op, x.astype(y.dtype, copy=False), self.axes))
+        y[...] = REDUCERS[self.op].numpy(self.axes, x.astype(y.dtype, copy=False))[0]
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         return (broadcast(grads[0], inputs[0].shape) if self.op == "sum" else None,)
@@ -52,7 +58,7 @@ def reduce(op: str, x: Variable, axes: tuple[int, ...]) -> Variable:
     if x.size == 0:
         shape = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
         exact = not is_float(x.dtype) and op in ("sum", "prod")
-        return full(shape, REDUCTIONS[op].identity, INDEX_DTYPE if exact else None)
+        return full(shape, REDUCERS[op].identity[0], INDEX_DTYPE if exact else None)
     result: Variable = Reduce(op, axes)(x)
     return result
 

@@ -125,7 +125,7 @@ class Variable(Operand):
     def __hash__(self) -> int:
         return self._hash or id(self) >> 4
 
-    def _is_same(self, other: Operand) -> bool:
+    def _is_same(self, other: object) -> bool:
         return self is other or id(other) in (self._twins or ())
 
     def __bool__(self) -> bool:

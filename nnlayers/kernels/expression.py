@@ -30,7 +30,7 @@ class Kind(enum.IntEnum):
 
 
 class Expr:
-    """One node: a leaf, an entry of `OPERATORS`, a reduction or a stated gradient.
+    """One node: a leaf, an entry of `OPERATORS`, a reduction, a part of one, or a stated gradient.
 
     The leaves are `argument` (payload: its position), `constant` (written into the source) and
     `number` (passed at launch, so that changing it compiles nothing).
@@ -356,11 +356,6 @@ def stated(value: Expr, operands: Sequence[Scalar], rule: GradientRule) -> Expr:
     if kind is Kind.FLOAT:
         args = (convert(value, kind), *args[1:])
     return node("stated", args, kind if kind is Kind.ANY else args[0].kind, rule)
-
-
-def reduction(op: str, value: Expr) -> Expr:
-    """An entry of `REDUCTIONS` over the reduced axes of the loop that holds this node."""
-    return node("reduce", (value,), value.kind, op)
 
 
 def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> list[Expr]:

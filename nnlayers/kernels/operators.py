@@ -108,16 +108,3 @@ OPERATORS: dict[str, Operator] = {
     "not": Operator(Signature.LOGIC, np.logical_not, "!{0}"),
     "where": Operator(Signature.SELECT, np.where, "{0} ? {1} : {2}"),
 }
-
-
-class Reduction(NamedTuple):
-    operator: str
-    identity: float
-
-
-REDUCTIONS = {
-    "sum": Reduction("add", 0),
-    "prod": Reduction("mul", 1),
-    "max": Reduction("maximum", -math.inf),
-    "min": Reduction("minimum", math.inf),
-}

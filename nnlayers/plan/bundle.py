@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnlayers.graph.extension import load_extension
-from nnlayers.kernels.render import numbers_of
-from nnlayers.plan.fused_loop import FusedLoop
+from nnlayers.kernels.kernel import KernelIR
 from nnlayers.plan.ir import Phase
+from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Stage, hazards, share_only_pieces
 
 # CUDA passes a kernel 4 KB of parameters. An address or a number takes 8 bytes, as does the
@@ -45,7 +45,7 @@ def merge_by_level(loops: Sequence[tuple[int, Stage]]) -> list[Stage]:
     """Few launches for loops, each of which waits only for those of lower levels."""
     alike: dict[Any, list[Stage]] = {}
     for level, stage in sorted(loops, key=lambda pair: pair[0]):
-        key = (level, stage.extension, stage.memory, _loop(stage).real)
+        key = (level, stage.extension, stage.memory, _kernel(stage).real)
         alike.setdefault(key, []).append(stage)
     parts = (part for stages in alike.values() for part in _off_critical_path(stages))
     return [merged for part in parts for merged in _merged(part)]
@@ -56,7 +56,7 @@ def _off_critical_path(stages: list[Stage]) -> list[list[Stage]]:
 
     Only the first layers' copies hold up the step's start, and only their updates its end.
     """
-    sizes = list(itertools.accumulate(_loop(stage).size for stage in stages))
+    sizes = list(itertools.accumulate(_kernel(stage).size for stage in stages))
     if sizes[-1] < _LARGE_BUNDLE or not load_extension(stages[0].extension).overlaps:
         return [stages]
     share = 1 - _URGENT_SHARE if stages[0].phase is Phase.UPDATE else _URGENT_SHARE
@@ -66,9 +66,9 @@ def _off_critical_path(stages: list[Stage]) -> list[list[Stage]]:
 
 def _can_move_up(stage: Stage) -> bool:
     """Moving a large temporary up would hold its memory for longer."""
-    if not isinstance(stage.function, FusedLoop) or len(stage.function.loops) > 1:
+    if not isinstance(stage.function, KernelCall) or len(stage.function.kernels) > 1:
         return False
-    size = stage.function.loops[0].size
+    size = stage.function.kernels[0].size
     from_storage = any(ref.buffer.loaded and ref.size == size for ref in stage.inputs)
     early = stage.phase is Phase.FORWARD and from_storage
     return early or stage.phase is Phase.UPDATE or size <= _SMALL_LOOP
@@ -80,8 +80,9 @@ def _merged(stages: list[Stage]) -> list[Stage]:
     passed: set[tuple[int, ...]] = set()  # Loops with the same numbers share them.
     for stage in stages:
         # A reduction's scratch takes up to two more.
-        arrays = len(stage.inputs) + len(stage.outputs) + 2 * any(_loop(stage).reduced)
-        numbers = tuple(map(id, numbers_of(_loop(stage).results)))
+        kernel = _kernel(stage)
+        arrays = len(stage.inputs + stage.outputs + kernel.launch_axes) + 2 * bool(kernel.swept)
+        numbers = tuple(map(id, kernel.numbers))
         parameters += arrays + (0 if numbers in passed else len(numbers))
         if parameters > _MAX_PARAMETERS and batches[-1]:
             batches.append([])
@@ -91,13 +92,13 @@ def _merged(stages: list[Stage]) -> list[Stage]:
     return [batch[0] if len(batch) == 1 else _one_stage(batch) for batch in batches]
 
 
-def _loop(stage: Stage) -> Any:
-    assert isinstance(stage.function, FusedLoop)
-    return stage.function.loops[0]
+def _kernel(stage: Stage) -> KernelIR:
+    assert isinstance(stage.function, KernelCall)
+    return stage.function.kernels[0]
 
 
 def _one_stage(batch: list[Stage]) -> Stage:
-    function = FusedLoop([_loop(stage) for stage in batch])
+    function = KernelCall([_kernel(stage) for stage in batch])
     function.context = batch[0].function.context
     return Stage(
         function,

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import CONTEXT, Context
-from nnlayers.graph.elementwise import Arange, Elementwise, cast, full
+from nnlayers.graph.elementwise import cast, full
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function, Specs, Variables
+from nnlayers.graph.generated import Generated
 from nnlayers.graph.keys import Key
 from nnlayers.graph.memory import HOST
-from nnlayers.graph.reduce import Reduce
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.tracer import Tracer
 from nnlayers.graph.variable import Variable
@@ -19,8 +19,8 @@ from nnlayers.graph.views import Alias, Assemble, View
 from nnlayers.plan.decline import has_declined
 from nnlayers.plan.ir import Op, Origin, Phase, Value
 
-#: The functions that every extension runs through its one `FusedLoop`.
-_GENERATED = (Elementwise, Reduce, Arange, Assemble, View)
+#: The functions that every extension runs through its one `KernelCall`.
+_GENERATED = (Generated, Assemble, View)
 
 
 class Chooser(Tracer):
@@ -43,8 +43,10 @@ class Chooser(Tracer):
         waiting = extension.waits_for_repeats and context.fallback and not self.native
         return ("numpy",) if waiting else extension.chain
 
-    def loop_extension(self, context: Context) -> str:
-        return next((n for n in self.chain(context) if load_extension(n).generates_loops), "numpy")
+    def generating_extension(self, context: Context) -> str:
+        return next(
+            (n for n in self.chain(context) if load_extension(n).generates_kernels), "numpy"
+        )
 
     def value(self, x: Variable) -> Value:
         if x not in self.values:
@@ -76,7 +78,10 @@ class Chooser(Tracer):
         if isinstance(function, Alias):
             return self.standing_for(function, inputs, inputs)
         if isinstance(function, _GENERATED):
-            return self._emit(call, function, self.loop_extension(context), inputs, specs)
+            extension = self.generating_extension(context)
+            # An extension's subclass may ask for other layouts.
+            function = next(function._candidates([extension]), function)
+            return self._emit(call, function, extension, inputs, specs)
         if function.zero_on_empty and any(x.size == 0 for x in inputs):
             return tuple(full(spec.shape, 0, spec.dtype) for spec in specs)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nnlayers.graph.spec import Shape
+from nnlayers.kernels.kernel import Axis, Position
 
 
 class Mapping(NamedTuple):
@@ -18,8 +19,11 @@ class Mapping(NamedTuple):
     def strides(self, old: Shape) -> Shape:
         return tuple(0 if s is None else old[s[0]] * s[1] for s in self.sources)
 
-    def flags(self, old: Sequence[bool]) -> tuple[bool, ...]:
-        return tuple(s is not None and old[s[0]] for s in self.sources)
+    def position(self, old: Position) -> Position:
+        return old._replace(strides=self.strides(old.strides))
+
+    def kinds(self, old: Sequence[Axis]) -> tuple[Axis, ...]:
+        return tuple(Axis.MAP if s is None else old[s[0]] for s in self.sources)
 
 
 _Part = tuple[int, tuple[int, int], tuple[int, int] | None]
@@ -77,7 +81,7 @@ def _refine(a: Shape, a_axes: list[int], b: Shape, b_axes: list[int]) -> list[_P
 
 
 def collapse(
-    shape: Shape, order: Iterable[int], accesses: Sequence[Shape], reduced: Sequence[bool]
+    shape: Shape, order: Iterable[int], accesses: Sequence[Shape], kinds: Sequence[Axis]
 ) -> Mapping:
     """The axes in `order`, without those of size 1, and merged where no access tells them apart."""
     runs: list[tuple[int, int]] = []
@@ -88,7 +92,7 @@ def collapse(
         if runs:
             outer_size, outer = runs[-1]
             seamless = all(strides[outer] == strides[axis] * size for strides in accesses)
-            if seamless and reduced[outer] == reduced[axis]:
+            if seamless and kinds[outer] is kinds[axis]:
                 runs.pop()
                 size *= outer_size
         runs.append((size, axis))

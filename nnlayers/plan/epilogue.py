@@ -1,16 +1,37 @@
-"""Offers each loop that alone reads a kernel's output to that kernel, to do as it stores."""
+"""Gives a handwritten kernel the map that alone reads its output, to do as it stores."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nnlayers.kernels.expression import argument, arguments_of, substitute
-from nnlayers.kernels.loop import Access, Epilogue
+from nnlayers.graph.spec import Spec
+from nnlayers.kernels.expression import argument, substitute
+from nnlayers.kernels.kernel import Access, KernelIR, plain_store
 from nnlayers.plan.domain import align
-from nnlayers.plan.fused_loop import FusedLoop
+from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Buffer, Ref, Stage
+
+
+class TakesEpilogue:
+    """A base for a Function whose kernel can apply a map to its one output."""
+
+    #: Over the output's axes. Its first load is the output, and the rest follow the inputs.
+    epilogue: KernelIR | None = None
+
+    def can_apply(self, epilogue: KernelIR) -> bool:
+        return True
+
+
+class WritesAnywhere:
+    """A base for a Function whose kernel can write its outputs with other strides."""
+
+    #: By their positions, the outputs that go straight to where they would have been copied.
+    redirected: Mapping[int, Spec] = {}
+
+    def can_write(self, output: Spec) -> bool:
+        raise NotImplementedError
 
 
 def absorb_epilogues(stages: Sequence[Stage]) -> list[Stage]:
@@ -18,7 +39,7 @@ def absorb_epilogues(stages: Sequence[Stage]) -> list[Stage]:
     kernels = {
         ref.buffer: stage
         for stage in stages
-        if len(stage.outputs) == 1 and stage.function._overrides("absorb")
+        if len(stage.outputs) == 1 and isinstance(stage.function, TakesEpilogue)
         for ref in stage.outputs
         if reads[ref.buffer] == 1 and ref.buffer.slot is None
     }
@@ -33,32 +54,45 @@ def absorb_epilogues(stages: Sequence[Stage]) -> list[Stage]:
     return [new for stage in stages if (new := replaced.get(stage, stage)) is not None]
 
 
-def _absorbed(kernel: Stage, stage: Stage, position: int) -> Stage | None:
-    if not isinstance(stage.function, FusedLoop) or kernel.phase is not stage.phase:
+def _plain_map(stage: Stage) -> KernelIR | None:
+    """The stage's kernel, if it is a map of loads alone, with one store."""
+    if not isinstance(stage.function, KernelCall) or len(stage.outputs) > 1:
         return None
-    (loop,), (output,), load = stage.function.loops, kernel.outputs, stage.inputs[position]
-    if any(loop.reduced) or loop.positions or len(stage.outputs) > 1:
+    (kernel,) = stage.function.kernels
+    checks = any(e.op == "checked" for e in kernel.nodes)
+    return None if kernel.swept or kernel.positions or kernel.guards or checks else kernel
+
+
+def _absorbed(producer: Stage, stage: Stage, position: int) -> Stage | None:
+    kernel, function = _plain_map(stage), producer.function._copy()
+    assert isinstance(function, TakesEpilogue)
+    if kernel is None or producer.phase is not stage.phase:
         return None
-    (store,) = stage.outputs
-    if store[1:] != load[1:] or not loop.size == store.buffer.size == output.buffer.size > 1:
+    (output,), load, (store,) = producer.outputs, stage.inputs[position], stage.outputs
+    if store[1:] != load[1:] or not kernel.size == store.buffer.size == output.buffer.size > 1:
         return None
     others = [i for i in range(len(stage.inputs)) if i != position]
-    operands = _on_axes_of(output, loop.shape, load, [stage.inputs[i] for i in others])
-    if operands is None or loop.real != kernel.function.context.wide_dtype:
+    operands = _on_axes_of(output, kernel.shape, load, [stage.inputs[i] for i in others])
+    if operands is None or kernel.real != function.context.wide_dtype:
         return None
     order = [position, *others]
-    leaves = arguments_of(loop.results)
-    (result,) = substitute(
-        loop.results, {e: argument(order.index(e.payload), e.kind) for e in leaves}
+    leaves = {e: argument(order.index(e.payload), e.kind) for e in kernel.arguments}
+    loads = (
+        Access(i, ref.buffer.dtype, ref.strides, alignment=ref.alignment)
+        for i, ref in enumerate([output, *operands])
     )
-    accesses = tuple(Access(ref.buffer.dtype, ref.strides, ref.alignment) for ref in operands)
-    if not kernel.function.absorb(Epilogue(result, store.buffer.dtype, accesses)):
+    plain = plain_store(output.shape, store.buffer.dtype, kernel.real)
+    function.epilogue = replace(
+        plain, loads=tuple(loads), results=substitute(kernel.results, leaves)
+    )
+    if not function.can_apply(function.epilogue):
         return None
     return replace(
-        kernel,
-        inputs=(*kernel.inputs, *operands),
+        producer,
+        function=function,
+        inputs=(*producer.inputs, *operands),
         outputs=(output._replace(buffer=store.buffer),),
-        origins=tuple(dict.fromkeys(kernel.origins + stage.origins)),
+        origins=tuple(dict.fromkeys(producer.origins + stage.origins)),
         absorbed=len(operands),
     )
 
@@ -90,26 +124,24 @@ def redirect_outputs(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def _copied_buffer(stage: Stage) -> Buffer | None:
-    if not isinstance(stage.function, FusedLoop) or (len(stage.inputs), len(stage.outputs)) != (
-        1,
-        1,
-    ):
+    if (kernel := _plain_map(stage)) is None or kernel.results[0] is not argument(0):
         return None
-    (loop,), (source,), (target,) = stage.function.loops, stage.inputs, stage.outputs
-    plain = loop.results[0] is argument(0) and source.buffer.dtype == target.buffer.dtype
-    whole = loop.size == source.size == source.buffer.size and target.buffer.slot is None
-    return source.buffer if plain and whole and not loop.positions else None
+    (source,), (target,) = stage.inputs, stage.outputs
+    whole = kernel.size == source.size == source.buffer.size and target.buffer.slot is None
+    return source.buffer if whole and source.buffer.dtype == target.buffer.dtype else None
 
 
-def _redirected(kernel: Stage, position: int, copy: Stage) -> Stage | None:
-    if not kernel.function._overrides("redirect") or kernel.phase is not copy.phase:
+def _redirected(producer: Stage, position: int, copy: Stage) -> Stage | None:
+    function = producer.function._copy()
+    if not isinstance(function, WritesAnywhere) or producer.phase is not copy.phase:
         return None
-    (source,), output = copy.inputs, kernel.outputs[position]
-    targets = _on_axes_of(output, source.shape, source, list(copy.outputs))
-    if targets is None or not kernel.function.redirect(position, targets[0].spec):
+    (source,), outputs = copy.inputs, list(producer.outputs)
+    targets = _on_axes_of(outputs[position], source.shape, source, list(copy.outputs))
+    if targets is None or not function.can_write(targets[0].spec):
         return None
-    outputs = (*kernel.outputs[:position], targets[0], *kernel.outputs[position + 1 :])
-    return replace(kernel, outputs=outputs)
+    outputs[position] = targets[0]
+    function.redirected = {**function.redirected, position: targets[0].spec}
+    return replace(producer, function=function, outputs=tuple(outputs))
 
 
 def _on_axes_of(

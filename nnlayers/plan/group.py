@@ -1,11 +1,11 @@
-"""Group: formulas and reductions that share one iteration domain, and so can be one loop."""
+"""Group: kernels that share one iteration domain, and so can become one."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nnlayers.graph.spec import DType, Shape, order_of
@@ -19,10 +19,10 @@ from nnlayers.kernels.expression import (
     substitute,
     walk,
 )
-from nnlayers.kernels.loop import Access, Loop, Position
+from nnlayers.kernels.kernel import Access, Axis, KernelIR, Position
 from nnlayers.plan.domain import Mapping, collapse
-from nnlayers.plan.fused_loop import FusedLoop
-from nnlayers.plan.stage import Buffer, Ref, Stage
+from nnlayers.plan.kernel_call import KernelCall
+from nnlayers.plan.stage import Buffer, Ref, Stage, flat
 
 
 class Use(NamedTuple):
@@ -31,130 +31,164 @@ class Use(NamedTuple):
     buffer: Buffer
     strides: Shape
     offset: int
+    guards: tuple[Position, ...] = ()
 
     def mapped(self, mapping: Mapping) -> Use:
-        return Use(self.buffer, mapping.strides(self.strides), self.offset)
+        guards = tuple(map(mapping.position, self.guards))
+        return Use(self.buffer, mapping.strides(self.strides), self.offset, guards)
 
 
 class Member(NamedTuple):
-    position: int
+    """One stage's kernel, whose arguments are `reads` and then `positions`."""
+
+    order: int
     stage: Stage
     results: tuple[Expr, ...]
     reads: tuple[Use, ...]
+    positions: tuple[Position, ...]
     writes: tuple[Use, ...]
     #: False for a formula that is repeated here, and stored by another group if at all.
     stores: bool = True
 
+    def mapped(self, mapping: Mapping) -> Member:
+        return self._replace(
+            reads=tuple(use.mapped(mapping) for use in self.reads),
+            positions=tuple(map(mapping.position, self.positions)),
+            writes=tuple(use.mapped(mapping) for use in self.writes),
+        )
 
-@dataclass(eq=False)
+
+@dataclass(frozen=True, eq=False)
 class Group:
     """No axis has size 1, so a single element has shape ()."""
 
     shape: Shape
-    reduced: tuple[bool, ...]
+    axes: tuple[Axis, ...]
     real: DType
-    members: list[Member] = field(default_factory=list)
-    #: Whether the reduced axes are few and innermost, so that the loop can pass over them twice.
+    members: tuple[Member, ...]
+    #: Whether the reduce axes are short and innermost, so that a kernel can sweep them twice.
     rowwise: bool = False
+    #: Whether it holds a contraction or a scan, whose schedules take nothing else into the sweep.
+    sealed: bool = False
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def reduced(self) -> tuple[bool, ...]:
+        return tuple(kind is not Axis.MAP for kind in self.axes)
+
+    @property
+    def stage(self) -> Stage:
+        """One that stands for where and when the group runs."""
+        return next(member.stage for member in self.members if member.stores)
+
     def reach(self, use: Use) -> int:
         return math.prod(n for n, step in zip(self.shape, use.strides, strict=True) if step)
 
     def mapped(self, mapping: Mapping) -> Group:
-        unchanged = mapping.sources == tuple((axis, 1) for axis in range(len(self.shape)))
-        members = [
-            m._replace(
-                reads=tuple(use.mapped(mapping) for use in m.reads),
-                writes=tuple(use.mapped(mapping) for use in m.writes),
-            )
-            for m in ([] if unchanged else self.members)
-        ]
-        return replace(
-            self,
-            shape=mapping.shape,
-            reduced=mapping.flags(self.reduced),
-            members=list(self.members) if unchanged else members,
-        )
+        if mapping.sources == tuple((axis, 1) for axis in range(len(self.shape))):
+            return self
+        members = tuple(member.mapped(mapping) for member in self.members)
+        return replace(self, shape=mapping.shape, axes=mapping.kinds(self.axes), members=members)
+
+    def collapsed(self, order: Sequence[int]) -> Group:
+        """With its axes in `order`, and as few as its members allow."""
+        operands = [x for m in self.members for x in m.reads + m.positions + m.writes]
+        return self.mapped(collapse(self.shape, order, _all_strides(operands), self.axes))
 
     def resolve(
         self, live: Collection[Buffer], in_memory: Collection[Buffer] = ()
-    ) -> tuple[dict[Use, Expr], dict[Use, Expr]]:
-        """The uses that come from memory with their arguments, and the live stores' values.
+    ) -> tuple[dict[Use | Position, Expr], dict[Use, Expr]]:
+        """The operands that come from outside, with their arguments, and the live stores' values.
 
-        A value that any loop puts `in_memory` is rounded in all, so that it equals itself.
+        A value that any kernel puts `in_memory` is rounded in all, so that it equals itself.
         """
-        values: dict[Use, Expr] = {}
-        sources: list[Use] = []
+        values: dict[Use | Position, Expr] = {}
+        outside: list[Use | Position] = []
         stored: dict[Use, Expr] = {}
-        for member in sorted(self.members, key=lambda m: m.position):
-            for use in member.reads:
-                if use not in values:
-                    values[use] = argument(len(sources), kind_of(use.buffer.dtype))
-                    sources.append(use)
-            operands = {e: values[member.reads[e.payload]] for e in arguments_of(member.results)}
-            results = substitute(member.results, operands)
-            for use, result in zip(member.writes, results, strict=True):
+        for member in sorted(self.members, key=lambda m: m.order):
+            operands = member.reads + member.positions
+            for x in operands:
+                if x not in values:
+                    kind = x.kind if isinstance(x, Position) else kind_of(x.buffer.dtype)
+                    values[x] = argument(len(outside), kind)
+                    outside.append(x)
+            known = {e: values[operands[e.payload]] for e in arguments_of(member.results)}
+            for use, result in zip(member.writes, substitute(member.results, known), strict=True):
                 values[use] = convert(result, kind_of(use.buffer.dtype))
                 if member.stores and (use.buffer in live or use.buffer.slot is not None):
                     stored[use] = values[use]
                 if use.buffer in in_memory and use.buffer.dtype.itemsize < self.real.itemsize:
                     values[use] = narrowed(values[use], use.buffer.dtype)
-        return {sources[e.payload]: e for e in arguments_of(stored.values())}, stored
+        return {outside[e.payload]: e for e in arguments_of(stored.values())}, stored
 
-    def as_stage(
-        self, live: Collection[Buffer], in_memory: Collection[Buffer], counters: Collection[Buffer]
-    ) -> Stage:
-        """The loop that stores what is `live`. A buffer in `counters` holds its own indices."""
+    def as_stage(self, live: Collection[Buffer], in_memory: Collection[Buffer]) -> Stage:
+        """The kernel that stores what is `live`."""
         read, stored = self.resolve(live, in_memory)
-        reduced = self._reduced_in(stored)
-        loads = [use for use in read if use.buffer not in counters]
-        positions = [use for use in read if use.buffer in counters]
-        renumbered = {
-            read[use]: argument(i, read[use].kind) for i, use in enumerate(loads + positions)
-        }
+        loads = [x for x in read if isinstance(x, Use)]
+        positions = [x for x in read if isinstance(x, Position)]
+        leaves = [read[use] for use in loads] + [read[position] for position in positions]
+        results = substitute(
+            list(stored.values()), {e: argument(i, e.kind) for i, e in enumerate(leaves)}
+        )
+        # A reduction may be dead, and then leave a plain map.
+        is_map = all(all(use.strides) for use in stored) and all(
+            e.op != "reduce" for e in walk(results)
+        )
+        axes = (Axis.MAP,) * len(self.shape) if is_map else self.axes
         order = self._best_order(loads, list(stored))
-        accesses = [use.strides for use in (*read, *stored)]
-        mapping = collapse(self.shape, order, accesses, reduced)
+        mapping = collapse(self.shape, order, _all_strides([*read, *stored]), axes)
         if not mapping.shape:
             mapping = Mapping((1,), (None,))
 
-        def ref(use: Use) -> Ref:
-            strides = mapping.strides(use.strides)
-            shape = tuple(n if step else 1 for n, step in zip(mapping.shape, strides, strict=True))
-            return Ref(use.buffer, shape, strides, use.offset)
-
-        inputs, outputs = tuple(map(ref, loads)), tuple(map(ref, stored))
-        loop = Loop(
-            mapping.shape,
-            mapping.flags(reduced),
-            self.real,
-            tuple(Access(r.buffer.dtype, r.strides, r.alignment) for r in inputs),
-            tuple(Position(mapping.strides(use.strides), use.offset) for use in positions),
-            tuple(Access(r.buffer.dtype, r.strides, r.alignment) for r in outputs),
-            substitute(list(stored.values()), renumbered),
+        refs, accesses = zip(
+            *(
+                _placed(use.mapped(mapping), i, mapping.shape)
+                for i, use in enumerate([*loads, *stored])
+            ),
+            strict=True,
         )
-        own = [m.stage for m in sorted(self.members, key=lambda m: m.position) if m.stores]
-        function = FusedLoop([loop])
+        kernel = KernelIR(
+            mapping.shape,
+            mapping.kinds(axes),
+            self.real,
+            accesses[: len(loads)],
+            tuple(map(mapping.position, positions)),
+            accesses[len(loads) :],
+            results,
+        )
+        # One flat map serves arrays of any length, as in the updates of many parameters.
+        if kernel.axes == (Axis.MAP,) and not self.sealed:
+            kernel = replace(kernel, launch_axes=(0,))
+        own = [m.stage for m in sorted(self.members, key=lambda m: m.order) if m.stores]
+        function = KernelCall([kernel])
         function.context = own[0].function.context
         origins = tuple(dict.fromkeys(origin for stage in own for origin in stage.origins))
-        return Stage(function, own[0].extension, inputs, outputs, own[0].phase, origins)
+        operands = refs[: len(loads)], refs[len(loads) :]
+        return Stage(function, own[0].extension, *operands, own[0].phase, origins)
 
     def _best_order(self, loads: list[Use], stores: list[Use]) -> tuple[int, ...]:
         """The order in which most bytes lie. Scattered stores cost more than scattered loads."""
         votes: Counter[tuple[int, ...]] = Counter()
         for uses, weight in ((loads, 1), (stores, 3)):
             for use in uses:
-                if all(use.strides):
+                if all(use.strides) and not self.sealed:
                     votes[order_of(use.strides)] += weight * use.buffer.dtype.itemsize
         return votes.most_common(1)[0][0] if votes else tuple(range(len(self.shape)))
 
-    def _reduced_in(self, stored: dict[Use, Expr]) -> tuple[bool, ...]:
-        """No axis is reduced if all that is left of the group covers the whole domain."""
-        plain = not any(e.op == "reduce" for e in walk(stored.values()))
-        if plain and all(all(use.strides) for use in stored):
-            return (False,) * len(self.shape)
-        return self.reduced
+
+def _all_strides(operands: Sequence[Use | Position]) -> list[Shape]:
+    guards = (guard for x in operands if isinstance(x, Use) for guard in x.guards)
+    return [x.strides for x in (*operands, *guards)]
+
+
+def _placed(use: Use, array: int, domain: Shape) -> tuple[Ref, Access]:
+    """What a kernel is handed, and how it reads that. A guarded use may pass its buffer's ends."""
+    dtype = use.buffer.dtype
+    if use.guards:
+        return flat(use.buffer), Access(array, dtype, use.strides, use.offset, use.guards)
+    shape = tuple(n if step else 1 for n, step in zip(domain, use.strides, strict=True))
+    ref = Ref(use.buffer, shape, use.strides, use.offset)
+    return ref, Access(array, dtype, use.strides, alignment=ref.alignment)

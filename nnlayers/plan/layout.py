@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from nnlayers.graph.elementwise import Elementwise, copier
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function, Layouts
-from nnlayers.graph.reduce import Reduce
+from nnlayers.graph.generated import Generated
 from nnlayers.graph.spec import Order, Spec, dense_strides, order_of
 from nnlayers.graph.views import Assemble, Reshape, View, region_strides
 from nnlayers.kernels.expression import kind_of, number
@@ -22,10 +22,10 @@ def lay_out(graph: Graph, split: bool) -> list[Stage]:
     return _Layout(graph, split).stages
 
 
-def loop_extension(extension: str) -> str:
+def generating_extension(extension: str) -> str:
     """The extension that makes copies for a stage of `extension`."""
     chain = load_extension(extension).chain
-    return next((name for name in chain if load_extension(name).generates_loops), "numpy")
+    return next((name for name in chain if load_extension(name).generates_kernels), "numpy")
 
 
 def copy_function(beside: Function, source: Buffer) -> Function:
@@ -73,7 +73,7 @@ class _Layout:
 
     def _emit_copy(self, op: Op, source: Ref, target: Ref) -> None:
         function = copy_function(op.function, source.buffer)
-        self._emit_as(op, function, loop_extension(op.extension), [source], [target])
+        self._emit_as(op, function, generating_extension(op.extension), [source], [target])
 
     def _fresh(self, op: Op, value: Value, order: Order | None, slot: int | None = None) -> Ref:
         memory = load_extension(op.extension).memory(op.function.context)
@@ -89,7 +89,7 @@ class _Layout:
     def _in_order(self, op: Op, ref: Ref, order: Order | None) -> Ref:
         if order is None or (ref.spec.has_order(order) and ref.alignment >= _VECTOR_BYTES):
             return ref if order is None else ref._replace(strides=dense_strides(ref.shape, order))
-        key = (ref, order, loop_extension(op.extension))
+        key = (ref, order, generating_extension(op.extension))
         if key not in self._copies:
             self._copies[key] = self._fresh(op, Value(ref.shape, ref.buffer.dtype), order)
             self._emit_copy(op, ref, self._copies[key])
@@ -107,7 +107,7 @@ class _Layout:
             self._place_view(op, function, inputs[0])
         elif isinstance(function, Assemble):
             self._place_pieces(op, function, inputs)
-        elif isinstance(function, (Elementwise, Reduce)):
+        elif isinstance(function, Generated) and not function._overrides("layouts"):
             stored = any(y in self._slots for y in op.outputs)
             order = None if stored else _prevailing_order(inputs, len(op.outputs[0].shape))
             self._emit(op, inputs, [self._output(op, y, order) for y in op.outputs])

@@ -8,8 +8,8 @@ from dataclasses import replace
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.function import Function
 from nnlayers.plan.bundle import merge_by_level
-from nnlayers.plan.fused_loop import FusedLoop
 from nnlayers.plan.ir import Phase
+from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Stage, hazards, share_only_pieces
 
 
@@ -66,7 +66,7 @@ def _feeders(
         if position in feeders or position in moved:
             continue
         stage = stages[position]
-        is_loop = isinstance(stage.function, (FusedLoop, Elementwise))
+        is_loop = isinstance(stage.function, (KernelCall, Elementwise))
         if stage.phase is Phase.UPDATE or (stage.phase is Phase.BACKWARD and is_loop):
             feeders.add(position)
             stack += after[position]
@@ -78,7 +78,7 @@ def _feeders(
 def _launched_together(
     stages: Sequence[Stage], after: list[set[int]], positions: list[int]
 ) -> list[Stage]:
-    if not all(isinstance(stages[i].function, FusedLoop) for i in positions):
+    if not all(isinstance(stages[i].function, KernelCall) for i in positions):
         return [stages[i] for i in positions]
     levels: dict[int, int] = {}
     for i in positions:

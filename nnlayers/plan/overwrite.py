@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nnlayers.graph.elementwise import Elementwise
+from nnlayers.kernels.expression import arguments_of
 from nnlayers.plan.fuse import fuse
-from nnlayers.plan.fused_loop import FusedLoop
-from nnlayers.plan.layout import copy_function, loop_extension
+from nnlayers.plan.kernel_call import KernelCall
+from nnlayers.plan.layout import copy_function, generating_extension
 from nnlayers.plan.stage import Buffer, Ref, Stage, flat
 
 
@@ -17,22 +18,17 @@ def can_overwrite(stage: Stage, position: int, output: Ref) -> bool:
     source, function = stage.inputs[position], stage.function
     if source[1:] != output[1:] or source.buffer.dtype != output.buffer.dtype:
         return False
-    if not isinstance(function, FusedLoop):
+    if not isinstance(function, KernelCall):
         return isinstance(function, Elementwise)
-    if len(function.loops) > 1:
+    kernel = function.kernels[0]
+    if len(function.kernels) > 1 or kernel.is_scan or kernel.is_contraction:
         return False
-    (loop,) = function.loops
-    if not any(loop.reduced) or loop.is_swept(source.strides):
+    if not kernel.swept or kernel.is_swept(source.strides):
         return True
     # Other threads may still be sweeping when one stores a reduction's result.
-    tainted = {e for e in loop.nodes if e.op == "argument" and e.payload == position}
-    for e in loop.nodes:
-        if not tainted.isdisjoint(e.args):
-            if e in loop.swept or e.op == "reduce":
-                return False
-            tainted.add(e)
-    swept_stores = (k for k, store in enumerate(loop.stores) if loop.is_swept(store.strides))
-    return tainted.isdisjoint(loop.results[k] for k in swept_stores)
+    terms = [term for e in kernel.reductions for term in e.args]
+    stored = [kernel.results[k] for sweep in kernel.sweeps for k in sweep.stores]
+    return all(e.payload != position for e in arguments_of(terms + stored))
 
 
 def protect_old_values(stages: Sequence[Stage]) -> list[Stage]:
@@ -68,7 +64,10 @@ def protect_old_values(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def _copy_stage(reader: Stage, source: Buffer, target: Buffer) -> Stage:
-    function, extension = copy_function(reader.function, source), loop_extension(reader.extension)
+    function, extension = (
+        copy_function(reader.function, source),
+        generating_extension(reader.extension),
+    )
     stored = flat(replace(target, slot=source.slot))  # The fuser drops what nothing stores.
     copy = Stage(function, extension, (flat(source),), (stored,), reader.phase, ())
     (loop,) = fuse([copy], merge=False, rematerialize=False, split=False)

@@ -8,14 +8,14 @@ from dataclasses import replace
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Specs
 from nnlayers.plan.decline import Call, Declined, call_of
-from nnlayers.plan.fused_loop import FusedLoop
+from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Buffer, Ref, Stage
 from nnlayers.plan.transfer import report_fallback
 
 
 def set_up_kernels(stages: Sequence[Stage]) -> list[Stage]:
     # Loops first: they compile in the background while other kernels are tuned.
-    loops = {s: set_up(s) for s in stages if isinstance(s.function, FusedLoop)}
+    loops = {s: set_up(s) for s in stages if isinstance(s.function, KernelCall)}
     stages = _set_up_all(stages, loops)
     for name in dict.fromkeys(stage.extension for stage in stages):
         load_extension(name).build([stage.function for stage in stages if stage.extension == name])
@@ -43,7 +43,7 @@ def _input_specs(stage: Stage) -> Specs:
 
 def set_up(stage: Stage) -> Stage:
     function, specs = stage.function, _input_specs(stage)
-    is_loop = isinstance(function, FusedLoop)
+    is_loop = isinstance(function, KernelCall)
     if is_loop:
         candidates = function._candidates([stage.extension])
         function = next((f for f in candidates if f.accepts(specs)), function)

@@ -1,14 +1,14 @@
-"""Computes a value again inside the loop that needs it, where that moves fewer bytes."""
+"""Computes a value again inside the kernel that needs it, where that moves fewer bytes."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from nnlayers.graph.elementwise import Elementwise
-from nnlayers.graph.reduce import Reduce
 from nnlayers.plan.domain import align
-from nnlayers.plan.group import Group
+from nnlayers.plan.group import Group, Use
 from nnlayers.plan.ir import Phase
 from nnlayers.plan.stage import Buffer, Stage
 
@@ -27,17 +27,22 @@ class _Recipe(NamedTuple):
 
 class Rematerializer:
     def __init__(
-        self,
-        stages: Sequence[Stage],
-        formulas: Mapping[Buffer, Group],
-        counters: Collection[Buffer],
-        split: bool,
+        self, stages: Sequence[Stage], groups: Sequence[Group | None], split: bool
     ) -> None:
-        self._formulas, self._counters, self._split = formulas, counters, split
+        self._split = split
+        writes = Counter(ref.buffer for stage in stages for ref in stage.outputs)
+        #: The map that fills each buffer.
+        self._formulas = {
+            use.buffer: group
+            for group in groups
+            if group and not (group.sealed or any(group.reduced))
+            for use in group.members[0].writes
+            if writes[use.buffer] == 1
+        }
         self._stored_anyway = {
             ref.buffer
-            for stage in stages
-            if not isinstance(stage.function, (Elementwise, Reduce))
+            for stage, group in zip(stages, groups, strict=True)
+            if group is None or group.sealed
             for ref in stage.inputs
         }
         self._overwritten = {
@@ -45,9 +50,11 @@ class Rematerializer:
         }
 
     def improve(self, group: Group, live: Collection[Buffer]) -> Group:
-        for _ in range(_ROUNDS):
+        for _ in range(0 if group.sealed else _ROUNDS):
             before = group
-            loads = [use for use in group.resolve(live)[0] if all(use.strides)]
+            loads = [
+                use for use in group.resolve(live)[0] if isinstance(use, Use) and all(use.strides)
+            ]
             # A window of a larger buffer does not make its other windows free.
             available = {use.buffer for use in loads if use.buffer.size <= group.size}
             available.update(use.buffer for m in group.members for use in m.writes)
@@ -72,7 +79,7 @@ class Rematerializer:
         depth: int,
     ) -> _Recipe:
         """The cheaper of loading `buffer` and computing it."""
-        if buffer in available or buffer in self._counters:
+        if buffer in available:
             return _Recipe(frozenset(), frozenset())
         if buffer in known:
             return known[buffer]
@@ -92,7 +99,7 @@ class Rematerializer:
         return best
 
     def _can_repeat(self, formula: Group, group: Group) -> bool:
-        (member,), stage = formula.members, next(m.stage for m in group.members if m.stores)
+        (member,), stage = formula.members, group.stage
         if formula.size != group.size or formula.real != group.real:
             return False
         if member.stage.memory is not stage.memory:
@@ -105,7 +112,7 @@ class Rematerializer:
         return True
 
     def _inlined(self, group: Group, buffers: frozenset[Buffer]) -> Group:
-        for buffer in sorted(buffers, key=lambda b: -self._formulas[b].members[0].position):
+        for buffer in sorted(buffers, key=lambda b: -self._formulas[b].members[0].order):
             written = {use for member in group.members for use in member.writes}
             uses = (u for m in group.members for u in m.reads if u.buffer is buffer)
             use = next((u for u in uses if u not in written and all(u.strides)), None)
@@ -116,5 +123,6 @@ class Rematerializer:
             mappings = align(group.shape, use.strides, formula.shape, write.strides)
             if mappings is not None:
                 group = group.mapped(mappings[0])
-                group.members.append(formula.mapped(mappings[1]).members[0]._replace(stores=False))
+                repeated = formula.mapped(mappings[1]).members[0]._replace(stores=False)
+                group = replace(group, members=(*group.members, repeated))
         return group

@@ -22,7 +22,7 @@ def test_the_gradients_of_a_packed_operand_are_written_in_place():
         return F.scaled_dot_product_attention(q, k, v)
 
     functions = check(attend, (2, 9, 3, 2, 5))
-    assert any(len(getattr(function, "_redirected", ())) == 3 for function in functions)
+    assert any(len(getattr(function, "redirected", ())) == 3 for function in functions)
 
 
 def test_packed_operands_and_second_order():

@@ -27,7 +27,7 @@ def test_scans_and_rows():
         return F.cumsum(F.embed(index, table), axis=0)
 
     functions = check(layer, (5, 70), np.array([4, 0, 4, 2]))
-    assert all(ran(functions, name) for name in ("ScanCpu", "TakeRowsCpu", "AddRowsCpu"))
+    assert all(ran(functions, name) for name in ("KernelCallCpu", "TakeRowsCpu", "AddRowsCpu"))
 
 
 def test_polynomials_are_within_a_few_ulp_and_keep_edge_values():

@@ -26,7 +26,7 @@ def test_bias_residual_and_activation_are_absorbed():
     functions = check(
         lambda x, w, b: F.affine(F.relu(F.affine(x, w, b)), w), (9, 20), (20, 20), (20,)
     )
-    assert any(getattr(function, "_epilogue", None) for function in functions)
+    assert any(getattr(function, "epilogue", None) for function in functions)
 
 
 def test_float64():

@@ -9,7 +9,7 @@ from nnlayers.ext_utils import get_extension_context
 
 
 def parameter_bytes(sources):
-    words = [int(n) for source in sources for n in re.findall(r"int WORDS = (\d+);", source)]
+    words = [int(n) for source in sources for n in re.findall(r"WORDS = (\d+);", source)]
     return [8 * n + 8 for n in words]
 
 
@@ -26,8 +26,8 @@ def test_numbers_count_in_a_bundle(card):
 
 
 def test_loops_share_equal_numbers(card):
-    nn.compile(scaled_and_shifted([3] * 200)).dump()
-    assert parameter_bytes(card.sources) == [8 * (400 + 2 + 1)]
+    nn.compile(scaled_and_shifted([3] * 150)).dump()
+    assert parameter_bytes(card.sources) == [8 * (150 * 3 + 2 + 1)]
 
 
 def test_a_full_bundle_runs(cuda):

@@ -18,7 +18,7 @@ def stage_counts(layer, states, steps):
     with nn.context_scope(get_extension_context("cpu")):
         y, *_ = layer(random(steps, 8, 16), *(random(1, 1, 8, 24) for _ in range(states)))
         text = nn.compile(F.sum(y * y), backward=True).dump(after="fuse")
-    return np.array([text.count("MatMul"), text.count("FusedLoop")])
+    return np.array([text.count("MatMul"), text.count("Generated")])
 
 
 @pytest.mark.parametrize(("layer", "states"), [(PF.rnn, 1), (PF.lstm, 2), (PF.gru, 1)])

@@ -4,10 +4,10 @@ import numpy as np
 
 import nnlayers as nn
 import nnlayers.functions as F
-from nnlayers.cpu import nest_source as cpu_source
-from nnlayers.cuda import nest_source as cuda_source
+from nnlayers.cpu.schedules import contraction as cpu_source
+from nnlayers.cuda.schedules import contraction as cuda_source
 from nnlayers.ext_utils import get_extension_context
-from nnlayers.kernels.nests import blockwise
+from nnlayers.kernels import evaluate
 from tests.support.case import assert_close
 from tests.support.random_nests import for_seeds, random_nest
 
@@ -23,7 +23,7 @@ def results(layer, arrays):
 
 @for_seeds(150, slow=1500)
 def test_values_match_python_loops(seed, monkeypatch):
-    monkeypatch.setattr(blockwise, "BLOCK_POINTS", 7 if seed % 2 else 1 << 18)
+    monkeypatch.setattr(evaluate, "BLOCK_POINTS", 7 if seed % 2 else 1 << 18)
     nest = random_nest(seed)
     nn.set_default_context(get_extension_context("numpy", type_config="double"))
     y = nest.layer()(**{k: nn.NdArray.from_numpy_array(a) for k, a in nest.arrays().items()})

@@ -48,7 +48,7 @@ def test_a_repeated_call_is_computed_once_but_two_dropouts_are_two():
 
 def test_reshapes_slices_and_transposes_copy_nothing():
     view = F.transpose(F.reshape(variable(4, 6), (2, 2, 6)), (2, 0, 1))[::2, ::-1]
-    assert stages(nn.compile(F.sin(view), skip=["fuse"])) == ["FusedLoop(Sin)"]
+    assert stages(nn.compile(F.sin(view), skip=["fuse"])) == ["Generated(Sin)"]
 
 
 def test_a_chain_of_formulas_with_broadcasting_is_one_loop():
@@ -77,7 +77,7 @@ def test_bias_and_activation_join_the_layer(layer):
     y = F.max(F.max_pooling(F.relu(layer(variable(8, 4, 6, 6))), (2, 2)))
     for skip, in_a_loop in (((), False), (["epilogue"], True)):
         (title,) = (title for title in stages(nn.compile(y, skip=skip)) if "ReLU" in title)
-        assert title.startswith("FusedLoop") == in_a_loop
+        assert title.startswith("Generated") == in_a_loop
 
 
 def trained(depth, solver, **options):

@@ -144,7 +144,7 @@ def test_every_optional_pass_is_documented():
 def test_dump_shows_stages_extensions_layouts_operands_and_the_arena(backend):
     x = leaf(np.ones((2, 3)))
     text = nn.compile(F.exp(F.sin(F.transpose(x, (1, 0))))).dump()
-    assert re.search(rf"0 forward +{backend.extension} +FusedLoop\(Sin, Exp\)", text)
+    assert re.search(rf"0 forward +{backend.extension} +Generated\(Sin, Exp\)", text)
     assert re.search(r"slot0:float32\[3,2\]@10 -> slot\d:float32\[3,2\]", text)
     assert "1 stages; arena: empty" in text
     assert re.search(rf"arena: [\d,]+ bytes on {backend.memory.name}", Net().step.dump())

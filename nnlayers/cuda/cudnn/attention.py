@@ -15,6 +15,7 @@ from nnlayers.graph.composite import pull_back_through
 from nnlayers.graph.function import Function, Gradients, Layouts, Role, Specs, Variables
 from nnlayers.graph.spec import Order, Spec, dense_strides
 from nnlayers.plan.decline import Declined, call_of
+from nnlayers.plan.epilogue import WritesAnywhere
 
 _LARGEST_HEAD = 128
 _FEW_KEYS = 256
@@ -99,16 +100,12 @@ class _FlashGradient(_FlashPart):
         return pull_back_through(reference, inputs, grads)
 
 
-class _FlashCall(CudnnCall, _FlashPart):
-    _redirected: tuple[tuple[int, Spec], ...] = ()
-
-    def redirect(self, position: int, output: Spec) -> bool:
-        fits = _in_whole_vectors(output)
-        self._redirected += ((position, output),) * fits
-        return fits
+class _FlashCall(WritesAnywhere, CudnnCall, _FlashPart):
+    def can_write(self, output: Spec) -> bool:
+        return _in_whole_vectors(output)
 
     def setup(self, inputs: Specs) -> Specs:
-        outputs, moved = super().setup(inputs), dict(self._redirected)
+        outputs, moved = super().setup(inputs), self.redirected
         laid = tuple(
             moved.get(i) or Spec(y.shape, y.dtype, dense_strides(y.shape, _output_order(y)))
             for i, y in enumerate(outputs)

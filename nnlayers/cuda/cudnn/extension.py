@@ -13,7 +13,7 @@ from nnlayers.graph.context import Context
 class CudnnExtension(CudaExtension):
     name = "cudnn"
     chain = ("cudnn", "cuda", "numpy")
-    generates_loops = False
+    generates_kernels = False
 
     def check(self, context: Context) -> None:
         super().check(context)

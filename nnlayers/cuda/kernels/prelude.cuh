@@ -96,32 +96,37 @@ __device__ inline T word_as(unsigned long long word) {
   return value;
 }
 
-// Combines each of `values` over the threads whose indices differ only in the bits from FIRST up
-// to LAST, both powers of two. Every thread of the one-dimensional block must call it; those that
-// are `needed` get the result. `shared` holds N values a thread, and is unused within a warp.
-template <int FIRST, int LAST, typename T, int N, typename Combine>
-__device__ inline void reduce_threads(T (&values)[N], Combine combine, void* shared, bool needed) {
+// Merges `state` over the threads whose indices differ only in the bits from FIRST up to LAST, both
+// powers of two. Every thread of the one-dimensional block must call it, and those that are
+// `needed` get the result. `shared` holds one state a thread, and is unused within a warp.
+template <int FIRST, int LAST, typename State>
+__device__ inline void reduce_threads(State& state, void* shared, bool needed) {
+  constexpr int WORDS = sizeof(State) / 4, STEP = FIRST > 32 ? FIRST : 32;
+  unsigned words[WORDS];
+  State other;
 #pragma unroll
-  for (int gap = FIRST; gap < LAST && gap < 32; gap *= 2)
+  for (int gap = FIRST; gap < LAST && gap < 32; gap *= 2) {
+    memcpy(words, &state, sizeof state);
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const T other = __shfl_xor_sync(0xffffffffu, values[i], gap);
-      values[i] = combine(values[i], other);
-    }
-  constexpr int STEP = FIRST > 32 ? FIRST : 32;
+    for (int i = 0; i < WORDS; ++i) words[i] = __shfl_xor_sync(0xffffffffu, words[i], gap);
+    memcpy(&other, words, sizeof other);
+    state.merge(other);
+  }
   if constexpr (LAST > STEP) {
-    T* exchange = static_cast<T*>(shared);
+    unsigned* exchange = static_cast<unsigned*>(shared);
+    memcpy(words, &state, sizeof state);
 #pragma unroll
-    for (int i = 0; i < N; ++i) exchange[i * blockDim.x + threadIdx.x] = values[i];
+    for (int i = 0; i < WORDS; ++i) exchange[i * blockDim.x + threadIdx.x] = words[i];
     __syncthreads();
     const int first = threadIdx.x / LAST * LAST + threadIdx.x % STEP;
     if (needed)
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        values[i] = exchange[i * blockDim.x + first];
+      for (int peer = 0; peer < LAST; peer += STEP) {
 #pragma unroll
-        for (int peer = STEP; peer < LAST; peer += STEP)
-          values[i] = combine(values[i], exchange[i * blockDim.x + first + peer]);
+        for (int i = 0; i < WORDS; ++i) words[i] = exchange[i * blockDim.x + first + peer];
+        memcpy(&other, words, sizeof other);
+        if (peer) state.merge(other);
+        else state = other;
       }
     __syncthreads();
   }

@@ -9,22 +9,22 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from nnlayers.custom.specs import Entry
+from nnlayers.kernels.emit import Writer, literal
 from nnlayers.kernels.expression import (
     Expr,
     Kind,
-    apply,
     argument,
     constant,
     node,
     substitute,
+    typed,
     walk,
 )
-from nnlayers.kernels.nests.body import braced, indented
 from nnlayers.kernels.nests.bounds import extreme
 from nnlayers.kernels.nests.statement import Bound, Program, Statement, index, nodes, tidy
-from nnlayers.kernels.operators import OPERATORS, REDUCTIONS
+from nnlayers.kernels.operators import OPERATORS
 from nnlayers.kernels.printing import show, show_in_steps
-from nnlayers.kernels.render import literal, statements
+from nnlayers.kernels.reducers import REDUCERS, Reducer
 
 _HEADING = """\
 // One thread computes one element of each output. All arrays are in C order.
@@ -46,6 +46,20 @@ def kernel(entry: Entry) -> str:
     parameters += [f"real {name}_" for name in entry.launch_numbers]
     head = f'extern "C" __global__ void {entry.name}_forward(\n    ' + ",\n    ".join(parameters)
     return "\n".join([_HEADING.format(constants), *map(str.rstrip, braced(head + ")", lines)), ""])
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def braced(head: str, lines: Iterable[str]) -> list[str]:
+    return [f"{head} {{", *indented(lines), "}"]
+
+
+def statements(roots: Sequence[Expr], names: dict[Expr, str]) -> list[str]:
+    out = Writer()
+    out.compute(roots, {}, names)
+    return out.lines
 
 
 def _plain(values: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -118,17 +132,17 @@ class _NestKernel:
         name, subscripts = statement.array, statement.target.args
         earlier = self._labels.get(name)
         label = f"{name}_{position}" if earlier else name
-        reduction = REDUCTIONS[statement.reduction]
+        reduction = REDUCERS[statement.reduction]
         if earlier and statement.accumulates:
             sizes = [f"{earlier}_size_{k}" for k in range(len(subscripts))]
             start = f"{earlier}_at({', '.join(f'at{k}' for k in range(len(subscripts)))})"
         else:
             sizes = [self._integer(tidy(extreme(at, bounds, 1) + 1)) for at in subscripts]
-            start = literal(reduction.identity, Kind.FLOAT)
+            start = literal(reduction.identity[0], Kind.FLOAT)
 
         # An index that is a whole subscript is known. The rest are searched.
         known = {at: k for k, at in enumerate(subscripts) if at.op == "index"}
-        body = self._terms(statement, reduction.operator)
+        body = self._terms(statement, reduction)
         tests = [
             f"{self._integer(at)} == at{k}" for k, at in enumerate(subscripts) if known.get(at) != k
         ]
@@ -151,15 +165,16 @@ class _NestKernel:
         declared = [f"const long long {label}_size_{k} = {n};" for k, n in enumerate(sizes)]
         return declared + self._array(name, label, body)
 
-    def _terms(self, statement: Statement, operator: str) -> list[str]:
+    def _terms(self, statement: Statement, reducer: Reducer) -> list[str]:
         total = node("total", (), Kind.FLOAT)
-        (value,) = _plain([statement.value])
+        reals = {e: node(e.op, e.args, Kind.FLOAT, e.payload) for e in statement.reads}
+        (value,) = _plain(typed([statement.value], reals))
         names, lines = self._symbols([value]) | {total: "total"}, []
         for k, e in enumerate(nodes("element", [value])):
             names[e] = f"read{k}"
             at = ", ".join(map(self._integer, e.args))
             lines.append(f"const real read{k} = {self._labels[e.payload]}_at({at});")
-        merged = apply(operator, total, value)
+        (merged,) = reducer.merge((total,), (value,))
         return [*lines, *statements([merged], names), f"total = {names[merged]};"]
 
     def _symbols(self, roots: Iterable[Expr]) -> dict[Expr, str]:

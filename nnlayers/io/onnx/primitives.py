@@ -12,7 +12,6 @@ import numpy as np
 from nnlayers.functions.convolutions import ConvolutionForward, ConvolutionInputGrad
 from nnlayers.functions.gathering import LastWriter
 from nnlayers.functions.linear_algebra import Determinant
-from nnlayers.functions.nests import RunNest
 from nnlayers.functions.pooling import MaxPool, SpreadToWindows, SumPool
 from nnlayers.functions.probabilities import LogSoftmax, Softmax
 from nnlayers.functions.products import MatMul
@@ -26,7 +25,7 @@ from nnlayers.graph.elementwise import Arange, Elementwise
 from nnlayers.graph.function import Function
 from nnlayers.graph.reduce import Reduce
 from nnlayers.graph.spec import DType, Shape, Spec, is_float
-from nnlayers.io.onnx import formulas, nests
+from nnlayers.io.onnx import formulas
 from nnlayers.io.onnx.formulas import keeping_nan, nan_flags, reduced
 from nnlayers.io.onnx.sketch import Sketch, Tensor
 from nnlayers.kernels.expression import arguments_of
@@ -301,7 +300,12 @@ def _arg_sort(sketch: Sketch, f: ArgSort, y: Spec, x: Operand) -> Tensor:
 def _scan(sketch: Sketch, f: Scan, y: Spec, x: Operand, *factors: Operand) -> Tensor:
     if f.op != "sum":
         return sketch(None, reason="ONNX has no running product")
-    return sketch("CumSum", x.tensor, sketch.constant(1), reverse=int(f.reverse))
+    return sketch(
+        "CumSum",
+        sketch.cast(x.tensor, x.dtype, y.dtype),
+        sketch.constant(1),
+        reverse=int(f.reverse),
+    )
 
 
 @_translates(Determinant)
@@ -309,10 +313,3 @@ def _determinant(sketch: Sketch, f: Determinant, y: Spec, x: Operand) -> Tensor:
     if f.log:  # The determinant itself soon overflows.
         return sketch(None, reason="ONNX has no logarithm of a determinant")
     return sketch("Det", x.tensor)
-
-
-@_translates(RunNest)
-def _nest(sketch: Sketch, f: RunNest, y: Spec, *inputs: Operand) -> list[Tensor]:
-    result = nests.translate(sketch, f.nest, [(x.tensor, x.dtype) for x in inputs])
-    ranks = sketch(None, reason="it needs the places of a nest's extremes")
-    return [result, ranks][: len(f.nest.values)]

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from nnlayers.kernels.kernel import Position
+
 
 @dataclass(frozen=True)
 class Affine:
@@ -46,13 +48,6 @@ class Affine:
     def coefficient(self, variable: int) -> int:
         return dict(self.terms).get(variable, 0)
 
-    def at(self, point: Sequence[Any]) -> Any:
-        """The value where each variable is a number or an array."""
-        return sum((point[v] * c for v, c in self.terms), self.offset)
-
-    def shifted(self, point: Sequence[int]) -> Affine:
-        return Affine(self.terms, self.at(point))
-
     def substitute(self, values: Mapping[int, Affine]) -> Affine:
         parts = (values.get(v, Affine.variable(v)) * c for v, c in self.terms)
         return sum(parts, Affine((), self.offset))
@@ -65,12 +60,9 @@ class Affine:
             self.offset + sum(reach for reach in reaches if reach > 0),
         )
 
-    def text(self) -> str:
-        """As C, in which variable 3 is `i3`."""
-        parts = [f"i{v}" if c == 1 else f"{c} * i{v}" for v, c in self.terms]
-        if self.offset or not parts:
-            parts.append(str(self.offset))
-        return " + ".join(parts).replace("+ -1 * ", "- ").replace("+ -", "- ")
+    def position(self, variables: int, limit: int | None = None) -> Position:
+        """In a kernel with an axis for each of so many variables."""
+        return Position(tuple(map(self.coefficient, range(variables))), self.offset, limit)
 
 
 class Guard(NamedTuple):
@@ -86,10 +78,3 @@ class Guard(NamedTuple):
 
 def address(subscripts: Sequence[Affine], strides: Sequence[int]) -> Affine:
     return sum((s * stride for s, stride in zip(subscripts, strides, strict=True)), Affine())
-
-
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = [1] * len(shape)
-    for axis in reversed(range(len(shape) - 1)):
-        strides[axis] = strides[axis + 1] * shape[axis + 1]
-    return tuple(strides)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
-from nnlayers.kernels.expression import argument, substitute
 from nnlayers.kernels.nests.affine import Affine, Guard
-from nnlayers.kernels.nests.nest import Nest, Read
+from nnlayers.kernels.nests.nest import Nest
 
 
 def as_gather(nest: Nest) -> Nest:
@@ -18,8 +16,7 @@ def as_gather(nest: Nest) -> Nest:
     """
     solver = _Solver(nest.extents)
     target = tuple(map(solver.equate, nest.target, nest.shape))
-    values = substitute(nest.values, {}, keep_gradients=False)
-    solved = replace(nest, values=values, target=target, guards=(*nest.guards, *solver.guards))
+    solved = replace(nest, target=target, guards=(*nest.guards, *solver.guards))
     solved = solved.in_terms_of(solver.extents, solver.solved)
     return solved.over([*solver.outputs, *sorted(solver.free)])
 
@@ -75,34 +72,3 @@ class _Solver:
         self.solved = {v: old.substitute(value) for v, old in self.solved.items()} | value
         self.guards.append(Guard(Affine.variable(pivot), self.extents[pivot]))
         return newest * step + remainder, newest
-
-
-def in_parts(nest: Nest, cuts: dict[int, int]) -> tuple[Nest, Nest]:
-    """A gather as two: one that reduces each part by itself, and one that merges the parts.
-
-    `cuts` gives the length of a part along some reduced variables. The parts lie along a new
-    first axis, and are counted by new variables after the old ones.
-    """
-    extents, old, guards, part = list(nest.extents), {}, list(nest.guards), Affine()
-    for v, length in cuts.items():
-        count = -(-nest.extents[v] // length)
-        extents[v] = length
-        extents.append(count)
-        counter = Affine.variable(len(extents) - 1)
-        old[v], part = counter * length + Affine.variable(v), part * count + counter
-        guards.append(Guard(Affine.variable(v), nest.extents[v]))
-    parts, size = math.prod(extents[len(nest.extents) :]), math.prod(nest.shape)
-    first = replace(nest, guards=tuple(guards), shape=(parts, *nest.shape))
-    first = replace(first, target=(part, *nest.target)).in_terms_of(extents, old)
-
-    element, each_part = Affine.variable(0), Affine.variable(1)
-    second = Nest(
-        extents=(size, parts),
-        operands=((parts, size),) * len(nest.values),
-        leaves=tuple(Read(k, (each_part, element)) for k in range(len(nest.values))),
-        values=tuple(argument(k, value.kind) for k, value in enumerate(nest.values)),
-        shape=(size,),
-        target=(element,),
-        reduction=nest.reduction,
-    )
-    return first, second

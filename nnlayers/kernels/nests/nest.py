@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nnlayers.kernels import derivatives
 from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr, Kind, apply, argument, arguments_of, substitute
-from nnlayers.kernels.nests.affine import Affine, Guard, address, row_major
-from nnlayers.kernels.operators import REDUCTIONS
+from nnlayers.kernels.expression import (
+    Expr,
+    Kind,
+    Scalar,
+    argument,
+    arguments_of,
+    convert,
+    substitute,
+    typed,
+    wrap,
+)
+from nnlayers.kernels.kernel import Access, Axis, KernelIR, Position, row_major
+from nnlayers.kernels.nests.affine import Affine, Guard, address
+from nnlayers.kernels.reducers import REDUCERS, Reducer, reduced
 
 Shape = tuple[int, ...]
-#: The rank of a term that does not count: after every real one.
-NO_RANK = 2**63 - 1
+DType = np.dtype[Any]
 
 
 class Read(NamedTuple):
@@ -24,7 +37,7 @@ class Read(NamedTuple):
 
     operand: int
     subscripts: tuple[Affine, ...]
-    padding: float = 0.0
+    padding: float = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,27 +84,84 @@ class Nest:
         )
 
     @property
-    def identities(self) -> tuple[float, ...]:
-        return (REDUCTIONS[self.reduction].identity, NO_RANK)[: len(self.values)]
+    def reducer(self) -> Reducer:
+        return REDUCERS["arg" * (len(self.values) - 1) + self.reduction]
 
-    @property
-    def integer_operands(self) -> set[int]:
-        leaves = [self.leaves[e.payload] for e in arguments_of(self.values) if e.kind is Kind.INT]
-        return {leaf.operand for leaf in leaves if isinstance(leaf, Read)}
+    def typed(self, kinds: Sequence[Kind]) -> Nest:
+        """This nest for operands of these kinds, without stated gradients."""
+
+        def leaf(e: Expr) -> Expr:
+            read = self.leaves[e.payload]
+            assert isinstance(read, Read)
+            pads = self.checks(read.subscripts, self.operands[read.operand])
+            return argument(
+                e.payload,
+                max(kinds[read.operand], wrap(read.padding).kind) if pads else kinds[read.operand],
+            )
+
+        reads = {e: leaf(e) for e in arguments_of(self.values) if e.kind is Kind.ANY}
+        values = substitute(typed(self.values, reads), {}, keep_gradients=False)
+        # Truth values stay so only where each element is one term.
+        single = self.count() == math.prod(self.shape) and all(
+            len(at.terms) < 2 for at in self.target
+        )
+        least = (
+            Kind.BOOL if single and not self.guards and self.count(self.reduced) == 1 else Kind.INT
+        )
+        return replace(self, values=tuple(convert(e, max(e.kind, least)) for e in values))
+
+    def kernel(self, arrays: Sequence[tuple[DType, Shape]], real: DType) -> KernelIR:
+        """A typed gather as a kernel. `arrays` has the operands' and outputs' types and strides."""
+        rank = len(self.extents)
+
+        def access(array: int, subscripts: Sequence[Affine], shape: Shape) -> Access:
+            dtype, strides = arrays[array]
+            guards = tuple(g.value.position(rank, g.size) for g in self.checks(subscripts, shape))
+            return Access(array, dtype, *address(subscripts, strides).position(rank)[:2], guards)
+
+        loads = [access(r.operand, r.subscripts, self.operands[r.operand]) for r in self.reads]
+        positions: dict[Position, Expr] = {}
+
+        def leaf(x: Position) -> Expr:
+            return positions.setdefault(x, argument(len(loads) + len(positions), x.kind))
+
+        def inside(guards: Iterable[Position], value: Expr, otherwise: Scalar) -> Expr:
+            return s.where(
+                functools.reduce(Expr.__and__, map(leaf, guards), wrap(True)), value, otherwise
+            )
+
+        operands = {}
+        for e in arguments_of(self.values):
+            source = self.leaves[e.payload]
+            if isinstance(source, Affine):
+                operands[e] = leaf(source.position(rank))
+                continue
+            k = self.reads.index(source)
+            guards = loads[k].guards if source.padding else ()
+            operands[e] = (
+                inside(guards, argument(k, e.kind), source.padding)
+                if guards
+                else argument(k, e.kind)
+            )
+        terms = substitute(self.values, operands)
+        guards = tuple(guard.value.position(rank, guard.size) for guard in self.guards)
+        identities = self.reducer.start([term.kind for term in terms])
+        terms = tuple(inside(guards, *pair) for pair in zip(terms, identities, strict=True))
+        outputs = range(len(self.operands), len(arrays))
+        return KernelIR(
+            self.extents,
+            tuple(Axis.MAP if v in self.kept else Axis.REDUCE for v in range(rank)),
+            real,
+            tuple(loads),
+            tuple(positions),
+            tuple(access(array, self.target, self.shape) for array in outputs),
+            reduced(self.reducer, *terms) if self.reduced else terms,
+        )
 
     def checks(self, subscripts: Sequence[Affine], shape: Shape) -> list[Guard]:
         """What must be tested before these subscripts are used on an array of `shape`."""
         guards = (Guard(*pair) for pair in zip(subscripts, shape, strict=True))
         return [guard for guard in guards if not guard.always_holds(self.extents)]
-
-    def merge(self, a: Sequence[Expr], b: Sequence[Expr]) -> tuple[Expr, ...]:
-        """Two partial results as one."""
-        if len(a) == 1:
-            return (apply(REDUCTIONS[self.reduction].operator, a[0], b[0]),)
-        beats = b[0] > a[0] if self.reduction == "max" else b[0] < a[0]
-        earlier = b[1] < a[1]
-        wins = s.where(b[0] != b[0], (a[0] == a[0]) | earlier, beats | (b[0] == a[0]) & earlier)
-        return s.where(wins, b[0], a[0]), s.where(wins, b[1], a[1])
 
     def in_terms_of(self, extents: Sequence[int], old: Mapping[int, Affine]) -> Nest:
         """This nest over new variables, given the old ones in terms of those."""
@@ -158,13 +228,16 @@ class Nest:
         if self.reduction != "sum":
             winner, rank = argument(first + 1, Kind.INT), argument(first + 2, Kind.INT)
             incoming = s.where(winner == rank, incoming, 0)
-        found = derivatives.gradients(self.values, [incoming], list(map(argument, range(first))))
+        smooth = [e for e in arguments_of(self.values) if e.kind >= Kind.FLOAT]
+        found = derivatives.gradients(self.values, [incoming], smooth)
         operands = (*self.operands, self.shape, self.shape)
         guards = (*self.guards, *self.checks(self.target, self.shape))
         summands = []
-        for leaf, value in zip(self.leaves, found, strict=True):
-            if isinstance(leaf, Read) and value is not None:
+        for e, value in zip(smooth, found, strict=True):
+            if isinstance(leaf := self.leaves[e.payload], Read) and value is not None:
                 output = (self.operands[leaf.operand], leaf.subscripts)
-                nest = Nest(self.extents, operands, leaves, (value,), *output, "sum", guards)
+                nest = Nest(
+                    self.extents, operands, leaves, (s.to_float(value),), *output, "sum", guards
+                )
                 summands.append((leaf.operand, nest))
         return summands

@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Iterable, Mapping
 
-from nnlayers.kernels.expression import Expr, FormulaError, Kind, constant, convert
+from nnlayers.kernels.expression import Expr, FormulaError, Kind, constant
 from nnlayers.kernels.limits import bounded_growth
 from nnlayers.kernels.nests.statement import Statement, element, index, setting, size
 from nnlayers.kernels.parsing import CONSTANTS, Functions, Parser
@@ -62,7 +62,7 @@ class _NestParser(_SizeParser):
         if written.op != "element":
             raise self.error(target, "the left side must be an element of a result, such as y[i]")
         with self.blaming(part):
-            term = convert(self.expression(value), Kind.FLOAT)
+            term = self.expression(value)
             return Statement(written, term, reduction, accumulates, tuple(self._reads))
 
 

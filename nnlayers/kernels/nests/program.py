@@ -8,8 +8,8 @@ from dataclasses import replace
 from nnlayers.kernels.expression import Expr, FormulaError, check_size, is_constant
 from nnlayers.kernels.nests.bounds import extreme, infer, whole_axes
 from nnlayers.kernels.nests.statement import Bound, Program, Statement, nodes, tidy
-from nnlayers.kernels.operators import REDUCTIONS
 from nnlayers.kernels.printing import show, show_in_steps
+from nnlayers.kernels.reducers import REDUCERS
 
 MAX_STATEMENTS = 64
 
@@ -27,7 +27,7 @@ def assemble(
     check_size([statement.value for statement in statements])
     ranks, inputs, unread = _arrays(statements)
     paddings = padding if isinstance(padding, Mapping) else dict.fromkeys(ranks, padding)
-    padded = {name: float(value) for name, value in paddings.items() if value is not None}
+    padded = {name: value for name, value in paddings.items() if value is not None}
     indices = [i.payload for statement in statements for i in statement.indices]
     _check_names("bounds", [i.payload for i in stated], indices)
     _check_names("padding", list(padded), list(ranks))
@@ -102,13 +102,15 @@ def as_loops(program: Program, name: str) -> str:
     settings = [f"{key}={value!r}" for key, value in program.settings.items()]
     parameters = [*program.inputs, *(["*", *settings] if settings else [])]
     read = {e.payload for statement, _ in program.statements for e in statement.reads if e.args}
-    lines = [f"# Outside {x}, a read gives {v}." for x, v in program.padding.items() if x in read]
+    lines = [
+        f"# Outside {x}, a read gives {float(v)}." for x, v in program.padding.items() if x in read
+    ]
     written: set[str] = set()
     for statement, bounds in program.statements:
         if not (statement.accumulates and statement.array in written):
             sizes = [show(tidy(extreme(at, bounds, 1) + 1)) for at in statement.target.args]
             shape = f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
-            identity = float(REDUCTIONS[statement.reduction].identity)
+            identity = float(REDUCERS[statement.reduction].identity[0])
             lines.append(f"{statement.array} = full({shape}, {identity})")
         written.add(statement.array)
         for depth, (i, (start, stop)) in enumerate(bounds.items()):

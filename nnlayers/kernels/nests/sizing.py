@@ -163,4 +163,4 @@ class Sizing:
         subscripts = tuple(map(self._affine, e.args))
         if e.payload not in self._program.padding:
             self._check_inside(e, subscripts, self._shapes.get(e.payload, ()))
-        return Read(self._operand(e.payload), subscripts, self._program.padding.get(e.payload, 0.0))
+        return Read(self._operand(e.payload), subscripts, self._program.padding.get(e.payload, 0))

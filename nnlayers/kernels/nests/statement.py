@@ -41,7 +41,7 @@ def size(array: str, axis: int) -> Expr:
 
 
 def element(array: str, subscripts: Iterable[Scalar]) -> Expr:
-    found = node("element", tuple(map(wrap, subscripts)), Kind.FLOAT, array)
+    found = node("element", tuple(map(wrap, subscripts)), Kind.ANY, array)
     if len(found.args) > MAX_AXES:
         raise FormulaError(f"{array} has more than {MAX_AXES} subscripts: reshape it first")
     for subscript in found.args:

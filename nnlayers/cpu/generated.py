@@ -1,0 +1,118 @@
+"""Generated kernels on the CPU: each gets a schedule, and becomes one C function or two."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from nnlayers.cpu.kernel import LINK_FLAGS, Native, base_constants, defines, task_count
+from nnlayers.cpu.library import Unit
+from nnlayers.cpu.machine import instruction_set
+from nnlayers.cpu.program import Launch
+from nnlayers.cpu.schedules.base import Schedule
+from nnlayers.cpu.schedules.contraction import ContractionSchedule, access_cost, arithmetic_cost
+from nnlayers.cpu.schedules.loop import LoopSchedule
+from nnlayers.functions.nests import RunNest
+from nnlayers.graph.function import Arrays, Layouts, Specs
+from nnlayers.graph.spec import Order, Spec, dense_strides
+from nnlayers.kernels.emit import number_words
+from nnlayers.kernels.kernel import Axis, KernelIR
+from nnlayers.kernels.split import split
+from nnlayers.plan.kernel_call import KernelCall
+
+#: A kernel of fewer operations takes microseconds however it is compiled.
+_TINY_WORK = 1 << 12
+#: A shorter row fills no vector, so its reduction is better done across rows.
+_SHORTEST_ROW = 5
+#: What moving one element to another layout costs, in vector operations.
+_COPY_COST = 2
+
+
+class _Function(NamedTuple):
+    unit: Unit
+    tasks: int
+    work: int
+    numbers: np.ndarray
+
+
+def _schedule(kernel: KernelIR) -> Schedule:
+    if kernel.axes[-1] is Axis.SCAN:  # Lanes lie across a scan, so it needs one more axis.
+        return LoopSchedule(kernel.with_unit_axis())
+    short_rows = kernel.axes[-1] is Axis.REDUCE and kernel.shape[-1] < _SHORTEST_ROW
+    tiled = kernel.is_contraction or (short_rows and kernel.only_reduces and kernel.kept)
+    return ContractionSchedule(kernel) if tiled else LoopSchedule(kernel)
+
+
+def _compiled(schedule: Schedule, optimised: bool) -> _Function:
+    kernel = schedule.kernel
+    level = ("-O2", "-ftree-vectorize") if optimised else ("-O0",)
+    flags = (*level, *schedule.flags, "-fwrapv", *instruction_set().flags, *LINK_FLAGS)
+    preamble = f'{defines(base_constants(kernel.real))}#include "scalar.h"\n'
+    extents = [kernel.shape[axis] for axis in kernel.launch_axes]
+    return _Function(
+        Unit(schedule.source(), flags, preamble),
+        task_count(schedule.passes(schedule.kept) * kernel.parts, kernel.work),
+        kernel.work,
+        np.array(number_words(kernel.numbers, kernel.real) + extents, np.uint64),
+    )
+
+
+class KernelCallCpu(Native, KernelCall, extension="cpu"):
+    def setup(self, inputs: Specs) -> Specs:
+        self._functions: list[list[_Function]] = []
+        scratch = 0  # The kernels run one after another, so they share it.
+        for kernel in self.kernels:
+            schedules = [whole := _schedule(kernel)]
+            if (parts := whole.wanted_parts()) > 1:
+                partial, merge, nbytes = split(kernel, parts, len(kernel.loads + kernel.stores))
+                schedules, scratch = [type(whole)(partial), _schedule(merge)], max(scratch, nbytes)
+            self._functions.append([_compiled(s, kernel.work >= _TINY_WORK) for s in schedules])
+        self._scratch = (Spec((scratch,), np.uint8),) if scratch else ()
+        return self._scratch
+
+    def units(self) -> list[Unit]:
+        return [function.unit for functions in self._functions for function in functions]
+
+    def launches(self, inputs: Arrays, outputs: Arrays) -> Iterator[Launch]:
+        scratch = outputs[len(outputs) - len(self._scratch) :]
+        for functions, arrays in zip(self._functions, self.arrays(inputs, outputs), strict=True):
+            for unit, tasks, work, numbers in functions:
+                yield Launch(unit, {"run": tasks}, work, (numbers, *arrays, *scratch))
+
+
+class RunNestCpu(RunNest, extension="cpu"):
+    def layouts(self, inputs: Specs) -> Layouts:
+        """Those that make a point cheapest. An array that is read often may be transposed."""
+        shapes = [x.shape for x in inputs] + [self.nest.shape]
+        plain = [Spec(shape, self.context.dtype) for shape in shapes]
+
+        @functools.cache
+        def laid_out(array: int, order: Order) -> KernelIR:
+            moved = Spec(shapes[array], self.context.dtype, dense_strides(shapes[array], order))
+            specs = [*plain[:array], moved, *plain[array + 1 :]]
+            return self.kernel(specs + specs[-1:] * (len(self.nest.values) - 1))
+
+        def cheapest(lane: int, array: int) -> tuple[float, Order]:
+            axes, choices = tuple(range(len(shapes[array]))), []
+            for last in axes[::-1] or (0,):
+                order = (*axes[:last], *axes[last + 1 :], *axes[last : last + 1])
+                kernel = laid_out(array, order)
+                uses = (x for x in kernel.loads + kernel.stores if x.array == array)
+                copying = _COPY_COST * math.prod(shapes[array]) * (order != axes)
+                choices.append((copying + sum(access_cost(kernel, lane, x) for x in uses), order))
+            return min(choices)
+
+        kernel = laid_out(0, tuple(range(len(shapes[0]))))
+        if not kernel.is_contraction or not kernel.shape:
+            return super().layouts(inputs)
+        options = [
+            (arithmetic_cost(kernel, lane), [cheapest(lane, array) for array in range(len(shapes))])
+            for lane in reversed(range(len(kernel.shape)))
+        ]
+        _, best = min(options, key=lambda option: option[0] + sum(cost for cost, _ in option[1]))
+        *operands, output = (order for _, order in best)
+        return Layouts(operands, [output] * len(self.nest.values))

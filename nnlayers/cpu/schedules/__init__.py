@@ -1,0 +1,1 @@
+"""How the CPU runs each kind of kernel."""

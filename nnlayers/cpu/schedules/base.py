@@ -1,0 +1,88 @@
+"""What the CPU's schedules share: the table for C, and a kernel as one function of tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from nnlayers.cpu.kernel import c_type, ceil_div
+from nnlayers.kernels.emit import C_TYPES, Emitter, Language
+from nnlayers.kernels.expression import Expr
+from nnlayers.kernels.kernel import KernelIR
+from nnlayers.kernels.reducers import parts_of
+
+C = Language(
+    element_type=c_type,
+    reads={"float16": "from_float16({})", "bfloat16": "from_bfloat16({})"},
+    writes={"float16": "to_float16({})", "bfloat16": "to_bfloat16({})", "bool": "(bool){}"},
+    number="*(const {} *)(numbers + {})",
+    lanes="INDEPENDENT for (long lane = 0; lane < {}; lane++)",
+    part="{}_{}",
+)
+#: A reduction is split if it has fewer independent items than this.
+ENOUGH_ITEMS = 32
+
+
+class Schedule:
+    """Cuts the map axes into items, each with the extents `sides`, which tasks share out.
+
+    The source alone fixes the order of additions, so the number of threads changes no result.
+    """
+
+    out: Emitter
+    #: The map axes from the slowest to the fastest.
+    kept: Sequence[int]
+    sides: Mapping[int, int]
+    #: The compiler's options, besides the usual ones.
+    flags: tuple[str, ...] = ()
+    #: Of the operands' pointers.
+    qualifier = ""
+
+    def __init__(self, kernel: KernelIR) -> None:
+        self.kernel = kernel
+
+    def passes(self, axes: Sequence[int]) -> int:
+        return math.prod(ceil_div(self.kernel.shape[a], self.sides.get(a, 1)) for a in axes)
+
+    def wanted_parts(self) -> int:
+        """Into how many parts the reduction should be split."""
+        raise NotImplementedError
+
+    def write_item(self) -> None:
+        raise NotImplementedError
+
+    def source(self) -> str:
+        """The task `run`. Its first array has the numbers and extents, and the operands follow."""
+        out, kernel = self.out, self.kernel
+        items = out.count(self.kept, self.sides)
+        with out.block("TASK(run)"):
+            out.line(
+                "typedef long Index; typedef unsigned long Count;",
+                f"const long *numbers = *arrays++, *extents = numbers + {len(kernel.numbers)};",
+            )
+            out.declare_numbers(kernel.numbers)
+            with out.block(f"FOR_SHARE(job, (long){items} * {kernel.parts})"):
+                part = f"job / {items}" if kernel.parts > 1 else "0"
+                out.line(f"const long part = {part}, item = job - part * {items};")
+                out.declare_arrays(self.qualifier)
+                out.unravel("item", self.kept, self.sides)
+                self.write_item()
+        return "\n".join([*out.lines, ""])
+
+    def declare_state(self, reduction: Expr, lanes: int, name: str) -> None:
+        out = self.out
+        for i, part in enumerate(parts_of(reduction)):
+            size = 1 if out.is_shared(part) else lanes
+            out.line(f"{C_TYPES[part.kind]} {C.part.format(name, i)}[{size}];")
+        out.reset(reduction, lanes, name)
+
+    @contextmanager
+    def own_steps(self, axes: Sequence[int]) -> Iterator[None]:
+        """A loop over this part's share of the passes along `axes`."""
+        steps, parts = self.passes(axes), self.kernel.parts
+        first, end = (f"{k} * {steps} / {parts}" for k in ("part", "(part + 1)"))
+        bounds = f"{first}; step < {end}" if parts > 1 else f"0; step < {steps}"
+        with self.out.block(f"for (long step = {bounds}; step++)"):
+            self.out.unravel("step", axes, self.sides)
+            yield

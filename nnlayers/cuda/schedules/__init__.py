@@ -1,0 +1,1 @@
+"""How the GPU runs each kind of kernel."""

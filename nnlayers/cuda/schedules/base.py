@@ -1,0 +1,70 @@
+"""What the GPU's schedules share: the table for CUDA, and a kernel as a device function's body.
+
+A body sees `arrays` (loads, stores, any scratch, then extents), `numbers`, `block` (counted from
+its own first), `shared` and `fault`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from nnlayers.cuda.kernel import C_NAMES
+from nnlayers.kernels.emit import C_TYPES, Emitter, Language
+from nnlayers.kernels.expression import Expr, Kind
+from nnlayers.kernels.kernel import KernelIR
+from nnlayers.kernels.reducers import parts_of
+
+CUDA = Language(
+    element_type=C_NAMES.__getitem__,
+    reads={},
+    writes={"float16": "float16({})", "bfloat16": "bfloat16({})"},
+    number="word_as<{}>(numbers[{}])",
+    lanes="#pragma unroll\nfor (int lane = 0; lane < {}; ++lane)",
+    part="{}.p{}",
+)
+_LARGEST_INT = 2**31 - 1
+
+
+class Body(NamedTuple):
+    text: str
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    scratch_bytes: int = 0
+    #: How many counters, which start and end at 0, follow the scratch among the arrays.
+    counters: int = 0
+
+
+def declare_types(out: Emitter, threads: int = 0) -> None:
+    """`Index` and `Count` have 32 bits if every index and address fits with room to spare."""
+    kernel = out.kernel
+    operands = kernel.loads + kernel.stores + kernel.positions + tuple(kernel.guards)
+    reaches = (kernel.reach(x.strides) + abs(x.offset) for x in operands)
+    counts = (kernel.count(kernel.kept), kernel.count(kernel.swept), threads)
+    limits = (guard.limit or 0 for guard in kernel.guards)
+    name = "int" if max(*counts, *reaches, *limits) < _LARGEST_INT // 2 else "long long"
+    out.line(f"using Index = {name}; using Count = unsigned {name};")
+
+
+def define_state(out: Emitter, reduction: Expr, lanes: int) -> str:
+    """Define the type of `lanes` neighbouring states, which can `merge`, and return its name."""
+    name = out.state(reduction).upper()
+    with out.block(f"struct {name}", end=";"):
+        for i, part in enumerate(parts_of(reduction)):
+            out.line(f"{C_TYPES[part.kind]} p{i}[{1 if out.is_shared(part) else lanes}];")
+        with out.block(f"__device__ void merge(const {name}& other)"):
+            own, other = (out.parts(reduction, "lane", state) for state in ("(*this)", "other"))
+            out.merge(reduction, lanes, own, other)
+    return name
+
+
+def state_bytes(kernel: KernelIR, lanes: int) -> int:
+    """Of the largest state, or a little more."""
+    return max(
+        (
+            -(-sum(lanes * (8 if p.kind is Kind.INT else kernel.real.itemsize) for p in parts) // 8)
+            * 8
+            for parts in map(parts_of, kernel.reductions)
+        ),
+        default=0,
+    )

@@ -1,0 +1,212 @@
+"""Maps and row and column reductions as CUDA, with wide accesses and loads issued in batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from nnlayers.cuda.kernel import C_NAMES, VECTOR_BYTES, WARP
+from nnlayers.cuda.schedules.base import CUDA, Body, declare_types, define_state, state_bytes
+from nnlayers.cuda.schedules.threads import Threads, deal
+from nnlayers.kernels.emit import C_TYPES, Assignment, Emitter
+from nnlayers.kernels.expression import Expr, walk
+from nnlayers.kernels.kernel import Access, KernelIR, Position, Sweep
+from nnlayers.kernels.split import split
+
+
+def loop_body(
+    kernel: KernelIR, threads: int, processors: int, numbers: Sequence[Expr], may_split: bool = True
+) -> Body:
+    """`numbers` are all that the launch passes to this body."""
+    plan = deal(kernel, threads, processors)
+    plan = plan if may_split or not kernel.reductions else replace(plan, splits=1)
+    within_warp = plan.sweep_threads <= (WARP if plan.by_rows else 1)
+    shared = 0 if within_warp else threads * state_bytes(kernel, 1 if plan.by_rows else plan.lanes)
+    blocks, arrays = plan.kept_blocks * plan.splits, len(kernel.loads + kernel.stores)
+    if plan.splits == 1 or not kernel.reductions:
+        return Body(_LoopWriter(plan).write(numbers, arrays), blocks, threads, shared)
+
+    # The last block to arrive merges all blocks' results, always in the same order.
+    partial, merge, scratch = split(kernel, plan.splits, arrays)
+    merging = replace(plan, kernel=merge, lanes=1 if plan.by_rows else plan.lanes, splits=1)
+    lines = [
+        f"{{\n{_LoopWriter(replace(plan, kernel=partial)).write(numbers, arrays + 2)}\n}}",
+        f"block %= {plan.kept_blocks};",
+        f"if (!last_to_arrive((unsigned*)arrays[{arrays + 1}] + block, {plan.splits})) return;",
+        _LoopWriter(merging).write(numbers, arrays + 2),
+    ]
+    return Body("\n".join(lines), blocks, threads, shared, scratch, plan.kept_blocks)
+
+
+class _LoopWriter:
+    def __init__(self, plan: Threads) -> None:
+        self.plan, self.kernel, self.lanes = plan, plan.kernel, plan.lanes
+        self.out = Emitter(plan.kernel, CUDA, by_columns=not plan.by_rows)
+        self._inner = len(plan.kernel.shape) - 1
+
+    def write(self, numbers: Sequence[Expr], first_extent: int) -> str:
+        out, plan, kernel = self.out, self.plan, self.kernel
+        declare_types(out, kernel.size)
+        out.line(f"const auto* extents = arrays + {first_extent};")
+        out.declare_numbers(numbers)
+        points = out.count(kernel.kept, {self._inner: self.lanes})
+        out.line(f"const Count blocks = ({points} - 1) / {plan.kept_threads} + 1;")
+        if not kernel.reductions:  # From the end, which a library's kernel leaves in the L2 cache.
+            out.line(f"block = blocks * {plan.splits} - 1 - block;")
+        slow, fast = ("kept", "sweep") if plan.by_rows else ("sweep", "kept")
+        width = plan.sweep_threads if plan.by_rows else plan.kept_threads
+        out.line(
+            f"const Count part = {'block / blocks' if plan.splits > 1 else 0};",
+            f"const Count {fast}_thread = threadIdx.x % {width};",
+            f"const Count {slow}_thread = threadIdx.x / {width};",
+            f"const Count point = (block - part * blocks) * {plan.kept_threads} + kept_thread;",
+        )
+        out.declare_arrays()
+        if kernel.reductions:
+            out.line(f"const bool active = point < {points};")
+        else:
+            out.line(f"if (point >= {points}) return;", "const bool active = true;")
+        out.unravel("(active ? point : 0)", kernel.kept, {self._inner: self.lanes})
+        if kernel.shape[-1] % self.lanes:
+            self._uneven_end()
+        self._load_unswept()
+        self._sweeps()
+        if kernel.last.stores:
+            with out.block("if (active && sweep_thread == 0)"):
+                self._compute(kernel.last, self._state_lanes)
+        return "\n".join(out.lines)
+
+    @property
+    def _state_lanes(self) -> int:
+        return 1 if self.plan.by_rows else self.lanes
+
+    def _lanes_of(self, access: Access) -> int:
+        return self.lanes if access.strides[-1] else 1
+
+    def _is_packed(self, access: Access) -> bool:
+        needed = min(VECTOR_BYTES, self.lanes * access.dtype.itemsize)
+        steps = (
+            step * access.dtype.itemsize for step in (*access.strides[:-1], access.part_stride)
+        )
+        return access.strides[-1] == 1 and math.gcd(access.alignment, *steps) % needed == 0
+
+    def _load(self, k: int) -> str:
+        access = self.kernel.loads[k]
+        address, lanes = f"x{k} + ({self.out.index(access.strides)})", self._lanes_of(access)
+        if self._is_packed(access):
+            kind = "stream" if self.plan.gives_up_cache(access) else "load"
+            return f"{kind}_pack<{lanes}>({address})"
+        return f"gather_pack<{lanes}>({address}, Index({access.strides[-1]}))"
+
+    def _load_unswept(self) -> None:
+        for k in self._loads_of(self.kernel.results):
+            if not self.kernel.is_swept(self.kernel.loads[k].strides):
+                self.out.line(f"const auto a{k} = {self._load(k)};")
+
+    def _loads_of(self, roots: Iterable[Expr], one_sweep: bool = False) -> list[int]:
+        nodes = walk(roots, stop=lambda e: one_sweep and e.op == "part")
+        used = {e.payload for e in nodes if e.op == "argument"}
+        return [k for k in range(len(self.kernel.loads)) if k in used]
+
+    def _uneven_end(self) -> None:
+        out, size, lanes = self.out, self.out.count([0]), self.lanes
+        with out.block(f"if (i0 + {lanes} > {size})"):
+            self.lanes = 1
+            with out.block(f"for (Index i0 = {size} / {lanes} * {lanes}; i0 < {size}; ++i0)"):
+                self._load_unswept()
+                self._compute(self.kernel.last, 1)
+            self.lanes = lanes
+            out.line("return;")
+
+    def _sweeps(self) -> None:
+        out, plan, kernel = self.out, self.plan, self.kernel
+        held = plan.steps == plan.batch
+        if held and kernel.sweeps:
+            self._load_batch(self._loads_of(kernel.results), "0")
+        for sweep in kernel.sweeps:
+            for e in sweep.reductions:
+                out.line(f"{define_state(out, e, self._state_lanes)} {out.state(e)};")
+                out.reset(e, self._state_lanes)
+            roots = [term for e in sweep.reductions for term in e.args]
+            loads = self._loads_of(
+                roots + [kernel.results[k] for k in sweep.stores], one_sweep=True
+            )
+            if held:
+                self._compute_batch(sweep, loads, "0")
+            else:
+                head = f"for (Count first = 0; first < {plan.steps}; first += {plan.batch})"
+                with out.block(f"#pragma unroll 1\n{head}"):
+                    self._load_batch(loads, "first")
+                    self._compute_batch(sweep, loads, "first")
+            first = 1 if plan.by_rows else plan.kept_threads
+            needed = "sweep_thread == 0" if sweep is kernel.sweeps[-1] else "true"
+            merge = f"reduce_threads<{first}, {first * plan.sweep_threads}>"
+            out.line(*(f"{merge}({out.state(e)}, shared, {needed});" for e in sweep.reductions))
+
+    @contextmanager
+    def _each_step(self, first: str) -> Iterator[None]:
+        out, plan, reduces = self.out, self.plan, bool(self.kernel.reductions)
+        with out.block(f"#pragma unroll\nfor (int step = 0; step < {plan.batch}; ++step)"):
+            if reduces:
+                chunk = f"({first} + step) * {plan.splits} + part"
+            else:
+                chunk = f"part * {plan.steps} + {first} + step"
+            out.line(f"const Count along = ({chunk}) * {plan.sweep_threads} + sweep_thread;")
+            covered = -(-plan.steps // plan.batch) * plan.batch * plan.splits * plan.sweep_threads
+            inside = f"along < {plan.sweep_count}" if covered > plan.sweep_count else "true"
+            if not reduces and plan.steps % plan.batch:
+                inside += f" && {first} + step < {plan.steps}"
+            with out.block(f"if (active && {inside})"):
+                # From the end, which the previous kernel left in the L2 cache.
+                backwards = reduces and plan.splits > 1 and not plan.by_rows
+                along = f"({plan.sweep_count - 1} - along)" if backwards else "along"
+                out.unravel(along, self.kernel.swept, {self._inner: self.lanes})
+                yield
+
+    def _load_batch(self, loads: list[int], first: str) -> None:
+        """Every load of a batch is issued before any store, which could alias it."""
+        streamed = {k: x for k in loads if self.plan.is_streamed(x := self.kernel.loads[k])}
+        for k, x in streamed.items():
+            self.out.line(f"Pack<{C_NAMES[x.dtype]}, {self._lanes_of(x)}> a{k}[{self.plan.batch}];")
+        with self._each_step(first):
+            self.out.line(*(f"a{k}[step] = {self._load(k)};" for k in streamed))
+
+    def _compute_batch(self, sweep: Sweep, loads: list[int], first: str) -> None:
+        with self._each_step(first):
+            for k in loads:
+                x = self.kernel.loads[k]
+                if self.kernel.is_swept(x.strides) and not self.plan.is_streamed(x):
+                    self.out.line(f"const auto a{k} = {self._load(k)};")
+            self._compute(sweep, self.lanes)
+
+    def _compute(self, sweep: Sweep, lanes: int) -> None:
+        out, kernel, lane = self.out, self.kernel, "0" if self.plan.by_rows else "lane"
+        leaves = out.states(lane)
+        for e in kernel.arguments:
+            x = kernel.operand(e)
+            if isinstance(x, Position):
+                leaves[e] = (
+                    f"{out.position(x)} + lane * Index({x.strides[-1]})"
+                    if x.strides[-1]
+                    else out.position(x)
+                )
+            else:
+                pack = f"a{e.payload}[step]" if self.plan.is_streamed(x) else f"a{e.payload}"
+                leaves[e] = out.read(f"{pack}.at[{'lane' if x.strides[-1] else 0}]", x, e.kind)
+        # A row's lanes take turns with one state.
+        moving = out.moving(self._inner, states=not self.plan.by_rows)
+        moving += [part for e in sweep.reductions * self.plan.by_rows for part in out.parts(e, "0")]
+        out.line(*(f"{C_TYPES[kernel.results[k].kind]} result{k}[{lanes}];" for k in sweep.stores))
+        work = out.step(
+            sweep, lane, lambda k: Assignment(f"result{k}[lane] = {{}};", kernel.results[k])
+        )
+        out.across(lanes, work, leaves, moving)
+        for k in sweep.stores:
+            store = kernel.stores[k]
+            address = f"y{k} + ({out.index(store.strides)})"
+            if self._is_packed(store):
+                out.line(f"store_pack({address}, result{k});")
+            else:
+                out.line(f"scatter_pack({address}, result{k}, Index({store.strides[-1]}));")

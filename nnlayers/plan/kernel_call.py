@@ -1,0 +1,37 @@
+"""KernelCall: the one Function through which an extension runs every generated kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from nnlayers.graph.function import Arrays, Function, Specs
+from nnlayers.kernels.evaluate import evaluate
+from nnlayers.kernels.kernel import KernelIR
+
+
+class KernelCall(Function):
+    """Independent kernels. The inputs are their loads, and the outputs their stores, in turn."""
+
+    def __init__(self, kernels: Sequence[KernelIR]) -> None:
+        self.kernels = tuple(kernels)
+
+    @property
+    def name(self) -> str:
+        return "Generated"
+
+    def setup(self, inputs: Specs) -> Specs:
+        """A subclass returns only the Specs of its scratch, which follows the stores."""
+        return ()
+
+    def arrays(self, inputs: Arrays, outputs: Arrays) -> Iterator[Arrays]:
+        """Each kernel's own loads and stores."""
+        for kernel in self.kernels:
+            yield inputs[: len(kernel.loads)] + outputs[: len(kernel.stores)]
+            inputs, outputs = inputs[len(kernel.loads) :], outputs[len(kernel.stores) :]
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        for kernel, arrays in zip(self.kernels, self.arrays(inputs, outputs), strict=True):
+            evaluate(kernel, arrays)
+
+    def flops(self, inputs: Specs, outputs: Specs) -> int:
+        return sum(k.size * sum(e.op != "part" for e in k.nodes if e.args) for k in self.kernels)
