@@ -3,7 +3,7 @@
 import nnlayers.graph.builder
 import nnlayers.io.nnp
 import nnlayers.io.solver_states
-import nnlayers.plan.executor  # noqa: F401
+import nnlayers.runtime.executor  # noqa: F401
 from nnlayers import (
     communicators,
     data,
@@ -19,11 +19,6 @@ from nnlayers import (
 )
 from nnlayers.custom.samples import Sample
 from nnlayers.custom.source import kernel_source
-from nnlayers.custom.specs import load_functions
-from nnlayers.derivatives import hvp, jacobian, jvp
-from nnlayers.functions.index_notation import loop_nest
-from nnlayers.functions.nest_builder import NestBuilder
-from nnlayers.gradient_check import GradientError, check_gradients
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import (
     Context,
@@ -59,18 +54,23 @@ from nnlayers.io.checkpoint import load_checkpoint, save_checkpoint
 from nnlayers.io.files import FileFormatError
 from nnlayers.io.onnx import export_onnx
 from nnlayers.io.parameters import load_parameters, save_parameters
-from nnlayers.kernels.limits import FormulaError
+from nnlayers.ir.limits import FormulaError
 from nnlayers.model_summary import summary
 from nnlayers.module import Module, Sequential
+from nnlayers.notation.builder import NestBuilder
+from nnlayers.notation.loop_nest import loop_nest
+from nnlayers.notation.yaml_functions import load_functions
 from nnlayers.parameter import (
     clear_parameters,
     get_current_parameter_scope,
     get_parameters,
     parameter_scope,
 )
-from nnlayers.plan.debug import debug_nans
-from nnlayers.plan.step import compile
 from nnlayers.random import seed
+from nnlayers.runtime.debug import debug_nans
+from nnlayers.runtime.step import compile
+from nnlayers.transforms.derivatives import hvp, jacobian, jvp
+from nnlayers.transforms.gradient_check import GradientError, check_gradients
 
 __version__ = "0.1.0"
 

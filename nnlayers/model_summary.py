@@ -15,7 +15,7 @@ from nnlayers.graph.tracer import Tracer
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Assemble, View
 from nnlayers.parameter import get_parameters
-from nnlayers.plan.step import output_variables
+from nnlayers.runtime.step import output_variables
 
 __all__ = ["Layer", "Summary", "summary"]
 

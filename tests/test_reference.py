@@ -1,6 +1,6 @@
 import pytest
 
-from nnlayers.functions.data_shaped import FindIndices
+from nnlayers.functions.indexing.dynamic_shapes import FindIndices
 from tests import reference
 from tests.cases import CASES
 from tests.support.inventory import reach, rows_of

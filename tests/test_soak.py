@@ -16,7 +16,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.cpu import library
 from nnlayers.ext_utils import get_extension_context
-from nnlayers.kernels import cache
+from nnlayers.runtime import cache
 from tests.support import soak
 
 MIB = 1 << 20

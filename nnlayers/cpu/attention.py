@@ -8,7 +8,7 @@ from typing import Any
 from nnlayers.cpu.kernel import FLOATS, Kernel, Native, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import thread_count
 from nnlayers.cpu.tiles import choose_tile
-from nnlayers.functions.attention import Attention
+from nnlayers.functions.sequence.attention import Attention
 from nnlayers.graph.function import Function, Gradients, Layouts, Specs, Variables
 from nnlayers.graph.fused import Fused
 from nnlayers.graph.spec import Order, Spec, dense_strides

@@ -14,8 +14,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from nnlayers import forks
 from nnlayers.graph.extension import KernelsUnavailable
-from nnlayers.kernels import cache, forks
+from nnlayers.runtime import cache
 
 SOURCES = Path(__file__).with_name("kernels")
 # No -ffast-math: inf, NaN and the order of sums are part of the results.

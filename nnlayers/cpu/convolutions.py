@@ -10,12 +10,12 @@ from nnlayers.cpu.kernel import FLOATS, Kernel, Native, ceil_div, task_count
 from nnlayers.cpu.machine import thread_count
 from nnlayers.cpu.tiles import choose_tile
 from nnlayers.cpu.windows import MAX_SPATIAL_AXES, window_constants
-from nnlayers.functions.convolutions import (
+from nnlayers.functions.convolutions.convolution import (
     ConvolutionForward,
     ConvolutionInputGrad,
     ConvolutionWeightGrad,
 )
-from nnlayers.functions.windows import Windows
+from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.function import Layouts, Specs
 from nnlayers.graph.spec import Order, Spec, channels_last
 

@@ -7,7 +7,7 @@ from typing import Any
 from nnlayers.cpu.epilogue import Absorbing
 from nnlayers.cpu.kernel import FLOATS, Kernel, Native, task_count
 from nnlayers.cpu.windows import MAX_SPATIAL_AXES, window_constants
-from nnlayers.functions.convolutions import (
+from nnlayers.functions.convolutions.convolution import (
     ConvolutionForward,
     ConvolutionInputGrad,
     ConvolutionPart,

@@ -11,8 +11,8 @@ from nnlayers.cpu.program import Launch
 from nnlayers.cpu.schedules.base import C
 from nnlayers.graph.function import Arrays
 from nnlayers.graph.spec import Order, Shape
-from nnlayers.kernels.emit import Assignment, Emitter, number_words
-from nnlayers.kernels.kernel import KernelIR
+from nnlayers.ir.emit import Assignment, Emitter, number_words
+from nnlayers.ir.kernel import KernelIR
 from nnlayers.plan.epilogue import TakesEpilogue
 
 _SIGNATURE = "INLINE void finish(void *const *arrays, real *y, long row, long column, long count)"

@@ -16,7 +16,7 @@ from nnlayers.cpu.program import POOL, Program
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Extension, Task
 from nnlayers.graph.function import Function
-from nnlayers.plan.ir import Graph
+from nnlayers.plan.ops import Graph
 
 # A later subclass is asked first, so the special convolutions follow the general ones.
 _FAMILIES = "attention generated pooling products rows convolutions depthwise winograd"

@@ -16,12 +16,12 @@ from nnlayers.cpu.program import Launch
 from nnlayers.cpu.schedules.base import Schedule
 from nnlayers.cpu.schedules.contraction import ContractionSchedule, access_cost, arithmetic_cost
 from nnlayers.cpu.schedules.loop import LoopSchedule
-from nnlayers.functions.nests import RunNest
 from nnlayers.graph.function import Arrays, Layouts, Specs
 from nnlayers.graph.spec import Order, Spec, dense_strides
-from nnlayers.kernels.emit import number_words
-from nnlayers.kernels.kernel import Axis, KernelIR
-from nnlayers.kernels.split import split
+from nnlayers.ir.emit import number_words
+from nnlayers.ir.kernel import Axis, KernelIR
+from nnlayers.ir.split import split
+from nnlayers.notation.run_nest import RunNest
 from nnlayers.plan.kernel_call import KernelCall
 
 #: A kernel of fewer operations takes microseconds however it is compiled.

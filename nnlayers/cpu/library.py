@@ -16,9 +16,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from nnlayers import forks
 from nnlayers.cpu import compiler
 from nnlayers.cpu.machine import thread_count
-from nnlayers.kernels import cache, forks
+from nnlayers.runtime import cache
 
 _BATCH_CHARACTERS = 12_000
 _RECENT_UNITS = 512

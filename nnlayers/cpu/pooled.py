@@ -22,8 +22,8 @@ from nnlayers.cpu.epilogue import Absorbing
 from nnlayers.cpu.kernel import Kernel, Native, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import instruction_set, thread_count
 from nnlayers.cpu.windows import window_constants
-from nnlayers.functions.convolutions import ConvolutionPart
-from nnlayers.functions.windows import Windows
+from nnlayers.functions.convolutions.convolution import ConvolutionPart
+from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.function import Function, Layouts, Specs
 from nnlayers.graph.spec import Shape, Spec, channels_last
 

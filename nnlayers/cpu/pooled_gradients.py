@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 from nnlayers.cpu.pooled import PooledInputGradCpu, from_pooled
 from nnlayers.cpu.pooling import MaxPoolCpu, PickTapsCpu, SpreadToTapsCpu, SpreadToWindowsCpu
-from nnlayers.functions.windows import Windows
+from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.elementwise import Elementwise, copier
 from nnlayers.graph.function import Function
 from nnlayers.graph.keys import Key
 from nnlayers.graph.reduce import Reduce
 from nnlayers.graph.spec import Shape, Spec
 from nnlayers.graph.views import Broadcast, Reshape
-from nnlayers.kernels.expression import Expr, argument, constant, is_constant, walk
-from nnlayers.plan.ir import Graph, Op, Value
+from nnlayers.ir.expression import Expr, argument, constant, is_constant, walk
+from nnlayers.plan.ops import Graph, Op, Value
 
 
 class _Sparse(NamedTuple):

@@ -9,8 +9,14 @@ import numpy as np
 
 from nnlayers.cpu.kernel import FLOATS, Kernel, Native, task_count
 from nnlayers.cpu.windows import MAX_SPATIAL_AXES, window_constants
-from nnlayers.functions.pooling import MaxPool, PickTaps, SpreadToTaps, SpreadToWindows, SumPool
-from nnlayers.functions.windows import Windows
+from nnlayers.functions.convolutions.pooling import (
+    MaxPool,
+    PickTaps,
+    SpreadToTaps,
+    SpreadToWindows,
+    SumPool,
+)
+from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.function import Layouts, Specs
 from nnlayers.graph.spec import Spec, channels_last
 

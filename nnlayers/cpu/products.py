@@ -8,7 +8,7 @@ from nnlayers.cpu.epilogue import Absorbing
 from nnlayers.cpu.kernel import FLOATS, Kernel, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import thread_count
 from nnlayers.cpu.tiles import choose_tile
-from nnlayers.functions.products import MatMul, leading_stride
+from nnlayers.functions.linalg.products import MatMul, leading_stride
 from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import Spec
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from nnlayers.cpu.library import Unit, library_of, locate
 from nnlayers.cpu.machine import thread_count
-from nnlayers.kernels import faults
+from nnlayers.ir import faults
 
 POOL = Unit('#include "pool.c"\n', ("-O1", "-pthread"))
 #: With more operations for each thread, a phase runs in slices, between which Ctrl-C can stop it.

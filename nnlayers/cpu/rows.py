@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nnlayers.cpu.kernel import FLOATS, Kernel, Native, task_count
 from nnlayers.cpu.machine import thread_count
-from nnlayers.functions.rows import AddRows, TakeRows
+from nnlayers.functions.indexing.rows import AddRows, TakeRows
 from nnlayers.graph.function import Specs
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nnlayers.functions.windows import Windows
+from nnlayers.functions.convolutions.windows import Windows
 
 MAX_SPATIAL_AXES = 3
 

@@ -11,7 +11,7 @@ from nnlayers.cpu.epilogue import Absorbing
 from nnlayers.cpu.kernel import Kernel, Native, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import instruction_set, thread_count
 from nnlayers.cpu.tiles import choose_tile
-from nnlayers.functions.convolutions import (
+from nnlayers.functions.convolutions.convolution import (
     ConvolutionForward,
     ConvolutionInputGrad,
     ConvolutionPart,

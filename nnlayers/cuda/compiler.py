@@ -7,7 +7,8 @@ import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from nnlayers.kernels import cache, forks
+from nnlayers import forks
+from nnlayers.runtime import cache
 
 _OPTIONS = ("--std=c++17", "--diag-suppress=177,550")  # Generated code leaves names unused.
 

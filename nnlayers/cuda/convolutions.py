@@ -8,18 +8,18 @@ from typing import Any, ClassVar
 from nnlayers.cuda import device, epilogue, tiles
 from nnlayers.cuda.kernel import Kernel, index_constants, read_source
 from nnlayers.cuda.pooling import window_constants
-from nnlayers.functions import convolutions
+from nnlayers.functions.convolutions import convolution
 from nnlayers.graph import views
 from nnlayers.graph.function import Arrays, Layouts, Specs, Variables
 from nnlayers.graph.reduce import reduce
 from nnlayers.graph.spec import Spec, channels_last, dense_strides
-from nnlayers.kernels.kernel import plain_store
+from nnlayers.ir.kernel import plain_store
 from nnlayers.plan.epilogue import TakesEpilogue
 
 _PIXEL = "Index image, Index channel, Point p"
 
 
-class _Tiled(convolutions.ConvolutionPart):
+class _Tiled(convolution.ConvolutionPart):
     part: ClassVar[int]
 
     def accepts(self, inputs: Specs) -> bool:
@@ -87,15 +87,15 @@ class _TiledImages(TakesEpilogue, _Tiled):
         self.kernel(*inputs[:2], *outputs, operands)
 
 
-class ConvolutionForwardCuda(_TiledImages, convolutions.ConvolutionForward, extension="cuda"):
+class ConvolutionForwardCuda(_TiledImages, convolution.ConvolutionForward, extension="cuda"):
     part = 0
 
 
-class ConvolutionInputGradCuda(_TiledImages, convolutions.ConvolutionInputGrad, extension="cuda"):
+class ConvolutionInputGradCuda(_TiledImages, convolution.ConvolutionInputGrad, extension="cuda"):
     part = 1
 
 
-class ConvolutionWeightGradCuda(convolutions.ConvolutionWeightGrad, extension="cuda"):
+class ConvolutionWeightGradCuda(convolution.ConvolutionWeightGrad, extension="cuda"):
     accepts = _Tiled.accepts
 
     def expand(self, inputs: Variables) -> Variables:
@@ -105,7 +105,7 @@ class ConvolutionWeightGradCuda(convolutions.ConvolutionWeightGrad, extension="c
         return (views.reshape(total, (groups * maps, channels, *self.windows.kernel)),)
 
 
-class _WeightGradShares(convolutions.ConvolutionPart):
+class _WeightGradShares(convolution.ConvolutionPart):
     """The weight's gradient over each of several parts of the batch, which fill the GPU."""
 
     def setup(self, inputs: Specs) -> Specs:

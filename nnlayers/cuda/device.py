@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from nnlayers import forks
 from nnlayers.cuda import compiler
 from nnlayers.cuda.capture import Graph
 from nnlayers.cuda.no_gpu import NO_DEVICE, NO_GPU
@@ -21,7 +22,7 @@ from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Task
 from nnlayers.graph.memory import Memory
 from nnlayers.graph.spec import ALIGNMENT, Array, DType, Spec
-from nnlayers.kernels import faults, forks
+from nnlayers.ir import faults
 
 Dim3 = tuple[int, int, int]
 Launcher = Callable[[Dim3, Dim3, tuple[Any, ...]], None]

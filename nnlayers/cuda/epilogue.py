@@ -11,8 +11,8 @@ from nnlayers.cuda.kernel import C_NAMES, by_value
 from nnlayers.cuda.schedules.base import CUDA
 from nnlayers.graph.context import Context
 from nnlayers.graph.function import Arrays
-from nnlayers.kernels.emit import Assignment, Emitter, number_words
-from nnlayers.kernels.kernel import KernelIR
+from nnlayers.ir.emit import Assignment, Emitter, number_words
+from nnlayers.ir.kernel import KernelIR
 
 
 def epilogue_source(epilogue: KernelIR, coordinates: Sequence[str], parameters: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nnlayers.cuda.kernel import Kernel, launch_size
-from nnlayers.functions.gathering import LastWriter
+from nnlayers.functions.indexing.gathering import LastWriter
 from nnlayers.graph.function import Arrays, Specs
 
 

@@ -18,9 +18,9 @@ from nnlayers.cuda.schedules.scan import scan_body
 from nnlayers.cuda.schedules.threads import block_threads
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Spec
-from nnlayers.kernels.emit import number_words
-from nnlayers.kernels.kernel import KernelIR
-from nnlayers.kernels.split import split
+from nnlayers.ir.emit import number_words
+from nnlayers.ir.kernel import KernelIR
+from nnlayers.ir.split import split
 from nnlayers.plan.kernel_call import KernelCall
 
 _SIGNATURE = (

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from nnlayers.cuda.kernel import WARP, Kernel, power_of_two_above
-from nnlayers.functions.linear_algebra import Adjugate, Cholesky, Determinant, Inverse
+from nnlayers.functions.linalg.decompositions import Adjugate, Cholesky, Determinant, Inverse
 from nnlayers.graph.context import Context
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Spec

@@ -8,8 +8,8 @@ from typing import ClassVar
 import numpy as np
 
 from nnlayers.cuda.kernel import Kernel, index_type, launch_size, read_source, vector_width
-from nnlayers.functions import pooling
-from nnlayers.functions.windows import Windows
+from nnlayers.functions.convolutions import pooling
+from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.function import Arrays, Layouts, Specs
 from nnlayers.graph.spec import Shape, channels_last
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from nnlayers.cuda import device, epilogue, tiles
 from nnlayers.cuda.kernel import Kernel, index_constants, read_source
-from nnlayers.functions.products import MatMul
+from nnlayers.functions.linalg.products import MatMul
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Spec
-from nnlayers.kernels.expression import argument
-from nnlayers.kernels.kernel import KernelIR, plain_store
+from nnlayers.ir.expression import argument
+from nnlayers.ir.kernel import KernelIR, plain_store
 from nnlayers.plan.epilogue import TakesEpilogue
 
 #: Up to here a launch's overhead outweighs what tensor cores gain.

@@ -16,8 +16,8 @@ from nnlayers.cuda.generated import KernelCallCuda
 from nnlayers.graph.context import Context
 from nnlayers.graph.formula import Formula
 from nnlayers.graph.spec import ALIGNMENT, Array, Shape
-from nnlayers.kernels.expression import argument, substitute
-from nnlayers.kernels.kernel import Access, Axis, KernelIR
+from nnlayers.ir.expression import argument, substitute
+from nnlayers.ir.kernel import Access, Axis, KernelIR
 
 
 def check_on_gpu(gpu: device.Gpu, task: str, *arrays: Array) -> None:

@@ -6,7 +6,7 @@ import math
 
 from nnlayers.cuda import device
 from nnlayers.cuda.kernel import Kernel, launch_size
-from nnlayers.functions.regions import OverRegions, PoolRegions, SpreadRegions
+from nnlayers.functions.vision.roi_align import OverRegions, PoolRegions, SpreadRegions
 from nnlayers.graph.function import Arrays, Specs
 
 

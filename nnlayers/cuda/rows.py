@@ -8,15 +8,15 @@ import numpy as np
 
 from nnlayers.cuda import device
 from nnlayers.cuda.kernel import Kernel, launch_size, vector_width
-from nnlayers.functions.products import matmul, swap_last
-from nnlayers.functions.rows import AddRows, TakeRows
+from nnlayers.functions.indexing.rows import AddRows, TakeRows
+from nnlayers.functions.linalg.products import matmul, swap_last
 from nnlayers.graph.elementwise import cast, positions
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Arrays, Specs, Variables
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.views import reshape
-from nnlayers.kernels.expression import Expr, Int
-from nnlayers.kernels.scalar import to_float
+from nnlayers.ir.expression import Expr, Int
+from nnlayers.ir.scalar import to_float
 
 _ROW_OWNERS = 256
 _FEW_ROWS = 1024

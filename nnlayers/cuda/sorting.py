@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnlayers.cuda.kernel import Kernel, ceil_div, launch_size
-from nnlayers.functions.sorting import ArgSort, key_dtype
+from nnlayers.functions.indexing.sorting import ArgSort, key_dtype
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Spec
 

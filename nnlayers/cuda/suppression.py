@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nnlayers.cuda.kernel import WARP, Kernel, power_of_two_above
-from nnlayers.functions.suppression import Suppress
+from nnlayers.functions.vision.nms import Suppress
 from nnlayers.graph.function import Arrays, Specs
 
 _MOST_THREADS = 256

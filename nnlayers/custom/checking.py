@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnlayers.custom.samples import SHAPE, Sample, draw, guess_sample
-from nnlayers.custom.specs import Loaded, load_functions
 from nnlayers.functions import plugins
-from nnlayers.functions.index_notation import LoopNest
-from nnlayers.gradient_check import GradientError, GradientReport, check_gradients
 from nnlayers.graph.context import CONTEXT, Context
 from nnlayers.graph.formula import Formula
 from nnlayers.graph.function import Function
 from nnlayers.graph.upcalls import OPERATIONS
 from nnlayers.graph.variable import Variable, forward_all
+from nnlayers.notation.loop_nest import LoopNest
+from nnlayers.notation.yaml_functions import Loaded, load_functions
+from nnlayers.transforms.gradient_check import GradientError, GradientReport, check_gradients
 
 _DOMAINS = ((-2.0, 2.0), (0.2, 0.8), (1.2, 2.8), (-0.8, -0.2))
 _REFERENCE = Context(["numpy:double"])

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from nnlayers.functions.index_notation import LoopNest
 from nnlayers.graph.spec import Shape
-from nnlayers.kernels.expression import Expr, constant, substitute
-from nnlayers.kernels.nests.bounds import extreme
-from nnlayers.kernels.nests.statement import Bound, Program, nodes
+from nnlayers.ir.expression import Expr, constant, substitute
+from nnlayers.notation.bounds import extreme
+from nnlayers.notation.loop_nest import LoopNest
+from nnlayers.notation.statement import Bound, Program, nodes
 
 SHAPE = (2, 3, 4)
 _EXTENT = 3

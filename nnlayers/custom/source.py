@@ -12,8 +12,8 @@ from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.pipeline import arrange
-from nnlayers.plan.prepare import set_up
 from nnlayers.plan.survey import Survey
+from nnlayers.runtime.prepare import set_up
 
 
 def kernel_source(

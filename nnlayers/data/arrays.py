@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnlayers.functions.rows import take
+from nnlayers.functions.indexing.rows import take
 from nnlayers.graph.context import CONTEXT, widened
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.variable import Variable

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nnlayers.graph.upcalls import OPERATIONS
-from nnlayers.kernels.expression import Expr, FormulaError
+from nnlayers.ir.expression import Expr, FormulaError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 

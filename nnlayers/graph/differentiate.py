@@ -20,8 +20,8 @@ from nnlayers.graph.spec import is_float
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast, reshape
-from nnlayers.kernels.expression import argument
-from nnlayers.kernels.scalar import straight_through
+from nnlayers.ir.expression import argument
+from nnlayers.ir.scalar import straight_through
 
 _STANDING_IN = Elementwise([straight_through(argument(0), argument(1))], "StandingIn")
 

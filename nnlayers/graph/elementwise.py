@@ -22,9 +22,9 @@ from nnlayers.graph.generated import Generated, broadcasting_kernel
 from nnlayers.graph.spec import DType, Shape, Spec, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast, reshape
-from nnlayers.kernels import derivatives
-from nnlayers.kernels.evaluate import Evaluator
-from nnlayers.kernels.expression import (
+from nnlayers.ir import derivatives
+from nnlayers.ir.evaluate import Evaluator
+from nnlayers.ir.expression import (
     Expr,
     Kind,
     Trees,
@@ -38,7 +38,7 @@ from nnlayers.kernels.expression import (
     substitute,
     typed,
 )
-from nnlayers.kernels.kernel import KernelIR, Position
+from nnlayers.ir.kernel import KernelIR, Position
 
 
 def dtype_for(kind: Kind, context: Context) -> DType:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from nnlayers import forks
 from nnlayers.graph.memory import HOST, Memory
-from nnlayers.kernels import forks
 
 if TYPE_CHECKING:
     from nnlayers.graph.context import Context

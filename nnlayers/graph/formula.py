@@ -15,7 +15,7 @@ from nnlayers.graph.context import Mode
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.function import BUILDER
 from nnlayers.graph.upcalls import OPERATIONS
-from nnlayers.kernels.expression import (
+from nnlayers.ir.expression import (
     Expr,
     FormulaError,
     Kind,
@@ -32,7 +32,7 @@ from nnlayers.kernels.expression import (
     walk,
     wrap,
 )
-from nnlayers.kernels.limits import bounded_growth
+from nnlayers.ir.limits import bounded_growth
 
 _SETTING_TYPES = ("float", "int", "bool", "str")
 _KEPT_TRACES = 64

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from nnlayers.graph.function import Arrays, Function, Role
 from nnlayers.graph.spec import DType, Shape, Spec
 from nnlayers.graph.views import broadcast_strides
-from nnlayers.kernels.evaluate import evaluate
-from nnlayers.kernels.expression import Expr
-from nnlayers.kernels.kernel import Access, Axis, KernelIR, Position
+from nnlayers.ir.evaluate import evaluate
+from nnlayers.ir.expression import Expr
+from nnlayers.ir.kernel import Access, Axis, KernelIR, Position
 
 
 class Generated(Function):

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnlayers.graph.context import Context
 from nnlayers.graph.spec import Spec
-from nnlayers.kernels.expression import Expr
+from nnlayers.ir.expression import Expr
 
 _COMMONEST = frozenset((int, str, type(None), type))
 _PLAIN = (int, str, bytes, type(None), type, enum.Enum, np.dtype, range, Spec, Context)

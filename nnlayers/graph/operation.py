@@ -16,7 +16,7 @@ from nnlayers.graph.random import Seed
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.tracer import Tracer
 from nnlayers.graph.upcalls import OPERATIONS
-from nnlayers.kernels.expression import Expr
+from nnlayers.ir.expression import Expr
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -16,7 +16,7 @@ from nnlayers.graph.reduce import Reduce
 from nnlayers.graph.spec import DType, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias
-from nnlayers.kernels.expression import Kind, arguments_of
+from nnlayers.ir.expression import Kind, arguments_of
 
 
 class Usage(NamedTuple):

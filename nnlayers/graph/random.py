@@ -19,8 +19,8 @@ from nnlayers.graph.node import next_serial
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import reshape, window
-from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr, Int, apply
+from nnlayers.ir import scalar as s
+from nnlayers.ir.expression import Expr, Int, apply
 
 # The arrays of one draw differ in the bits of the index above any array's size.
 _STREAM_SHIFT = 48

@@ -11,9 +11,9 @@ from nnlayers.graph.generated import Generated, broadcasting_kernel
 from nnlayers.graph.spec import DType, Shape, Spec, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast, reshape
-from nnlayers.kernels.expression import argument, kind_of
-from nnlayers.kernels.kernel import KernelIR
-from nnlayers.kernels.reducers import REDUCERS, reduced
+from nnlayers.ir.expression import argument, kind_of
+from nnlayers.ir.kernel import KernelIR
+from nnlayers.ir.reducers import REDUCERS, reduced
 
 
 def sum_dtype(dtype: DType, context: Context) -> DType:

@@ -26,7 +26,7 @@ from nnlayers.io.checkpoint_records import ModuleRecord, SolverRecord, describe,
 from nnlayers.io.files import File, FileFormatError, atomic_write, name_of
 from nnlayers.io.stored import StoredParameters
 from nnlayers.parameter import get_current_parameter_scope, get_parameters, parameter_scope
-from nnlayers.plan.history import PlanState
+from nnlayers.runtime.history import PlanState
 from nnlayers.solvers.averaging import averages_set_aside
 from nnlayers.solvers.solver import Solver
 

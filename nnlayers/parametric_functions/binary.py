@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import nnlayers.functions as F
-from nnlayers.functions.windows import Sizes
+from nnlayers.functions.convolutions.windows import Sizes
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import Rng
 from nnlayers.parameter import Initializer

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 import nnlayers.functions as F
-from nnlayers.functions.windows import Sizes
+from nnlayers.functions.convolutions.windows import Sizes
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import ConstantInitializer, Rng, UniformInitializer
 from nnlayers.parameter import Initializer

@@ -14,7 +14,7 @@ import numpy as np
 
 import nnlayers.functions as F
 from nnlayers import random
-from nnlayers.functions.windows import Sizes
+from nnlayers.functions.convolutions.windows import Sizes
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import Rng

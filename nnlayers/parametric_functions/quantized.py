@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import nnlayers.functions as F
-from nnlayers.functions.windows import Sizes
+from nnlayers.functions.convolutions.windows import Sizes
 from nnlayers.graph.context import AUTO_FORWARD
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import Rng

@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 
 import nnlayers.functions as F
-from nnlayers.functions.recurrent import parameter_shapes
+from nnlayers.functions.sequence.rnn import parameter_shapes
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import Rng

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import nnlayers.functions as F
-from nnlayers.functions.multihead import check_sequences
+from nnlayers.functions.sequence.multihead import check_sequences
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import Rng

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nnlayers.functions.windows import per_axis
+from nnlayers.functions.convolutions.windows import per_axis
 from nnlayers.graph.spec import Shape, as_axis, as_shape
 from nnlayers.graph.variable import Variable
 from nnlayers.initializer import Rng, UniformInitializer, calc_uniform_lim_glorot

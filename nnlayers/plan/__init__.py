@@ -1,1 +1,1 @@
-"""The planner: the passes that turn a graph into stages, and the executor that replays them."""
+"""The planner: the passes that turn a graph into stages."""

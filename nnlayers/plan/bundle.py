@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnlayers.graph.extension import load_extension
-from nnlayers.kernels.kernel import KernelIR
-from nnlayers.plan.ir import Phase
+from nnlayers.ir.kernel import KernelIR
 from nnlayers.plan.kernel_call import KernelCall
+from nnlayers.plan.ops import Phase
 from nnlayers.plan.stage import Stage, hazards, share_only_pieces
 
 # CUDA passes a kernel 4 KB of parameters. An address or a number takes 8 bytes, as does the

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nnlayers.graph.extension import load_extension
-from nnlayers.plan.ir import Graph
+from nnlayers.plan.ops import Graph
 from nnlayers.plan.simplify import remove_dead
 
 

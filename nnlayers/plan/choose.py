@@ -17,7 +17,7 @@ from nnlayers.graph.tracer import Tracer
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias, Assemble, View
 from nnlayers.plan.decline import has_declined
-from nnlayers.plan.ir import Op, Origin, Phase, Value
+from nnlayers.plan.ops import Op, Origin, Phase, Value
 
 #: The functions that every extension runs through its one `KernelCall`.
 _GENERATED = (Generated, Assemble, View)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nnlayers.graph.spec import Shape
-from nnlayers.kernels.kernel import Axis, Position
+from nnlayers.ir.kernel import Axis, Position
 
 
 class Mapping(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nnlayers.graph.spec import Spec
-from nnlayers.kernels.expression import argument, substitute
-from nnlayers.kernels.kernel import Access, KernelIR, plain_store
+from nnlayers.ir.expression import argument, substitute
+from nnlayers.ir.kernel import Access, KernelIR, plain_store
 from nnlayers.plan.domain import align
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Buffer, Ref, Stage

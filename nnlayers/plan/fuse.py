@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from nnlayers.kernels.kernel import Axis
+from nnlayers.ir.kernel import Axis
 from nnlayers.plan.domain import align
 from nnlayers.plan.group import Group, Use
 from nnlayers.plan.kernels import as_groups

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nnlayers.graph.spec import DType, Shape, order_of
-from nnlayers.kernels.expression import (
+from nnlayers.ir.expression import (
     Expr,
     argument,
     arguments_of,
@@ -19,7 +19,7 @@ from nnlayers.kernels.expression import (
     substitute,
     walk,
 )
-from nnlayers.kernels.kernel import Access, Axis, KernelIR, Position
+from nnlayers.ir.kernel import Access, Axis, KernelIR, Position
 from nnlayers.plan.domain import Mapping, collapse
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Buffer, Ref, Stage, flat

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from nnlayers.graph.function import Arrays, Function, Specs
-from nnlayers.kernels.evaluate import evaluate
-from nnlayers.kernels.kernel import KernelIR
+from nnlayers.ir.evaluate import evaluate
+from nnlayers.ir.kernel import KernelIR
 
 
 class KernelCall(Function):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.generated import Generated
 from nnlayers.graph.spec import order_of
-from nnlayers.kernels.expression import (
+from nnlayers.ir.expression import (
     Expr,
     Kind,
     apply,
@@ -18,8 +18,8 @@ from nnlayers.kernels.expression import (
     substitute,
     with_operator,
 )
-from nnlayers.kernels.kernel import Access, Axis, KernelIR, Position
-from nnlayers.kernels.reducers import parts_of, start_of
+from nnlayers.ir.kernel import Access, Axis, KernelIR, Position
+from nnlayers.ir.reducers import parts_of, start_of
 from nnlayers.plan.group import Group, Member, Use
 from nnlayers.plan.stage import Buffer, Stage
 

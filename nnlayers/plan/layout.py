@@ -11,8 +11,8 @@ from nnlayers.graph.function import Function, Layouts
 from nnlayers.graph.generated import Generated
 from nnlayers.graph.spec import Order, Spec, dense_strides, order_of
 from nnlayers.graph.views import Assemble, Reshape, View, region_strides
-from nnlayers.kernels.expression import kind_of, number
-from nnlayers.plan.ir import Graph, Op, Phase, Value
+from nnlayers.ir.expression import kind_of, number
+from nnlayers.plan.ops import Graph, Op, Phase, Value
 from nnlayers.plan.stage import Buffer, Ref, Stage
 
 _VECTOR_BYTES = 16

@@ -21,8 +21,8 @@ from nnlayers.graph.storage import Storage, tick
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias, Assemble, broadcast, reshape, window
 from nnlayers.plan.choose import Chooser
-from nnlayers.plan.ir import Graph, Origin, Phase, Store, Value
 from nnlayers.plan.job import Leaves
+from nnlayers.plan.ops import Graph, Origin, Phase, Store, Value
 from nnlayers.plan.survey import Survey, keeps_its_type
 
 

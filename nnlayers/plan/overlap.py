@@ -8,8 +8,8 @@ from dataclasses import replace
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.function import Function
 from nnlayers.plan.bundle import merge_by_level
-from nnlayers.plan.ir import Phase
 from nnlayers.plan.kernel_call import KernelCall
+from nnlayers.plan.ops import Phase
 from nnlayers.plan.stage import Stage, hazards, share_only_pieces
 
 

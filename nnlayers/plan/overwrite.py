@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nnlayers.graph.elementwise import Elementwise
-from nnlayers.kernels.expression import arguments_of
+from nnlayers.ir.expression import arguments_of
 from nnlayers.plan.fuse import fuse
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.layout import copy_function, generating_extension

@@ -11,10 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from nnlayers import forks
 from nnlayers.graph.extension import KernelsUnavailable
 from nnlayers.graph.storage import Storage
-from nnlayers.kernels import forks
-from nnlayers.kernels.cache import warn_in_one_line
 from nnlayers.plan.allocate import Allocation, allocate
 from nnlayers.plan.bundle import bundle
 from nnlayers.plan.bypass import bypass
@@ -25,12 +24,13 @@ from nnlayers.plan.layout import lay_out
 from nnlayers.plan.lower import lower
 from nnlayers.plan.overlap import overlap_collectives
 from nnlayers.plan.overwrite import protect_old_values
-from nnlayers.plan.prepare import set_up_kernels
 from nnlayers.plan.recompute import repeat_marked
 from nnlayers.plan.simplify import merge_common, remove_dead
 from nnlayers.plan.stage import Stage
 from nnlayers.plan.survey import Survey
 from nnlayers.plan.transfer import insert_transfers
+from nnlayers.runtime.cache import warn_in_one_line
+from nnlayers.runtime.prepare import set_up_kernels
 
 T = TypeVar("T")
 

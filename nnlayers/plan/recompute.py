@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nnlayers.plan.ir import Graph, Op, Phase, Value
+from nnlayers.plan.ops import Graph, Op, Phase, Value
 
 
 def repeat_marked(graph: Graph) -> Graph:

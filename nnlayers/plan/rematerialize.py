@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nnlayers.plan.domain import align
 from nnlayers.plan.group import Group, Use
-from nnlayers.plan.ir import Phase
+from nnlayers.plan.ops import Phase
 from nnlayers.plan.stage import Buffer, Stage
 
 _MAX_DEPTH = 6

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from nnlayers.plan.ir import Graph, Op, Store, Value
+from nnlayers.plan.ops import Graph, Op, Store, Value
 
 
 def remove_dead(graph: Graph) -> Graph:

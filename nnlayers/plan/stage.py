@@ -11,7 +11,7 @@ from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function
 from nnlayers.graph.memory import Memory
 from nnlayers.graph.spec import ALIGNMENT, DType, Shape, Spec
-from nnlayers.plan.ir import Origin, Phase
+from nnlayers.plan.ops import Origin, Phase
 
 
 @dataclass(eq=False, slots=True)

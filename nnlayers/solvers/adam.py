@@ -9,8 +9,8 @@ from nnlayers.graph.elementwise import full
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Variables
 from nnlayers.graph.variable import Variable
-from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr
+from nnlayers.ir import scalar as s
+from nnlayers.ir.expression import Expr
 from nnlayers.solvers.solver import Solver
 
 __all__ = ["AMSGRAD", "AMSBound", "AdaBelief", "AdaBound", "Adam", "AdamW", "Adamax", "Lion"]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nnlayers.graph.formula import elementwise
-from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr
+from nnlayers.ir import scalar as s
+from nnlayers.ir.expression import Expr
 from nnlayers.solvers.solver import Solver
 
 __all__ = ["Adadelta", "Adagrad", "RMSprop", "RMSpropGraves"]

@@ -9,15 +9,15 @@ from contextlib import ExitStack, contextmanager
 
 from numpy.typing import ArrayLike
 
-from nnlayers.functions.control import incremented
+from nnlayers.functions.arrays.control import incremented
 from nnlayers.graph.composite import overwrite
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.operation import operation
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import detach
-from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr
+from nnlayers.ir import scalar as s
+from nnlayers.ir.expression import Expr
 from nnlayers.solvers.solver import Hook, Solver, SolverState
 
 __all__ = ["ParameterAverage"]

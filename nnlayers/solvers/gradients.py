@@ -12,8 +12,8 @@ from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import reshape
-from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr
+from nnlayers.ir import scalar as s
+from nnlayers.ir.expression import Expr
 
 INITIAL_LOSS_SCALE = 2.0**15
 _LARGEST_LOSS_SCALE = 2.0**24

@@ -6,8 +6,8 @@ import nnlayers.functions as F
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Variables
 from nnlayers.graph.variable import Variable
-from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr
+from nnlayers.ir import scalar as s
+from nnlayers.ir.expression import Expr
 from nnlayers.solvers.adam import MomentSolver, moments, weight_so_far
 from nnlayers.solvers.solver import Solver
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nnlayers.graph.formula import elementwise
-from nnlayers.kernels.expression import Expr
+from nnlayers.ir.expression import Expr
 from nnlayers.solvers.solver import Solver
 
 __all__ = ["Momentum", "Nesterov", "Sgd", "SgdW"]

@@ -21,8 +21,8 @@ from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Options
 from nnlayers.plan.pipeline import Recent
-from nnlayers.plan.runner import Runner
-from nnlayers.plan.step import UpdateSettings
+from nnlayers.runtime.runner import Runner
+from nnlayers.runtime.step import UpdateSettings
 from nnlayers.solvers import gradients, models, upcalls
 from nnlayers.solvers.accumulation import PartialSums
 from nnlayers.solvers.trainer import Trainer, inlined

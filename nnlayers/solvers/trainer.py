@@ -13,7 +13,7 @@ from nnlayers.graph.elementwise import full
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
-from nnlayers.plan.step import UpdateSettings
+from nnlayers.runtime.step import UpdateSettings
 from nnlayers.solvers import gradients
 
 if TYPE_CHECKING:

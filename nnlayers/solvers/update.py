@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nnlayers.functions.arithmetic import choose
-from nnlayers.functions.control import incremented
+from nnlayers.functions.arrays.control import incremented
+from nnlayers.functions.elementwise.arithmetic import choose
 from nnlayers.graph.composite import Composite, overwrite
 from nnlayers.graph.function import Variables
 from nnlayers.graph.variable import Variable

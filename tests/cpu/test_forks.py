@@ -70,7 +70,7 @@ def test_a_child_computes_a_cached_property_that_its_parent_is_computing():
 
 def test_a_fork_waits_for_postponed_work_in_other_threads_only():
     script = """
-        from nnlayers.kernels import forks
+        from nnlayers import forks
 
         inside, done = threading.Event(), []
 
@@ -113,7 +113,7 @@ def test_a_child_plans_whatever_its_parent_was_doing(busy):
     script = f"""
         import contextlib, gc, types
         from nnlayers.graph.extension import load_extension
-        from nnlayers.kernels import expression
+        from nnlayers.ir import expression
         from nnlayers.plan import pipeline
 
         inside, resume = threading.Event(), threading.Event()

@@ -12,7 +12,7 @@ from nnlayers.cuda import compiler
 from nnlayers.cuda.cudnn import channels
 from nnlayers.cuda.kernel import read_source
 from nnlayers.ext_utils import get_extension_context
-from nnlayers.functions.windows import Windows
+from nnlayers.functions.convolutions.windows import Windows
 from tests.cases import FAMILIES
 from tests.cuda.kernel_cases import GRAPHS, plan_only
 from tests.support.emulator import CollectingGpu, standing_in

@@ -6,8 +6,8 @@ import pytest
 import nnlayers as nn
 from nnlayers.cuda.capture import slack, staggered
 from nnlayers.cuda.cudnn import channels, pairs, strides
-from nnlayers.functions.convolutions import ConvolutionForward, ConvolutionInputGrad
-from nnlayers.functions.windows import Windows
+from nnlayers.functions.convolutions.convolution import ConvolutionForward, ConvolutionInputGrad
+from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.extension import Task
 from nnlayers.graph.variable import Variable
 from tests.support.case import assert_close

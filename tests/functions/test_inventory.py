@@ -10,7 +10,7 @@ from tests.support.inventory import public, reach, rows_of
 
 
 def in_library(thing):
-    return thing.__module__.startswith("nnlayers.functions.")
+    return thing.__module__.startswith(("nnlayers.functions.", "nnlayers.notation."))
 
 
 def definitions(base=nn.Function):

@@ -5,7 +5,7 @@ import pytest
 
 import nnlayers as nn
 import nnlayers.functions as F
-from nnlayers.kernels import cache
+from nnlayers.runtime import cache
 from tests.support.case import assert_close
 
 X = np.array([-1.5, -0.25, 0.5, 2.0])

@@ -3,7 +3,8 @@ import pytest
 import nnlayers as nn
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.function import Function
-from nnlayers.plan import pipeline, runner
+from nnlayers.plan import pipeline
+from nnlayers.runtime import runner
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.solvers as S
 from nnlayers.graph.extension import Extension
-from nnlayers.plan.interrupts import deferral
+from nnlayers.runtime.interrupts import deferral
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from nnlayers.communicators.collective import AllReduce
 from nnlayers.communicators.group import Group
 from nnlayers.cuda.extension import CudaExtension
 from nnlayers.ext_utils import get_extension_context
-from nnlayers.plan.lockstep import Lockstep
+from nnlayers.runtime.lockstep import Lockstep
 
 CALLS = 8
 

@@ -9,7 +9,8 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.ext_utils import get_extension_context
-from nnlayers.plan import runner, transfer, warm_up
+from nnlayers.plan import transfer
+from nnlayers.runtime import runner, warm_up
 from tests.support.case import assert_close
 from tests.support.variables import leaf
 

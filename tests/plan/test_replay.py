@@ -6,7 +6,7 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.solvers as S
-from nnlayers.plan import runner
+from nnlayers.runtime import runner
 from tests.plan.models import Net, assert_as_stepwise
 from tests.support.case import assert_close
 from tests.support.variables import leaf

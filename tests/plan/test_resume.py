@@ -12,8 +12,8 @@ import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
 import nnlayers.solvers as S
 from nnlayers.ext_utils import get_extension_context
-from nnlayers.plan import binding, runner
-from nnlayers.plan.history import PlanState
+from nnlayers.runtime import binding, runner
+from nnlayers.runtime.history import PlanState
 
 STEPS = 6
 

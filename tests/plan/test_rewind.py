@@ -10,7 +10,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.solvers as S
 from nnlayers.graph.snapshot import Snapshot
-from nnlayers.plan import binding
+from nnlayers.runtime import binding
 from tests.plan.models import Net
 from tests.support.case import assert_close
 from tests.support.variables import leaf

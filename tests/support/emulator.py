@@ -17,8 +17,9 @@ import pytest
 from nnlayers.cuda import device
 from nnlayers.cuda.kernel import read_source
 from nnlayers.graph.memory import Memory
-from nnlayers.kernels import cache, faults
+from nnlayers.ir import faults
 from nnlayers.plan import pipeline
+from nnlayers.runtime import cache
 
 HEADER = Path(__file__).with_name("emulator.h").read_text()
 # A misaligned vector access traps, as it does on a GPU.

@@ -12,7 +12,7 @@ import numpy as np
 from nnlayers.cuda.device import Gpu
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.spec import ALIGNMENT
-from nnlayers.plan.binding import Part
+from nnlayers.runtime.binding import Part
 
 libc = ctypes.CDLL(None)
 

@@ -12,7 +12,7 @@ from collections import Counter
 from nnlayers.custom.checking import Status, Verdict, judge, plugin_samples, samples_in
 from nnlayers.custom.samples import Sample
 from nnlayers.ext_utils import get_extension_context
-from nnlayers.kernels.parsing import suggestion
+from nnlayers.notation.parser import suggestion
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

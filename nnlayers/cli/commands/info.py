@@ -24,7 +24,7 @@ from nnlayers.communicators import launch
 from nnlayers.cpu import compiler, machine
 from nnlayers.cuda import device
 from nnlayers.ext_utils import get_extension_context, list_extensions
-from nnlayers.kernels import cache
+from nnlayers.runtime import cache
 
 _PACKAGES = re.compile(
     r"numpy|ml.dtypes|cupy.*|cuda.bindings|nvmath.python|nvidia.(cudnn|nccl|cuda.nvrtc).*"

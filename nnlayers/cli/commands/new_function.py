@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 from nnlayers.custom.scaffold.files import Package, files_for, write_new
-from nnlayers.custom.specs import Entry, read_entries
-from nnlayers.kernels.parsing import suggestion
+from nnlayers.notation.parser import suggestion
+from nnlayers.notation.yaml_functions import Entry, read_entries
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

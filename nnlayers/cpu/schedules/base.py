@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from nnlayers.cpu.kernel import c_type, ceil_div
-from nnlayers.kernels.emit import C_TYPES, Emitter, Language
-from nnlayers.kernels.expression import Expr
-from nnlayers.kernels.kernel import KernelIR
-from nnlayers.kernels.reducers import parts_of
+from nnlayers.ir.emit import C_TYPES, Emitter, Language
+from nnlayers.ir.expression import Expr
+from nnlayers.ir.kernel import KernelIR
+from nnlayers.ir.reducers import parts_of
 
 C = Language(
     element_type=c_type,

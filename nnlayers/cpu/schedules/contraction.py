@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from nnlayers.cpu.kernel import ceil_div
 from nnlayers.cpu.machine import instruction_set
 from nnlayers.cpu.schedules.base import ENOUGH_ITEMS, C, Schedule
-from nnlayers.kernels.emit import Emitter
-from nnlayers.kernels.kernel import Access, KernelIR
-from nnlayers.kernels.tile import Budget, Tile, choose_tile, decisive_guards, from_outermost
+from nnlayers.ir.emit import Emitter
+from nnlayers.ir.kernel import Access, KernelIR
+from nnlayers.ir.tile import Budget, Tile, choose_tile, decisive_guards, from_outermost
 
 #: The fewest terms that are worth a part of their own.
 LEAST_TERMS = 1 << 15

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from nnlayers.cpu.kernel import ceil_div, round_up
 from nnlayers.cpu.machine import instruction_set
 from nnlayers.cpu.schedules.base import ENOUGH_ITEMS, C, Schedule
-from nnlayers.kernels.emit import Assignment, Emitter, Names
-from nnlayers.kernels.kernel import KernelIR, Sweep
+from nnlayers.ir.emit import Assignment, Emitter, Names
+from nnlayers.ir.kernel import KernelIR, Sweep
 
 _LONGEST_RUN, _LONGEST_COLUMN_RUN, _LONGEST_SCAN_RUN = 4096, 1024, 64
 #: A loop that strides across cache lines reads this many side by side.

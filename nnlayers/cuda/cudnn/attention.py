@@ -10,7 +10,7 @@ import numpy as np
 from nnlayers.cuda import device
 from nnlayers.cuda.cudnn.call import HALF_TYPES, CudnnCall
 from nnlayers.cuda.kernel import VECTOR_BYTES
-from nnlayers.functions.attention import Attention
+from nnlayers.functions.sequence.attention import Attention
 from nnlayers.graph.composite import pull_back_through
 from nnlayers.graph.function import Function, Gradients, Layouts, Role, Specs, Variables
 from nnlayers.graph.spec import Order, Spec, dense_strides

@@ -11,13 +11,13 @@ import math
 from nnlayers.cuda.cudnn.convolutions import CudnnConvolution
 from nnlayers.cuda.kernel import VECTOR_BYTES, Kernel, index_constants, launch_size, read_source
 from nnlayers.cuda.pooling import window_constants
-from nnlayers.functions.convolutions import (
+from nnlayers.functions.convolutions.convolution import (
     ConvolutionForward,
     ConvolutionInputGrad,
     ConvolutionPart,
     ConvolutionWeightGrad,
 )
-from nnlayers.functions.windows import Windows, channels_first
+from nnlayers.functions.convolutions.windows import Windows, channels_first
 from nnlayers.graph import views
 from nnlayers.graph.function import Arrays, Function, Layouts, Specs, Variables
 from nnlayers.graph.spec import Spec, channels_last

@@ -8,8 +8,8 @@ from typing import Any
 
 from nnlayers.cuda import device
 from nnlayers.cuda.cudnn.call import CudnnCall
-from nnlayers.functions import convolutions
-from nnlayers.functions.windows import Windows
+from nnlayers.functions.convolutions import convolution
+from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.context import Context
 from nnlayers.graph.function import Layouts, Specs
 from nnlayers.graph.spec import Spec, channels_last, dense_strides
@@ -19,12 +19,12 @@ _SMALL_PRODUCTS = 1 << 27
 _LARGEST_ARRAY = 2**31 - 1
 
 
-class CudnnConvolution(CudnnCall, convolutions.ConvolutionPart):
+class CudnnConvolution(CudnnCall, convolution.ConvolutionPart):
     candidates = 30
     saturates = True
 
     @staticmethod
-    def suits(part: convolutions.ConvolutionPart, inputs: Specs) -> bool:
+    def suits(part: convolution.ConvolutionPart, inputs: Specs) -> bool:
         x, w, y = part.roles_of(inputs, part._definition.setup(part, inputs))
         large = y.size * math.prod(w.shape[1:]) >= _SMALL_PRODUCTS or part.groups > 1
         fits = max(x.size, y.size) <= _LARGEST_ARRAY and len(part.windows.kernel) <= 3
@@ -66,20 +66,20 @@ def _as_image(x: Spec) -> Spec:
     return Spec(shape, x.dtype, dense_strides(shape, channels_last(len(shape))))
 
 
-class ConvolutionForwardCudnn(CudnnConvolution, convolutions.ConvolutionForward, extension="cudnn"):
+class ConvolutionForwardCudnn(CudnnConvolution, convolution.ConvolutionForward, extension="cudnn"):
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
         return [graph.conv_fprop(image=tensors[0], weight=tensors[1], **self._geometry())]
 
 
 class ConvolutionInputGradCudnn(
-    CudnnConvolution, convolutions.ConvolutionInputGrad, extension="cudnn"
+    CudnnConvolution, convolution.ConvolutionInputGrad, extension="cudnn"
 ):
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
         return [graph.conv_dgrad(loss=tensors[0], filter=tensors[1], **self._geometry())]
 
 
 class ConvolutionWeightGradCudnn(
-    CudnnConvolution, convolutions.ConvolutionWeightGrad, extension="cudnn"
+    CudnnConvolution, convolution.ConvolutionWeightGrad, extension="cudnn"
 ):
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
         return [graph.conv_wgrad(image=tensors[0], loss=tensors[1], **self._geometry())]

@@ -11,12 +11,12 @@ import math
 from nnlayers.cuda import device
 from nnlayers.cuda.cudnn.call import HALF_TYPES
 from nnlayers.cuda.cudnn.convolutions import CudnnConvolution
-from nnlayers.functions.convolutions import (
+from nnlayers.functions.convolutions.convolution import (
     ConvolutionForward,
     ConvolutionInputGrad,
     ConvolutionPart,
 )
-from nnlayers.functions.windows import Windows, channels_first
+from nnlayers.functions.convolutions.windows import Windows, channels_first
 from nnlayers.graph import views
 from nnlayers.graph.function import Specs, Variables
 from nnlayers.graph.spec import channels_last

@@ -8,16 +8,16 @@ from __future__ import annotations
 import math
 
 from nnlayers.cuda.cudnn.convolutions import CudnnConvolution
-from nnlayers.functions.convolutions import ConvolutionInputGrad
-from nnlayers.functions.windows import Windows, channels_first
+from nnlayers.functions.convolutions.convolution import ConvolutionInputGrad
+from nnlayers.functions.convolutions.windows import Windows, channels_first
 from nnlayers.graph import views
 from nnlayers.graph.elementwise import positions
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Specs, Variables
 from nnlayers.graph.spec import channels_last
 from nnlayers.graph.variable import Variable
-from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr, Int
+from nnlayers.ir import scalar as s
+from nnlayers.ir.expression import Expr, Int
 
 
 @elementwise

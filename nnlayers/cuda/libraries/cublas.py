@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from nvmath.bindings import cublas, cublasLt
 
+from nnlayers import forks
 from nnlayers.cuda import device
 from nnlayers.cuda.libraries import tuning
-from nnlayers.functions.products import leading_stride
+from nnlayers.functions.linalg.products import leading_stride
 from nnlayers.graph.context import Context
 from nnlayers.graph.spec import Spec
-from nnlayers.kernels import forks
 from nnlayers.plan.decline import Declined
 
 _WORKSPACE_BYTES = 32 << 20

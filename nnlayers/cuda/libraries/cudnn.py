@@ -10,11 +10,11 @@ from typing import Any
 import cudnn
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
+from nnlayers import forks
 from nnlayers.cuda import device
 from nnlayers.cuda.libraries import tuning
 from nnlayers.graph.context import Context
 from nnlayers.graph.spec import Spec
-from nnlayers.kernels import forks
 from nnlayers.plan.decline import Declined
 
 #: Takes the graph and its input tensors, and returns the output tensors.

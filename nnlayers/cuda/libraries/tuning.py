@@ -9,7 +9,7 @@ import numpy as np
 
 from nnlayers.cuda.device import Gpu
 from nnlayers.graph.spec import Array, Spec
-from nnlayers.kernels import cache
+from nnlayers.runtime import cache
 
 #: Takes the addresses of the operands, and of the workspace last.
 Run = Callable[[Sequence[int]], None]

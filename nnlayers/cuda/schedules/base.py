@@ -9,10 +9,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nnlayers.cuda.kernel import C_NAMES
-from nnlayers.kernels.emit import C_TYPES, Emitter, Language
-from nnlayers.kernels.expression import Expr, Kind
-from nnlayers.kernels.kernel import KernelIR
-from nnlayers.kernels.reducers import parts_of
+from nnlayers.ir.emit import C_TYPES, Emitter, Language
+from nnlayers.ir.expression import Expr, Kind
+from nnlayers.ir.kernel import KernelIR
+from nnlayers.ir.reducers import parts_of
 
 CUDA = Language(
     element_type=C_NAMES.__getitem__,

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from nnlayers.cuda.kernel import WARP, ceil_div, launch_size
 from nnlayers.cuda.schedules.base import CUDA, Body, declare_types, define_state
-from nnlayers.kernels.emit import Emitter
-from nnlayers.kernels.expression import Expr
-from nnlayers.kernels.kernel import KernelIR, row_major
-from nnlayers.kernels.tile import Budget, Tile, choose_tile, from_outermost
+from nnlayers.ir.emit import Emitter
+from nnlayers.ir.expression import Expr
+from nnlayers.ir.kernel import KernelIR, row_major
+from nnlayers.ir.tile import Budget, Tile, choose_tile, from_outermost
 
 #: How many threads keep one multiprocessor busy.
 THREADS_PER_PROCESSOR = 512

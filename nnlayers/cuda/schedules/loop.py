@@ -10,10 +10,10 @@ from dataclasses import replace
 from nnlayers.cuda.kernel import C_NAMES, VECTOR_BYTES, WARP
 from nnlayers.cuda.schedules.base import CUDA, Body, declare_types, define_state, state_bytes
 from nnlayers.cuda.schedules.threads import Threads, deal
-from nnlayers.kernels.emit import C_TYPES, Assignment, Emitter
-from nnlayers.kernels.expression import Expr, walk
-from nnlayers.kernels.kernel import Access, KernelIR, Position, Sweep
-from nnlayers.kernels.split import split
+from nnlayers.ir.emit import C_TYPES, Assignment, Emitter
+from nnlayers.ir.expression import Expr, walk
+from nnlayers.ir.kernel import Access, KernelIR, Position, Sweep
+from nnlayers.ir.split import split
 
 
 def loop_body(

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from nnlayers.cuda.kernel import ceil_div, power_of_two_above
 from nnlayers.cuda.schedules.base import CUDA, Body, declare_types, define_state, state_bytes
-from nnlayers.kernels.emit import Emitter
-from nnlayers.kernels.expression import Expr
-from nnlayers.kernels.kernel import KernelIR, Sweep
+from nnlayers.ir.emit import Emitter
+from nnlayers.ir.expression import Expr
+from nnlayers.ir.kernel import KernelIR, Sweep
 
 _THREADS = 256
 _ENOUGH_THREADS = 1 << 16

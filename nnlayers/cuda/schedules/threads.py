@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nnlayers.cuda.kernel import VECTOR_BYTES, WARP, ceil_div, power_of_two_above
-from nnlayers.kernels.kernel import Access, Axis, KernelIR
+from nnlayers.ir.kernel import Access, Axis, KernelIR
 
 _LINE_BYTES = 128
 _LARGE_BYTES = 8 << 20

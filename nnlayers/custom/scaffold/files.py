@@ -16,16 +16,16 @@ from nnlayers.custom.samples import guess_sample
 from nnlayers.custom.scaffold import python_text
 from nnlayers.custom.scaffold.kernel_text import kernel
 from nnlayers.custom.scaffold.python_text import literal
-from nnlayers.custom.specs import Entry
 from nnlayers.graph.composite import Composite
-from nnlayers.kernels.limits import FormulaError
+from nnlayers.ir.limits import FormulaError
+from nnlayers.notation.yaml_functions import Entry
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _HOMES = {
     "Composite": "nnlayers.graph.composite",
     "elementwise": "nnlayers.graph.formula",
     "Kernel": "nnlayers.cuda.kernel",
-    "loop_nest": "nnlayers.functions.index_notation",
+    "loop_nest": "nnlayers.notation.loop_nest",
     "registered": "nnlayers.graph.upcalls",
     "Role": "nnlayers.graph.function",
     "Spec": "nnlayers.graph.spec",

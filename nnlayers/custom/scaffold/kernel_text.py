@@ -8,9 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from nnlayers.custom.specs import Entry
-from nnlayers.kernels.emit import Writer, literal
-from nnlayers.kernels.expression import (
+from nnlayers.ir.emit import Writer, literal
+from nnlayers.ir.expression import (
     Expr,
     Kind,
     argument,
@@ -20,11 +19,12 @@ from nnlayers.kernels.expression import (
     typed,
     walk,
 )
-from nnlayers.kernels.nests.bounds import extreme
-from nnlayers.kernels.nests.statement import Bound, Program, Statement, index, nodes, tidy
-from nnlayers.kernels.operators import OPERATORS
-from nnlayers.kernels.printing import show, show_in_steps
-from nnlayers.kernels.reducers import REDUCERS, Reducer
+from nnlayers.ir.operators import OPERATORS
+from nnlayers.ir.printing import show, show_in_steps
+from nnlayers.ir.reducers import REDUCERS, Reducer
+from nnlayers.notation.bounds import extreme
+from nnlayers.notation.statement import Bound, Program, Statement, index, nodes, tidy
+from nnlayers.notation.yaml_functions import Entry
 
 _HEADING = """\
 // One thread computes one element of each output. All arrays are in C order.

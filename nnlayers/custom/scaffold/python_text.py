@@ -6,9 +6,9 @@ import ast
 import math
 from collections.abc import Mapping
 
-from nnlayers.custom.specs import Entry, gradient_names
-from nnlayers.functions.vocabulary import ALIASES
-from nnlayers.kernels.parsing import CONSTANTS, Parser
+from nnlayers.notation.parser import CONSTANTS, Parser
+from nnlayers.notation.vocabulary import ALIASES
+from nnlayers.notation.yaml_functions import Entry, gradient_names
 
 
 def literal(value: object) -> str:

@@ -9,8 +9,8 @@ import numpy as np
 
 from nnlayers.graph.spec import DType
 from nnlayers.io.onnx.sketch import Sketch, Tensor
-from nnlayers.kernels import scalar as s
-from nnlayers.kernels.expression import Expr, Kind, argument, convert, walk
+from nnlayers.ir import scalar as s
+from nnlayers.ir.expression import Expr, Kind, argument, convert, walk
 
 DTYPES: dict[Kind, DType] = {
     Kind.BOOL: np.dtype(bool),

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnlayers.functions.convolutions import ConvolutionForward, ConvolutionInputGrad
-from nnlayers.functions.gathering import LastWriter
-from nnlayers.functions.linear_algebra import Determinant
-from nnlayers.functions.pooling import MaxPool, SpreadToWindows, SumPool
-from nnlayers.functions.probabilities import LogSoftmax, Softmax
-from nnlayers.functions.products import MatMul
-from nnlayers.functions.reduction import ArgExtreme
-from nnlayers.functions.rows import AddRows, TakeRows
-from nnlayers.functions.scans import Scan
-from nnlayers.functions.sorting import ArgSort
-from nnlayers.functions.windows import Windows
+from nnlayers.functions.convolutions.convolution import ConvolutionForward, ConvolutionInputGrad
+from nnlayers.functions.convolutions.pooling import MaxPool, SpreadToWindows, SumPool
+from nnlayers.functions.convolutions.windows import Windows
+from nnlayers.functions.indexing.gathering import LastWriter
+from nnlayers.functions.indexing.rows import AddRows, TakeRows
+from nnlayers.functions.indexing.sorting import ArgSort
+from nnlayers.functions.linalg.decompositions import Determinant
+from nnlayers.functions.linalg.products import MatMul
+from nnlayers.functions.losses.softmax import LogSoftmax, Softmax
+from nnlayers.functions.reductions.reduction import ArgExtreme
+from nnlayers.functions.reductions.scans import Scan
 from nnlayers.graph import views
 from nnlayers.graph.elementwise import Arange, Elementwise
 from nnlayers.graph.function import Function
@@ -28,7 +28,7 @@ from nnlayers.graph.spec import DType, Shape, Spec, is_float
 from nnlayers.io.onnx import formulas
 from nnlayers.io.onnx.formulas import keeping_nan, nan_flags, reduced
 from nnlayers.io.onnx.sketch import Sketch, Tensor
-from nnlayers.kernels.expression import arguments_of
+from nnlayers.ir.expression import arguments_of
 
 
 class Operand(NamedTuple):

@@ -1,0 +1,218 @@
+"""Cutting, padding and repeating: the same elements at other, fixed positions."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nnlayers.functions.arrays.shaping import concatenate
+from nnlayers.functions.indexing.gathering import take_on_axis
+from nnlayers.graph import views
+from nnlayers.graph.function import as_variable
+from nnlayers.graph.operation import operation
+from nnlayers.graph.spec import Shape, as_axes, as_shape
+from nnlayers.graph.variable import Variable
+
+__all__ = [
+    "broadcast_to",
+    "flip",
+    "meshgrid",
+    "pad",
+    "shape",
+    "shift",
+    "slice",
+    "tile",
+    "unpooling",
+]
+
+Bounds = Sequence[int | None] | None
+_WHOLE = builtins.slice(None)
+# Past this many pieces, one gather is cheaper than a copy of each.
+_MOST_RUNS = 4
+
+
+def check_choice(name: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def part(x: Variable, axis: int, start: int | None, stop: int | None, step: int = 1) -> Variable:
+    """`x[start:stop:step]` on one axis."""
+    return views.window(x, *[_WHOLE] * (axis % x.ndim), builtins.slice(start, stop, step))
+
+
+def select(x: Variable, axis: int, index: np.ndarray) -> Variable:
+    """The slices of `x` at fixed positions along `axis`. Evenly spaced ones are a view."""
+    pieces: list[Variable] = []
+    rest = index
+    while len(rest) and len(pieces) < _MOST_RUNS:
+        steps = np.diff(rest)
+        step = int(steps[0]) if len(steps) else 0
+        changes = np.flatnonzero(steps != step)
+        count = int(changes[0]) + 1 if len(changes) else len(rest)
+        run = part(part(x, axis, int(rest[0]), None, step or 1), axis, 0, count if step else 1)
+        pieces.append(views.broadcast(run, (*x.shape[:axis], count, *x.shape[axis + 1 :])))
+        rest = rest[count:]
+    if len(rest) or not pieces:
+        return take_on_axis(x, as_variable(index), axis)
+    return pieces[0] if len(pieces) == 1 else concatenate(*pieces, axis=axis)
+
+
+def padded(x: Variable, widths: Sequence[tuple[int, int]], value: float = 0) -> Variable:
+    """`x` with `value` before and after each of its last axes."""
+    if not any(before or after for before, after in widths):
+        return x
+    axes = list(zip(x.shape, [(0, 0)] * (x.ndim - len(widths)) + list(widths), strict=True))
+    region = tuple(range(before, before + n) for n, (before, _) in axes)
+    result: Variable = views.Assemble(tuple(n + sum(w) for n, w in axes), [region], value)(x)
+    return result
+
+
+def repeated(x: Variable, counts: Shape, whole: bool) -> Variable:
+    """Repeat each axis: as a `whole`, or else element by element."""
+    pairs = list(zip(x.shape, counts, strict=True))
+    order = -1 if whole else 1
+    spaced = views.reshape(x, [size for n, _ in pairs for size in (n, 1)[::order]])
+    spread = views.broadcast(spaced, [size for pair in pairs for size in pair[::order]])
+    return views.reshape(spread, [math.prod(pair) for pair in pairs])
+
+
+def _last_axes(x: Variable, count: int, name: str) -> range:
+    if count > x.ndim:
+        raise ValueError(f"{name} covers {count} axes, but x has shape {x.shape}")
+    return range(x.ndim - count, x.ndim)
+
+
+@operation("Slice")
+def _slice(x: Variable, start: Shape, stop: Shape, step: Shape) -> Variable:
+    return views.window(
+        x, *[_WHOLE] * (x.ndim - len(start)), *map(builtins.slice, start, stop, step)
+    )
+
+
+def slice(x: Variable, start: Bounds = None, stop: Bounds = None, step: Bounds = None) -> Variable:
+    """`x[..., start[0]:stop[0]:step[0], start[1]:stop[1]:step[1], ...]`, by Python's rules."""
+    counts = {len(given) for given in (start, stop, step) if given is not None} or {x.ndim}
+    if len(counts) > 1 or max(counts) > x.ndim:
+        raise ValueError(
+            f"slice: start {start}, stop {stop} and step {step} must cover the same last axes of "
+            f"shape {x.shape}"
+        )
+    (count,) = counts
+    columns = ([None] * count if given is None else given for given in (start, stop, step))
+    bounds = []
+    for n, *given in zip(x.shape[x.ndim - count :], *columns, strict=True):
+        first, last, by = builtins.slice(*(v if v is None else int(v) for v in given)).indices(n)
+        # Going backwards, -1 stands for the place before the first element.
+        bounds.append((first if first >= 0 else -n - 1, last if last >= 0 else -n - 1, by))
+    return _slice(x, *(tuple(bound[i] for bound in bounds) for i in range(3)))
+
+
+@operation("Pad")
+def pad(
+    x: Variable, pad_width: Sequence[int], mode: str = "constant", constant_value: float = 0
+) -> Variable:
+    """`x`, longer on its last axes by the pairs (before, after) that `pad_width` lists in order.
+
+    The new elements are `constant_value`, or with `mode` "reflect" the mirror image about the edge
+    element, or with "repeat" the edge element.
+    """
+    check_choice("mode", mode, "constant", "reflect", "repeat")
+    sizes = as_shape(pad_width, "pad_width")
+    if len(sizes) % 2:
+        raise ValueError(f"pad_width must hold pairs (before, after), got {sizes}")
+    widths = list(zip(sizes[::2], sizes[1::2], strict=True))
+    axes = _last_axes(x, len(widths), "pad_width")
+    if mode == "constant":
+        return padded(x, widths, constant_value)
+    for axis, width in zip(axes, widths, strict=True):
+        places = np.arange(x.shape[axis])
+        x = select(x, axis, np.pad(places, width, "reflect" if mode == "reflect" else "edge"))
+    return x
+
+
+@operation("Shift")
+def shift(
+    x: Variable, shifts: Sequence[int] | None = None, border_mode: str = "nearest"
+) -> Variable:
+    """`y[i] = x[i - shift]` on each of the last axes, in the shape of `x`.
+
+    Past the edge lies the "nearest" element, the mirror image with the edge element repeated
+    ("reflect"), or 0 ("constant").
+    """
+    check_choice("border_mode", border_mode, "nearest", "reflect", "constant")
+    amounts = [] if shifts is None else [int(amount) for amount in shifts]
+    for axis, amount in zip(_last_axes(x, len(amounts), "shifts"), amounts, strict=True):
+        n = x.shape[axis]
+        source = np.arange(n) - amount
+        if border_mode == "nearest":
+            x = select(x, axis, source.clip(0, n - 1))
+        elif border_mode == "reflect":
+            x = select(x, axis, np.minimum(source % (2 * n), ~source % (2 * n)))
+        else:
+            before, after = min(max(amount, 0), n), min(max(-amount, 0), n)
+            widths = [(before, after)] + [(0, 0)] * (x.ndim - axis - 1)
+            x = padded(part(x, axis, after, n - before), widths)
+    return x
+
+
+@operation("Flip")
+def flip(x: Variable, axes: Sequence[int] | None = None) -> Variable:
+    """`x` in reverse order along `axes`, by default the last."""
+    for axis in as_axes(-1 if axes is None else axes, x.ndim):
+        x = part(x, axis, None, None, -1)
+    return x
+
+
+@operation("Tile")
+def tile(x: Variable, reps: int | Sequence[int]) -> Variable:
+    """`reps[i]` copies of `x` along each of the last axes, as `numpy.tile` makes them."""
+    counts = as_shape(reps, "reps")
+    x = views.reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
+    return repeated(x, (1,) * (x.ndim - len(counts)) + counts, whole=True)
+
+
+@operation("Unpooling")
+def unpooling(x: Variable, kernel: Sequence[int], channel_last: bool = False) -> Variable:
+    """`y[i] = x[i // kernel]` on the last axes, each of which grows `kernel` times."""
+    if not np.iterable(kernel):
+        raise ValueError(f"kernel {kernel} must list the factors of the last axes of x {x.shape}")
+    counts = as_shape(kernel, "kernel") + (1,) * bool(channel_last)
+    leading = _last_axes(x, len(counts), "kernel").start
+    return repeated(x, (1,) * leading + counts, whole=False)
+
+
+@operation("BroadcastTo")
+def broadcast_to(x: Variable, y: Variable, axis: int | None = None) -> Variable:
+    """`y` repeated to the shape of `x`. Its first axis meets `axis`; by default the last meet."""
+    after = 0 if axis is None or axis < 0 else x.ndim - axis - y.ndim
+    if after < 0:
+        raise ValueError(f"y of shape {y.shape} does not fit x {x.shape} from axis {axis}")
+    return views.broadcast(views.reshape(y, y.shape + (1,) * after), x.shape)
+
+
+@operation("Meshgrid")
+def meshgrid(*x: Variable, ij_indexing: bool = False) -> Variable | tuple[Variable, ...]:
+    """Each of the vectors (N1,), (N2,), ... repeated along the others' axes.
+
+    Every result is (N2, N1, N3, ...), or with `ij_indexing` (N1, N2, N3, ...).
+    """
+    if {v.ndim for v in x} != {1}:
+        raise ValueError(f"needs vectors, got shapes {[v.shape for v in x]}")
+    axes = list(range(len(x)))
+    if not ij_indexing:
+        axes[:2] = axes[1::-1]
+    sizes = [x[axis].size for axis in axes]
+    return tuple(
+        views.broadcast(views.reshape(v, v.shape + (1,) * (len(x) - 1 - axis)), sizes)
+        for v, axis in zip(x, axes, strict=True)
+    )
+
+
+@operation("Shape")
+def shape(x: Variable, start: int | None = None, end: int | None = None) -> Variable:
+    """`x.shape[start:end]` as a vector of integers. An `end` of 0 stands for None."""
+    return views.detach(as_variable(np.array(x.shape[start : end or None], np.int64)))

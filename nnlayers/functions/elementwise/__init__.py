@@ -1,0 +1,1 @@
+"""Formulas: arithmetic, logic and activations."""

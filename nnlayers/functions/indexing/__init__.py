@@ -1,0 +1,1 @@
+"""Selecting elements by index, by mask or by rank."""

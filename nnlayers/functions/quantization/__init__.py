@@ -1,0 +1,1 @@
+"""Quantisers, and layers with quantised weights."""

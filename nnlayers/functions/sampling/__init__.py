@@ -1,0 +1,1 @@
+"""Random numbers, dropout and noise."""

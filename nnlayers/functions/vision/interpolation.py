@@ -1,0 +1,239 @@
+"""Resizing by interpolation, one axis after another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nnlayers.functions.arrays.slicing import check_choice, part, repeated, select
+from nnlayers.functions.indexing.rows import take
+from nnlayers.graph import views
+from nnlayers.graph.context import CONTEXT
+from nnlayers.graph.formula import elementwise
+from nnlayers.graph.function import as_variable
+from nnlayers.graph.operation import operation
+from nnlayers.graph.spec import Shape, as_shape
+from nnlayers.graph.variable import Variable
+from nnlayers.ir import scalar as s
+from nnlayers.ir.expression import Expr
+
+__all__ = ["interpolate", "onnx_resize"]
+
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "round_prefer_floor": lambda source: np.ceil(source - 0.5),
+    "round_prefer_ceil": lambda source: np.floor(source + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+_WIDEST_BAND = 5
+
+
+class _Taps(NamedTuple):
+    """`y[o] = sum(weights[t, o] * x[sources[t, o]])`. A source past an end stands for that end."""
+
+    sources: np.ndarray
+    weights: np.ndarray
+
+
+def _nearest(source: np.ndarray, rounding: str) -> _Taps:
+    # A whole number or a half may have come out a little to either side.
+    index = _ROUNDINGS[rounding](source.round(9))
+    return _Taps(index.astype(int)[None], np.ones((1, len(source))))
+
+
+def _linear(source: np.ndarray) -> _Taps:
+    index = np.floor(source).astype(int) + np.arange(2)[:, None]
+    return _Taps(index, 1 - abs(source - index))
+
+
+def _cubic(source: np.ndarray, a: float) -> _Taps:
+    """Keys' kernel."""
+    index = np.floor(source).astype(int) + np.arange(-1, 3)[:, None]
+    d = abs(source - index)
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+    return _Taps(index, np.where(d <= 1, near, far))
+
+
+@elementwise
+def _weighted_sum(*pairs: Expr) -> Expr:
+    """Of weights and values in turn. A weight of 0 also hides inf and NaN."""
+    terms = [s.where(w == 0, 0, w * x) for w, x in zip(pairs[::2], pairs[1::2], strict=True)]
+    return sum(terms[1:], terms[0])
+
+
+@elementwise
+def _unless_outside(x: Expr, outside: Expr, *, value: float) -> Expr:
+    return s.where(outside, value, x)
+
+
+def _weigh(weights: np.ndarray, values: Sequence[Variable], trailing: int) -> Variable:
+    shaped = weights.reshape(weights.shape + (1,) * trailing).astype(CONTEXT.get().wide_dtype)
+    pairs = zip(shaped, values, strict=True)
+    result: Variable = _weighted_sum(*(item for pair in pairs for item in pair))
+    return result
+
+
+def _resample(x: Variable, axis: int, taps: _Taps) -> Variable:
+    n, size = x.shape[axis], taps.sources.shape[1]
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if n == 0 or size == 0:
+        raise ValueError(f"axis {axis} of x {x.shape} cannot be resized to {size}")
+    index, weights = taps.sources.clip(0, n - 1), taps.weights
+    if size % n == 0:
+        # Each output then mixes one input's neighbours, which fuses and needs no gather.
+        factor = size // n
+        offsets = index - np.arange(size) // factor
+        low, high = int(offsets[weights != 0].min()), int(offsets[weights != 0].max())
+        if low == high == 0:
+            return repeated(x, (1,) * axis + (factor,) + (1,) * len(after), whole=False)
+        if high - low < _WIDEST_BAND and len(index) > 1:
+            band = np.stack([(weights * (offsets == d)).sum(0) for d in range(low, high + 1)])
+            extended = select(x, axis, np.arange(low, n + high).clip(0, n - 1))
+            shifted = [
+                views.reshape(part(extended, axis, d, d + n), (*before, n, 1, *after))
+                for d in range(len(band))
+            ]
+            y = _weigh(band.reshape(-1, n, factor), shifted, len(after))
+            return views.reshape(y, (*before, size, *after))
+    table = views.transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)])
+    taken = [take(table, as_variable(row)) for row in index]
+    y = _weigh(weights, taken, x.ndim - 1) if len(taken) > 1 else taken[0]
+    return views.transpose(y, [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])
+
+
+@operation("Interpolate")
+def _interpolate(
+    x: Variable,
+    output_size: Shape,
+    mode: str,
+    align_corners: bool,
+    half_pixel: bool,
+    half_pixel_for_nn: bool,
+    channel_last: bool,
+) -> Variable:
+    check_choice("mode", mode, "linear", "nearest")
+    if align_corners and half_pixel:
+        raise ValueError("align_corners and half_pixel exclude each other")
+    first = x.ndim - bool(channel_last) - len(output_size)
+    for axis, size in reversed(list(enumerate(output_size, first))):
+        n, target = x.shape[axis], np.arange(size)
+        if mode == "nearest" and half_pixel_for_nn:
+            source = (target + 0.5) * n / size
+        elif align_corners:
+            source = target * (n - 1) / max(size - 1, 1)
+        elif half_pixel and size > 1:
+            source = (target + 0.5) * n / size - 0.5
+        else:
+            source = target * n / size
+        x = _resample(x, axis, _linear(source) if mode == "linear" else _nearest(source, "floor"))
+    return x
+
+
+def interpolate(
+    x: Variable,
+    scale: Sequence[float] | None = None,
+    output_size: Sequence[int] | None = None,
+    mode: str = "linear",
+    align_corners: bool = False,
+    half_pixel: bool = False,
+    half_pixel_for_nn: bool = False,
+    channel_last: bool = False,
+) -> Variable:
+    """Resize the last axes to `output_size`, or else to `floor(scale * size)`.
+
+    From size n to m, output `o` reads position `o * n / m`, or with `align_corners`
+    `o * (n - 1) / (m - 1)`, or with `half_pixel` `(o + 0.5) * n / m - 0.5`. A single output reads
+    position 0. `mode` "linear" mixes both neighbours. "nearest" rounds down, and with
+    `half_pixel_for_nn` reads `(o + 0.5) * n / m`.
+    """
+    given = scale if output_size is None else output_size
+    spatial = x.shape[:-1] if channel_last else x.shape
+    if given is None or not np.iterable(given) or not 0 < len(given) <= len(spatial):
+        raise ValueError(
+            f"interpolate: scale or output_size must list the last axes of x {x.shape}, got {given}"
+        )
+    if output_size is None:
+        pairs = zip(given, spatial[-len(given) :], strict=True)
+        output_size = [math.floor(factor * n) for factor, n in pairs]
+    sizes = as_shape(output_size, "interpolate: the output size")
+    return _interpolate(x, sizes, mode, align_corners, half_pixel, half_pixel_for_nn, channel_last)
+
+
+def _onnx_sources(
+    transformation: str, n: int, size: int, scale: float, roi: Sequence[float]
+) -> np.ndarray:
+    target = np.arange(size)
+    share = target / (size - 1) if size > 1 else np.full(size, 0.5)
+    centres = (target + 0.5) / scale
+    sources = {
+        "half_pixel": centres - 0.5,
+        "pytorch_half_pixel": (centres - 0.5) * (size > 1),
+        "align_corners": share * (n - 1) * (size > 1),
+        "asymmetric": target / scale,
+        "tf_half_pixel_for_nn": centres,
+        "tf_crop_and_resize": (roi[0] + share * (roi[1] - roi[0])) * (n - 1),
+    }
+    check_choice("coordinate_transformation_mode", transformation, *sources)
+    return sources[transformation].round(12)
+
+
+@operation("ONNXResize")
+def onnx_resize(
+    x: Variable,
+    roi: Sequence[float] = (),
+    scales: Sequence[float] = (),
+    sizes: Sequence[int] = (),
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float | None = None,
+    exclude_outside: int | None = None,
+    extrapolation_value: float | None = None,
+    nearest_mode: str = "round_prefer_floor",
+) -> Variable:
+    """ONNX's Resize: every axis goes to its entry of `sizes`, or to `floor(scale * size)`.
+
+    `mode` is "nearest", "linear" or "cubic", whose `cubic_coeff_a` defaults to -0.75.
+    `exclude_outside` drops the taps past an edge, and scales the others to sum to 1. For
+    "tf_crop_and_resize", `roi` lists each axis's start and then each one's end, from 0 to 1, and
+    positions outside `x` give `extrapolation_value`. Otherwise a scale of 1 leaves its axis alone.
+    """
+    check_choice("mode", mode, "nearest", "linear", "cubic")
+    check_choice("nearest_mode", nearest_mode, *_ROUNDINGS)
+    if sorted([len(scales), len(sizes)]) != [0, x.ndim] or min([*scales, *sizes], default=1) <= 0:
+        raise ValueError(
+            f"either scales {scales} or sizes {sizes} must be positive, one for each axis of x "
+            f"{x.shape}"
+        )
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    if crops and len(roi) != 2 * x.ndim:
+        raise ValueError(f"roi must have {2 * x.ndim} entries for x {x.shape}, got {roi}")
+    outside = np.zeros((), bool)
+    for axis, n in reversed(list(enumerate(x.shape))):
+        size = int(sizes[axis] if len(sizes) else np.float32(scales[axis]) * np.float32(n))
+        scale = size / max(n, 1) if len(sizes) else scales[axis]
+        if scale == 1 and not crops:
+            continue
+        span = roi[axis :: x.ndim] if crops else (0, 1)
+        source = _onnx_sources(coordinate_transformation_mode, n, size, scale, span)
+        if np.array_equal(source, np.arange(n)):
+            continue
+        if crops:
+            beyond = (source < 0) | (source > n - 1)
+            outside = outside | beyond.reshape(-1, *(1,) * (x.ndim - 1 - axis))
+            source = source.clip(0, n - 1)
+        if mode == "nearest":
+            taps = _nearest(source, nearest_mode)
+        elif mode == "linear":
+            taps = _linear(source)
+        else:
+            taps = _cubic(source, -0.75 if cubic_coeff_a is None else cubic_coeff_a)
+            if exclude_outside:
+                inside = taps.weights * ((taps.sources >= 0) & (taps.sources < n))
+                taps = taps._replace(weights=inside / inside.sum(0))
+        x = _resample(x, axis, taps)
+    if outside.any():
+        x = _unless_outside(x, outside, value=extrapolation_value or 0.0)
+    return x

@@ -1,0 +1,1 @@
+"""The kernel IR: expressions, their derivatives, reducers and kernels; evaluation and emission."""

@@ -1,0 +1,1 @@
+"""Layers written as text or index notation: parsing, bounds, the builder and YAML."""

@@ -1,0 +1,127 @@
+"""Checks statements against one another, and prints them as the loops that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from nnlayers.ir.expression import Expr, FormulaError, check_size, is_constant
+from nnlayers.ir.printing import show, show_in_steps
+from nnlayers.ir.reducers import REDUCERS
+from nnlayers.notation.bounds import extreme, infer, whole_axes
+from nnlayers.notation.statement import Bound, Program, Statement, nodes, tidy
+
+MAX_STATEMENTS = 64
+
+
+def assemble(
+    statements: Sequence[Statement],
+    stated: Mapping[Expr, Bound],
+    padding: float | Mapping[str, float] | None,
+    settings: Mapping[str, float],
+    outputs: Sequence[str] | None,
+) -> Program:
+    """`outputs` are by default the arrays that nothing reads after they are last written."""
+    if not 0 < len(statements) <= MAX_STATEMENTS:
+        raise FormulaError(f"a nest needs 1 to {MAX_STATEMENTS} statements, got {len(statements)}")
+    check_size([statement.value for statement in statements])
+    ranks, inputs, unread = _arrays(statements)
+    paddings = padding if isinstance(padding, Mapping) else dict.fromkeys(ranks, padding)
+    padded = {name: value for name, value in paddings.items() if value is not None}
+    indices = [i.payload for statement in statements for i in statement.indices]
+    _check_names("bounds", [i.payload for i in stated], indices)
+    _check_names("padding", list(padded), list(ranks))
+    _check_names("outputs", outputs or (), [name for name in ranks if name not in inputs])
+    for name in (*indices, *settings):
+        if name in ranks:
+            raise FormulaError(f"{name} is an array and also an index or argument: rename one")
+
+    reads = [e for statement in statements for e in statement.reads]
+    elsewhere = whole_axes([e for e in reads if e.payload in inputs])
+    bounded, existing = [], set(inputs)
+    for statement in statements:
+        elements = list(statement.reads)
+        if statement.accumulates and statement.array in existing:
+            elements.append(statement.target)
+        bounds = infer(statement, elements, stated, padded, elsewhere)
+        ends = [end for bound in bounds.values() for end in bound]
+        for e in nodes("size", [statement.target, statement.value, *ends]):
+            name, axis = e.payload
+            if name not in existing or not -ranks[name] <= axis < ranks[name]:
+                raise FormulaError(f"{show(e)} is no axis of an input or of an earlier result")
+        bounded.append((statement, bounds))
+        existing.add(statement.array)
+    input_ranks = {name: ranks[name] for name in inputs}
+    return Program(bounded, input_ranks, outputs or unread, padded, settings, frozenset(stated))
+
+
+def with_inputs(program: Program, order: Sequence[str]) -> Program:
+    """`program`, taking its inputs in `order`."""
+    if sorted(order) != sorted(program.inputs):
+        reads = ", ".join(program.inputs) or "nothing"
+        raise FormulaError(f"the inputs are {', '.join(order)}, but the nest reads {reads}")
+    return replace(program, inputs={name: program.inputs[name] for name in order})
+
+
+def _arrays(statements: Sequence[Statement]) -> tuple[dict[str, int], list[str], list[str]]:
+    """Every array's number of axes, the inputs, and the results that are not read again."""
+    first: dict[str, Expr] = {}
+    inputs: list[str] = []
+    unread: dict[str, bool] = {}
+    for statement in statements:
+        for e in statement.reads:
+            if e.payload not in first:
+                inputs.append(e.payload)
+            first.setdefault(e.payload, e)
+            unread.pop(e.payload, None)
+        if statement.array in inputs or any(e.payload == statement.array for e in statement.reads):
+            raise FormulaError(
+                f"{show(statement.target)} is written, but {statement.array} is an input or is "
+                "read by the same statement: give the result another name"
+            )
+        first.setdefault(statement.array, statement.target)
+        unread[statement.array] = True
+        for e in (*statement.reads, statement.target):
+            if len(e.args) != len(first[e.payload].args):
+                raise FormulaError(
+                    f"{show(first[e.payload])} and {show(e)} differ in their number of "
+                    "subscripts: give each axis one"
+                )
+    return {name: len(e.args) for name, e in first.items()}, inputs, list(unread)
+
+
+def _check_names(option: str, given: Sequence[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            choices = ", ".join(dict.fromkeys(known)) or "nothing"
+            raise FormulaError(f"{option} names {name!r}, but can name only {choices}")
+
+
+def as_loops(program: Program, name: str) -> str:
+    """`program` as a Python function of nested loops."""
+    settings = [f"{key}={value!r}" for key, value in program.settings.items()]
+    parameters = [*program.inputs, *(["*", *settings] if settings else [])]
+    read = {e.payload for statement, _ in program.statements for e in statement.reads if e.args}
+    lines = [
+        f"# Outside {x}, a read gives {float(v)}." for x, v in program.padding.items() if x in read
+    ]
+    written: set[str] = set()
+    for statement, bounds in program.statements:
+        if not (statement.accumulates and statement.array in written):
+            sizes = [show(tidy(extreme(at, bounds, 1) + 1)) for at in statement.target.args]
+            shape = f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
+            identity = float(REDUCERS[statement.reduction].identity[0])
+            lines.append(f"{statement.array} = full({shape}, {identity})")
+        written.add(statement.array)
+        for depth, (i, (start, stop)) in enumerate(bounds.items()):
+            limits = show(stop) if is_constant(start, 0) else f"{show(start)}, {show(stop)}"
+            lines.append(f"{'    ' * depth}for {i.payload} in range({limits}):")
+        steps, value = show_in_steps(statement.value)
+        target = show(statement.target)
+        if statement.reduction == "sum":
+            steps.append(f"{target} += {value}")
+        else:
+            steps.append(f"{target} = {statement.reduction}({target}, {value})")
+        lines += ["    " * len(bounds) + step for step in steps]
+    lines.append(f"return {', '.join(program.outputs)}")
+    return "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines])

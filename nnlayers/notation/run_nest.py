@@ -1,0 +1,211 @@
+"""RunNest: the Function behind every statement of a loop nest, and behind its gradients."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+from nnlayers.functions.indexing.rows import take
+from nnlayers.functions.linalg.products import MatMul
+from nnlayers.functions.reductions import reduction
+from nnlayers.graph import views
+from nnlayers.graph.context import CONTEXT, widened
+from nnlayers.graph.elementwise import Elementwise, add, cast, dtype_for, full, positions
+from nnlayers.graph.formula import elementwise
+from nnlayers.graph.function import Gradients, Layouts, Specs, Variables
+from nnlayers.graph.generated import Generated
+from nnlayers.graph.spec import Shape, Spec, is_float
+from nnlayers.graph.variable import Variable
+from nnlayers.ir import scalar as s
+from nnlayers.ir.affine import Affine, Guard, address
+from nnlayers.ir.expression import (
+    Expr,
+    Int,
+    Kind,
+    argument,
+    arguments_of,
+    constant,
+    kind_of,
+    substitute,
+    wrap,
+)
+from nnlayers.ir.gather import as_gather
+from nnlayers.ir.kernel import KernelIR, row_major
+from nnlayers.ir.nest import Nest, Read
+
+
+class RunNest(Generated):
+    """Computes `nest`, which has no empty loop, operand or output."""
+
+    takes_missing_grads = True
+
+    def __init__(self, nest: Nest) -> None:
+        self.nest = nest
+
+    @functools.cached_property
+    def _gather(self) -> Nest:
+        return as_gather(self.nest.typed(self._kinds))
+
+    def setup(self, inputs: Specs) -> Specs:
+        self._kinds = [kind_of(x.dtype) for x in inputs]
+        values = self.nest.typed(self._kinds).values
+        return tuple(Spec(self.nest.shape, dtype_for(e.kind, self.context)) for e in values)
+
+    def layouts(self, inputs: Specs) -> Layouts:
+        c_order = [tuple(range(len(shape))) for shape in (*self.nest.operands, self.nest.shape)]
+        return Layouts(c_order[:-1], c_order[-1:] * len(self.nest.values))
+
+    def kernel(self, arrays: Sequence[Spec]) -> KernelIR:
+        return self._gather.kernel([(x.dtype, x.strides) for x in arrays], self.context.wide_dtype)
+
+    def expand(self, inputs: Variables) -> Variables:
+        """Every term at once. Only an export uses this."""
+        nest = self._gather
+        terms, axes = _all_terms(nest, inputs, nest.kept), nest.reduced
+        results = [getattr(reduction, nest.reduction)(terms[0], axes, keepdims=True)]
+        if len(terms) > 1:
+            results.append(reduction.min(_rank_if_attained(*terms, results[0]), axes))
+        covered = [nest.count(subscript.variables) for subscript in nest.target]
+        return tuple(
+            views.window(views.reshape(y, covered), *map(slice, nest.shape)) for y in results
+        )
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        totals: list[Variable | None] = [None] * len(inputs)
+        if len(outputs) > 1:  # Only its ranks are used.
+            return tuple(totals)
+        operands = [*inputs, grads[0]]
+        if self.nest.reduction != "sum":
+            operands.append(RunNest(self.nest.ranked())(*inputs)[1])
+        for k, summand in self.nest.gradients():
+            part, total = run_nest(summand, operands), totals[k]
+            totals[k] = part if total is None else add(total, part)
+        return tuple(totals)
+
+
+@elementwise
+def _rank_if_attained(term: Expr, rank: Int, extreme: Expr) -> Int:
+    return s.where((term == extreme) | (term != term), rank, 2**63 - 1)
+
+
+def run_nest(nest: Nest, inputs: Sequence[Variable]) -> Variable:
+    """The output of `nest`, from the same functions that `F` would use where there are such."""
+    nest, used = nest.pruned()
+    inputs = [inputs[k] for k in used]
+    if 0 in nest.extents or 0 in nest.shape:
+        return full(nest.shape, nest.reducer.identity[0])
+    kept = _whole_axes(nest, nest.target, nest.shape)
+    reads = [_plain(nest, read, inputs) for read in nest.reads]
+    plain = [x for x in reads if x is not None]
+    if kept is not None and len(plain) == len(reads) and not nest.guards:
+        summed = [v for v in nest.reduced if nest.extents[v] > 1]
+        if not summed or any(x.x.size == nest.count() for x in plain):
+            return views.reshape(_reduced_formula(nest, inputs, kept), nest.shape)
+        if _is_product(nest, plain) and all(v in x.variables for v in summed for x in plain):
+            return views.reshape(_contract(plain[0], plain[1], kept, summed), nest.shape)
+    result: Variable = RunNest(nest)(*inputs)
+    return result
+
+
+class _Plain:
+    """An array whose axes are the given loop variables, each whole."""
+
+    def __init__(self, x: Variable, variables: list[int], extents: Shape) -> None:
+        self.variables, self.extents = variables, extents
+        self.x = views.reshape(x, [extents[v] for v in variables])
+
+    def grouped(self, groups: Iterable[Sequence[int]]) -> Variable:
+        """With one axis for each group of variables. Those that it lacks count as size 1."""
+        present = [[v for v in group if v in self.variables] for group in groups]
+        ordered = views.transpose(self.x, [self.variables.index(v) for g in present for v in g])
+        return views.reshape(ordered, [math.prod(self.extents[v] for v in g) for g in present])
+
+
+def _whole_axes(nest: Nest, subscripts: Sequence[Affine], shape: Shape) -> list[int] | None:
+    """The variable of each axis longer than 1, if those are distinct and cover the array."""
+    variables = []
+    for subscript, n in zip(subscripts, shape, strict=True):
+        moving = [(v, c) for v, c in subscript.terms if nest.extents[v] > 1]
+        if subscript.span(nest.extents) != (0, n - 1) or [c for _, c in moving] not in ([], [1]):
+            return None
+        variables += [v for v, _ in moving]
+    return variables if len(set(variables)) == len(variables) else None
+
+
+def _plain(nest: Nest, read: Read, inputs: Sequence[Variable]) -> _Plain | None:
+    x = inputs[read.operand]
+    variables = _whole_axes(nest, read.subscripts, x.shape)
+    return None if variables is None else _Plain(x, variables, nest.extents)
+
+
+def _is_product(nest: Nest, reads: Sequence[_Plain]) -> bool:
+    (value,) = nest.values
+    value = value.args[0] if value.op == "convert" and value.kind is Kind.FLOAT else value
+    of_two = value.op == "mul" and all(arg.op == "argument" for arg in value.args)
+    has_reals = len(reads) == 2 and any(is_float(x.x.dtype) for x in reads)
+    return of_two and has_reals and nest.reduction == "sum"
+
+
+def _contract(a: _Plain, b: _Plain, kept: list[int], summed: list[int]) -> Variable:
+    batch = [v for v in kept if v in a.variables and v in b.variables]
+    rows, columns = ([v for v in kept if v in x.variables and v not in batch] for x in (a, b))
+    leading = [batch] if batch else []
+    y = MatMul()(a.grouped([*leading, rows, summed]), b.grouped([*leading, summed, columns]))
+    ordered = _Plain(y, batch + rows + columns, a.extents).grouped([v] for v in kept)
+    return views.broadcast(ordered, [a.extents[v] for v in kept])
+
+
+def _reduced_formula(nest: Nest, inputs: Sequence[Variable], kept: Sequence[int]) -> Variable:
+    if nest.count(nest.reduced) == 1:
+        return _all_terms(nest, inputs, kept)[0]
+    with widened():
+        (terms,) = _all_terms(nest, inputs, kept)
+    y: Variable = getattr(reduction, nest.reduction)(terms, tuple(range(len(kept), terms.ndim)))
+    return cast(y, CONTEXT.get().dtype) if is_float(y.dtype) else y
+
+
+def _all_terms(nest: Nest, inputs: Sequence[Variable], kept: Sequence[int]) -> list[Variable]:
+    """Each of the nest's values as a formula, over the variables `kept` and then the reduced."""
+    order = [*kept, *(v for v in nest.reduced if nest.extents[v] > 1)]
+    shape = tuple(nest.extents[v] for v in order)
+    indices = [positions(shape, axis) for axis in range(len(shape))]
+    operands = list(indices)
+
+    def integer(form: Affine) -> Expr:
+        terms = (c * argument(order.index(v), Kind.INT) for v, c in form.terms if v in order)
+        return sum(terms, constant(form.offset))
+
+    def inside(guards: Iterable[Guard], value: Expr, otherwise: Expr) -> Expr:
+        for form, size in guards:
+            value = s.where((integer(form) >= 0) & (integer(form) < size), value, otherwise)
+        return value
+
+    def leaf(source: Read | Affine) -> Expr:
+        if isinstance(source, Affine):
+            return integer(source)
+        x, value = inputs[source.operand], argument(len(operands), Kind.ANY)
+        if (plain := _plain(nest, source, inputs)) is not None:
+            operands.append(plain.grouped([v] for v in order))
+            return value
+        checks = nest.checks(source.subscripts, x.shape)
+        place = inside(checks, integer(address(source.subscripts, row_major(x.shape))), wrap(0))
+        operands.append(take(views.reshape(x, (x.size,)), _formula(place, indices)))
+        return inside(checks, value, constant(source.padding))
+
+    leaves = {e: leaf(nest.leaves[e.payload]) for e in arguments_of(nest.values)}
+    values = substitute(nest.values, leaves)
+    if nest.guards:
+        identities = nest.reducer.start([value.kind for value in values])
+        values = tuple(inside(nest.guards, *pair) for pair in zip(values, identities, strict=True))
+    return [views.broadcast(_formula(value, operands), shape) for value in values]
+
+
+def _formula(value: Expr, operands: Sequence[Variable]) -> Variable:
+    """`value` as a function of just those `operands` that it uses."""
+    used = arguments_of([value])
+    if value.op == "argument":
+        return operands[int(value.payload)]
+    results = substitute([value], {e: argument(i, e.kind) for i, e in enumerate(used)})
+    y: Variable = Elementwise(results, "LoopNest")(*(operands[e.payload] for e in used))
+    return y

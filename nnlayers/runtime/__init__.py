@@ -1,0 +1,1 @@
+"""Runs plans: binding them to arrays, replaying them, and the caches."""

@@ -1,0 +1,125 @@
+"""Runner: keeps one job's binding for as long as the graph and its guards stay as they are."""
+
+from __future__ import annotations
+
+import weakref
+
+from nnlayers.graph.extension import load_extension
+from nnlayers.graph.ndarray import NdArray
+from nnlayers.graph.node import edits
+from nnlayers.graph.rewind import keep_operands, needed_sources, release_operands
+from nnlayers.graph.snapshot import Snapshot
+from nnlayers.graph.variable import Variable
+from nnlayers.plan.job import Job, Keep
+from nnlayers.plan.pipeline import make_plan, plan_for
+from nnlayers.plan.survey import Guard, Survey
+from nnlayers.runtime.binding import Binding
+from nnlayers.runtime.debug import DEBUG_NANS, UNFUSED, raise_on_nan
+from nnlayers.runtime.warm_up import RunCount, run_count
+
+# Work goes native after this many runs, once it has computed this many elements in all.
+_WARM_RUNS = 3
+_WARM_ELEMENTS = 1 << 20
+
+
+class Runner:
+    binding: Binding
+    _guard: Guard
+
+    def __init__(self) -> None:
+        self._made_for: object = None
+        self._key: tuple[object, bool, object] | None = None
+        self._count: RunCount | None = None
+        self._runs_needed = 0
+        #: For a forward that a backward may follow: its values, and the array of each leaf.
+        self.snapshot: Snapshot | None = None
+        self.leaves: list[tuple[weakref.ref[Variable], NdArray]] = []
+
+    def is_current(self, job: Job) -> bool:
+        return self._made_for == self._circumstances(job) and self._guard.holds()
+
+    def fits(self, job: Job) -> bool:
+        """Whether the binding does `job`. Edits may have been to other graphs."""
+        if self.is_current(job):
+            return True
+        survey = Survey(job)
+        return self._key in [(survey.key, native, list(survey.slots)) for native in (False, True)]
+
+    def run(self, job: Job) -> int:
+        """Run the job, or the first part of a split one."""
+        self.prepare(job)
+        if self.binding.recomputed:
+            self.binding.check_recomputation()
+        return self.binding.parts[0].run(
+            job.options.hot, raise_on_nan if DEBUG_NANS.get() else None
+        )
+
+    def run_once(self, job: Job) -> None:
+        """Run nodes that have just been built, and keep for backward what they read."""
+        survey = self._bind(job)
+        self.run_part(0)
+        keep_operands(
+            [n for n in survey.nodes if survey.results[n][0]._inherits_grad], self.binding.inputs
+        )
+
+    def run_part(self, part: int) -> int:
+        return self.binding.parts[part].run(False, raise_on_nan if DEBUG_NANS.get() else None)
+
+    def prepare(self, job: Job) -> None:
+        if not self.is_current(job) or (self._count and self._count.add() > self._runs_needed):
+            self._bind(job)
+
+    @staticmethod
+    def _circumstances(job: Job) -> object:
+        return (edits.count, job.options, job.seed and job.seed._storage, DEBUG_NANS.get())
+
+    def _bind(self, job: Job) -> Survey:
+        circumstances = self._circumstances(job)
+        debugging = DEBUG_NANS.get()
+        if debugging:
+            job = job._replace(options=job.options._replace(skip=UNFUSED))
+        survey = Survey(job)
+        native = self._is_warm(survey)
+        key = (survey.key, native, list(survey.slots))
+        if key != self._key:
+            # The old arena goes first, so that both are never held at once.
+            vars(self).pop("binding", None)
+            self._made_for = self._key = None
+            # A shared plan would name the lines of the first graph that it was made for.
+            plan = make_plan(survey, native) if debugging else plan_for(survey, native)
+            self.binding = Binding(plan, survey)
+            self.snapshot = None if job.since else _snapshot(survey, self.binding)
+        if self.snapshot:
+            self.leaves = [(weakref.ref(x), x._data) for x in survey.given]
+        self._made_for, self._key, self._guard = circumstances, key, survey.guard
+        return survey
+
+    def _is_warm(self, survey: Survey) -> bool:
+        self._count = None
+        contexts = {node.context for node in survey.results}
+        waiting = any(load_extension(c.extension).waits_for_repeats for c in contexts)
+        if survey.job.options.hot or not waiting:
+            return True
+        elements = sum(storage.size for storage in survey.slots)
+        self._runs_needed = max(_WARM_RUNS, _WARM_ELEMENTS // max(elements, 1))
+        count = run_count(survey)
+        if count.add() > self._runs_needed:
+            return True
+        self._count = count
+        return False
+
+
+def _snapshot(survey: Survey, binding: Binding) -> Snapshot | None:
+    job = survey.job
+    ends_in_forward = job.options.split or (job.options.forward and not job.options.backward)
+    if not ends_in_forward or not any(root.need_grad for root in job.roots):
+        return None
+    if job.options.forward is not Keep.NONE or job.options.split:
+        release_operands(survey.nodes)
+    needed = {x._data._storage for _, sources in needed_sources(survey.nodes) for x in sources}
+    inputs = {storage.base for storage in needed & binding.inputs}
+    results = (survey.computed.keys() & survey.kept) - inputs
+    saved_states = survey.kept - survey.given_storages - results
+    if job.options.split:  # The second half has its own copy.
+        results.discard(job.roots[0]._data._storage)
+    return Snapshot(inputs | saved_states, results)

@@ -1,0 +1,1 @@
+"""Functions of functions: directional derivatives, Jacobians and the gradient check."""
