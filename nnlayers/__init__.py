@@ -17,8 +17,6 @@ from nnlayers import (
     random,
     solvers,
 )
-from nnlayers.custom.samples import Sample
-from nnlayers.custom.source import kernel_source
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import (
     Context,
@@ -55,7 +53,6 @@ from nnlayers.io.files import FileFormatError
 from nnlayers.io.onnx import export_onnx
 from nnlayers.io.parameters import load_parameters, save_parameters
 from nnlayers.ir.limits import FormulaError
-from nnlayers.model_summary import summary
 from nnlayers.module import Module, Sequential
 from nnlayers.notation.builder import NestBuilder
 from nnlayers.notation.loop_nest import loop_nest
@@ -68,9 +65,12 @@ from nnlayers.parameter import (
 )
 from nnlayers.random import seed
 from nnlayers.runtime.debug import debug_nans
+from nnlayers.runtime.kernel_source import kernel_source
 from nnlayers.runtime.step import compile
+from nnlayers.runtime.summary import summary
 from nnlayers.transforms.derivatives import hvp, jacobian, jvp
 from nnlayers.transforms.gradient_check import GradientError, check_gradients
+from nnlayers.transforms.samples import Sample
 
 __version__ = "0.1.0"
 

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from nnlayers.communicators.group import Group, Message
+from nnlayers.communicators.group import Message, ProcessGroup
 from nnlayers.graph.function import Arrays, Function, Gradients, Specs, Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import ALIGNMENT
@@ -19,7 +19,7 @@ class AllReduce(Function):
 
     collective = on_host = True
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ProcessGroup) -> None:
         self.group = group
 
     def setup(self, inputs: Specs) -> Specs:
@@ -52,7 +52,7 @@ class _FinishAllReduce(AllReduce):
 
 
 @operation("AverageOverRanks")
-def average(*gradients: Variable, group: Group, bucket_bytes: int) -> Variables:
+def average(*gradients: Variable, group: ProcessGroup, bucket_bytes: int) -> Variables:
     """The means over `group` of `gradients`, which are in the order in which they become ready."""
     means = list(gradients)
     for bucket in _buckets(gradients, bucket_bytes):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from nnlayers.communicators import launch
-from nnlayers.communicators.agreement import check_parameters, common_type, match_arrays
 from nnlayers.communicators.collective import AllReduce, average
-from nnlayers.communicators.group import Group, Link, Message, link_class
+from nnlayers.communicators.consistency import check_parameters, common_type, match_arrays
+from nnlayers.communicators.group import Link, Message, ProcessGroup, link_class
 from nnlayers.graph.context import CONTEXT, Context
 from nnlayers.graph.memory import HOST, Memory
 from nnlayers.graph.ndarray import NdArray
@@ -38,7 +38,7 @@ class Communicator:
 
     def __init__(self, ctx: Context | None = None) -> None:
         self._context = ctx or CONTEXT.get()
-        self._groups: dict[str, Group | None] = {}
+        self._groups: dict[str, ProcessGroup | None] = {}
         self._members: dict[str, list[int]] = {}
         self._registered: list[Variable] = []
 
@@ -58,7 +58,7 @@ class Communicator:
         self._members["world"] = ranks
         # Gradients have a channel of their own, since they are sent between other collectives.
         self._groups["world"], self._gradient_group = (
-            Group(ranks, everyone.Dup() if everyone else None) for _ in range(2)
+            ProcessGroup(ranks, everyone.Dup() if everyone else None) for _ in range(2)
         )
         self._local_rank, self._local_size = 0, 1
         if everyone:
@@ -112,7 +112,7 @@ class Communicator:
             raise ValueError(f"new_group: ranks must differ and be below {self.size}, got {ranks}")
         comm = everyone.comm.Create(everyone.comm.group.Incl(ranks)) if everyone.comm else None
         self._members[name] = ranks
-        self._groups[name] = Group(ranks, comm) if self.rank in ranks else None
+        self._groups[name] = ProcessGroup(ranks, comm) if self.rank in ranks else None
         return name
 
     def list_groups(self) -> dict[str, list[int]]:
@@ -211,7 +211,7 @@ class Communicator:
         """`all_reduce` on the gradients of the parameters that were added."""
         self.all_reduce([parameter.grad for parameter in self._registered], division)
 
-    def _group(self, name: str = "world") -> Group:
+    def _group(self, name: str = "world") -> ProcessGroup:
         if not self._groups:
             raise RuntimeError("this communicator has not joined the job: call its init() first")
         if name not in self._groups:
@@ -302,7 +302,9 @@ def _scale(arrays: Sequence[NdArray], factor: float, context: Context) -> None:
                 array *= factor
 
 
-def _check_one_each(call: str, group: Group, array: NdArray, others: Sequence[NdArray]) -> None:
+def _check_one_each(
+    call: str, group: ProcessGroup, array: NdArray, others: Sequence[NdArray]
+) -> None:
     _listed([array, *others])
     shapes = [other.shape for other in others]
     if shapes != [array.shape] * group.size:
@@ -319,7 +321,7 @@ def _as_type(array: NdArray, dtype: DType, memory: Memory) -> Array:
 
 
 def _broadcast(
-    group: Group, call: str, arrays: Sequence[NdArray], root: int, device: Context | None
+    group: ProcessGroup, call: str, arrays: Sequence[NdArray], root: int, device: Context | None
 ) -> None:
     memory, messages = device.memory if device else HOST, []
     for array, (dtype, touched) in zip(

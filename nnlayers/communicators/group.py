@@ -1,4 +1,4 @@
-"""Group: some of a job's ranks. Link: how arrays in one kind of memory travel between them."""
+"""ProcessGroup: some of a job's ranks. Link: how arrays in one memory travel between them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from nnlayers.communicators import roll_call
+from nnlayers.communicators import watchdog
 from nnlayers.communicators.launch import mpi
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import load_extension
@@ -22,7 +22,7 @@ _PIECE_BYTES = 1 << 30
 _serials = itertools.count()
 
 
-class Group:
+class ProcessGroup:
     """`ranks` are the members' ranks in the job. `comm` is MPI's, or None for a lone process."""
 
     def __init__(self, ranks: Sequence[int], comm: Any) -> None:
@@ -33,15 +33,15 @@ class Group:
         self._serial = next(_serials)
         self._links: dict[Memory, Link] = {}
         if comm:
-            roll_call.watch(comm)
+            watchdog.watch(comm)
 
     def _identity(self) -> tuple[Any, ...]:
-        return (Group, self._serial)
+        return (ProcessGroup, self._serial)
 
     def barrier(self) -> None:
         """Wait until every member has come here."""
         if self.comm:
-            roll_call.barrier(self.comm)
+            watchdog.barrier(self.comm)
 
     def gather(self, value: T) -> list[T]:
         """Every member's Python `value`."""
@@ -84,7 +84,7 @@ class Link:
     def __init_subclass__(cls, extension: str) -> None:
         Link._subclasses[extension] = cls
 
-    def __init__(self, group: Group, context: Context | None) -> None:
+    def __init__(self, group: ProcessGroup, context: Context | None) -> None:
         self.group = group
         self._started: list[Any] = []
 
@@ -123,7 +123,7 @@ class Link:
 
     def start_sum(self, source: Array, target: Array) -> None:
         """Begin to add up `source` over all members. Both arrays are in use until `finish`."""
-        self._started.append(roll_call.answer(self.group.comm))
+        self._started.append(watchdog.answer(self.group.comm))
         for piece in _in_pieces([Message(source, target)]):
             self._started.append(self.group.comm.Iallreduce(piece.source, piece.target))
         mpi().Request.Testall(self._started)  # MPI makes progress only inside its own calls.

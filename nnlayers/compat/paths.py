@@ -56,7 +56,7 @@ SOURCES: dict[str, tuple[str, ...]] = {
     "nnabla.utils.nnp_graph": ("nnlayers.io.nnp",),
     "nnabla.utils.profiler": ("nnlayers.compat.profiler",),
     "nnabla.utils.progress": ("nnlayers.compat.progress",),
-    "nnabla.utils.rnn": ("nnlayers.compat.sequences",),
+    "nnabla.utils.rnn": ("nnlayers.compat.rnn",),
     "nnabla.utils.save": ("nnlayers.compat.networks",),
     "nnabla.variable": ("nnlayers",),
     "nnabla_ext": (),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from nnlayers.cpu.kernel import FLOATS, Kernel, Native, ceil_div, round_up, task_count
+from nnlayers.cpu.kernel import FLOATS, CpuKernel, Native, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import thread_count
 from nnlayers.cpu.tiles import choose_tile
 from nnlayers.functions.sequence.attention import Attention
@@ -67,7 +67,7 @@ class _EitherWay(WritesAnywhere, Native):
             for name, steps in named.items()
             for axis, step in zip(("BATCH", "HEAD", "LINE"), steps, strict=False)
         }
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "attention.c",
             {"attend": task_count(batch * heads * blocks, work // 8)},
             q.dtype,

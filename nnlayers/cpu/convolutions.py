@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from nnlayers.cpu.epilogue import Absorbing
-from nnlayers.cpu.kernel import FLOATS, Kernel, Native, ceil_div, task_count
+from nnlayers.cpu.kernel import FLOATS, CpuKernel, Native, ceil_div, task_count
 from nnlayers.cpu.machine import thread_count
 from nnlayers.cpu.tiles import choose_tile
 from nnlayers.cpu.windows import MAX_SPATIAL_AXES, window_constants
@@ -79,7 +79,7 @@ class ConvolutionForwardCpu(Direct, Absorbing, ConvolutionForward, extension="cp
         phases, padding, padded = self._padding(x)
         phases["pack"] = task_count(panels * tile.vectors, w.size)
         phases["convolve"] = task_count(ceil_div(pixels, block) * panels, work // 8)
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "convolution_forward.c",
             phases,
             y.dtype,
@@ -114,7 +114,7 @@ class ConvolutionInputGradCpu(
             "pack": task_count(panels * w.shape[0] // self.groups, w.size),
             "convolve": task_count(bands * panels, work // 8),
         }
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "convolution_input.c",
             phases,
             dx.dtype,
@@ -148,7 +148,7 @@ class ConvolutionWeightGradCpu(
         phases, padding, padded = self._padding(x)
         phases["convolve"] = task_count(parts * panels * blocks, work // 8)
         phases["unpack"] = task_count(dw.size, parts * dw.size)
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "convolution_weight.c",
             phases,
             dw.dtype,

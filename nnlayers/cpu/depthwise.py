@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nnlayers.cpu.epilogue import Absorbing
-from nnlayers.cpu.kernel import FLOATS, Kernel, Native, task_count
+from nnlayers.cpu.kernel import FLOATS, CpuKernel, Native, task_count
 from nnlayers.cpu.windows import MAX_SPATIAL_AXES, window_constants
 from nnlayers.functions.convolutions.convolution import (
     ConvolutionForward,
@@ -44,7 +44,7 @@ class _EitherWay(Absorbing):
     def setup(self: Any, inputs: Specs) -> Specs:
         (y,) = self._definition.setup(self, inputs)
         work = self.flops(inputs, (y,))
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "depthwise.c",
             {"convolve": task_count(_lines(y), work)},
             y.dtype,
@@ -76,7 +76,7 @@ class DepthwiseWeightGrad(Native, ConvolutionWeightGrad, extension="cpu", dtypes
         work = self.flops(inputs, (dw,))
         parts = task_count(_lines(dy), work)
         phases = {"sum_parts": parts, "combine": task_count(self.windows.taps, parts * dw.size)}
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "depthwise.c", phases, dw.dtype, work, PARTS=parts, **_constants(self, dy)
         )
         return dw, Spec((parts, dw.size), dw.dtype)

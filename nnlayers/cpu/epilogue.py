@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nnlayers.cpu.kernel import Native
-from nnlayers.cpu.program import Launch
+from nnlayers.cpu.launches import Launch
 from nnlayers.cpu.schedules.base import C
 from nnlayers.graph.function import Arrays
 from nnlayers.graph.spec import Order, Shape

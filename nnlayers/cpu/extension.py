@@ -10,16 +10,16 @@ from typing import Any
 
 from nnlayers.cpu import library
 from nnlayers.cpu.kernel import Native
+from nnlayers.cpu.launches import POOL, LaunchList
 from nnlayers.cpu.machine import instruction_set
 from nnlayers.cpu.pooled_gradients import skip_zeros
-from nnlayers.cpu.program import POOL, Program
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Extension, Task
 from nnlayers.graph.function import Function
 from nnlayers.plan.ops import Graph
 
 # A later subclass is asked first, so the special convolutions follow the general ones.
-_FAMILIES = "attention generated pooling products rows convolutions depthwise winograd"
+_FAMILIES = "attention generated pooling matmul rows convolutions depthwise winograd"
 for _family in _FAMILIES.split():
     importlib.import_module(f"nnlayers.cpu.{_family}")
 
@@ -48,7 +48,7 @@ class CpuExtension(Extension):
         parts: list[Callable[[], None]] = []
         for native, group in itertools.groupby(tasks, key=_is_native):
             if native:
-                parts.append(Program(_launches(task.run) for task in group))
+                parts.append(LaunchList(_launches(task.run) for task in group))
             else:
                 parts.append(functools.partial(super().run, list(group), context))
         return parts[0] if len(parts) == 1 else functools.partial(_run_all, parts)

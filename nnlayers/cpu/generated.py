@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nnlayers.cpu.kernel import LINK_FLAGS, Native, base_constants, defines, task_count
+from nnlayers.cpu.launches import Launch
 from nnlayers.cpu.library import Unit
 from nnlayers.cpu.machine import instruction_set
-from nnlayers.cpu.program import Launch
 from nnlayers.cpu.schedules.base import Schedule
 from nnlayers.cpu.schedules.contraction import ContractionSchedule, access_cost, arithmetic_cost
 from nnlayers.cpu.schedules.loop import LoopSchedule

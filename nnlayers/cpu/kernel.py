@@ -1,4 +1,4 @@
-"""Kernel: C functions specialised for one call. Native: a Function that runs one."""
+"""CpuKernel: C functions specialised for one call. Native: a Function that runs one."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from nnlayers.cpu.launches import Launch, LaunchList
 from nnlayers.cpu.library import Unit
 from nnlayers.cpu.machine import instruction_set, thread_count
-from nnlayers.cpu.program import Launch, Program
 from nnlayers.graph.function import Arrays
 from nnlayers.graph.spec import DType
 
@@ -79,7 +79,7 @@ def base_constants(real: DType) -> dict[str, Any]:
     return {"REAL_BYTES": real.itemsize, "VECTOR_BYTES": instruction_set().vector_bytes}
 
 
-class Kernel:
+class CpuKernel:
     """A file in kernels/, compiled with `constants` as macros: integers, dtypes or C text.
 
     `phases` maps each `TASK` function to run, in order, to its number of tasks. A phase's tasks
@@ -113,7 +113,7 @@ class Native:
     The kernel's `arrays` are the inputs, the outputs and the scratch.
     """
 
-    kernel: Kernel
+    kernel: CpuKernel
 
     def units(self) -> list[Unit]:
         return [self.kernel.unit]
@@ -122,4 +122,4 @@ class Native:
         yield self.kernel.launch(inputs + outputs)
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
-        Program([self.launches(inputs, outputs)])()
+        LaunchList([self.launches(inputs, outputs)])()

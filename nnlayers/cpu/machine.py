@@ -12,7 +12,7 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 
 from nnlayers.graph.spec import DType
 
-_MAX_THREADS = 256  # As in pool.c.
+_MAX_THREADS = 256  # As in thread_pool.c.
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
 # How many ranks the launcher of MPICH, Open MPI or MVAPICH has started on this machine.
 _LOCAL_RANKS = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE")

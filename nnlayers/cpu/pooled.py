@@ -19,7 +19,7 @@ from nnlayers.cpu.convolutions import (
     order_of_x,
 )
 from nnlayers.cpu.epilogue import Absorbing
-from nnlayers.cpu.kernel import Kernel, Native, ceil_div, round_up, task_count
+from nnlayers.cpu.kernel import CpuKernel, Native, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import instruction_set, thread_count
 from nnlayers.cpu.windows import window_constants
 from nnlayers.functions.convolutions.convolution import ConvolutionPart
@@ -87,7 +87,7 @@ class PooledInputGradCpu(Absorbing, PooledInputGrad, extension="cpu"):
         dx = Spec((dy.shape[0], w.shape[1], *self.windows.input), dy.dtype)
         lanes, work = instruction_set().lanes(dx.dtype), self.flops(inputs, (dx,))
         width = round_up(w.shape[1], lanes)
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "pooled_input.c",
             {"pack": task_count(w.shape[0], w.size), "convolve": task_count(dx.shape[0], work)},
             dx.dtype,
@@ -122,7 +122,7 @@ class PooledWeightGradCpu(Native, PooledWeightGrad, extension="cpu"):
         blocks = min(filters, ceil_div(wanted, parts))
         phases, padding, padded = self._padding(x)
         phases |= {"convolve": parts * blocks, "unpack": task_count(filters, parts * dw.size)}
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "pooled_weight.c",
             phases,
             dw.dtype,

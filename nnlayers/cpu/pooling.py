@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nnlayers.cpu.kernel import FLOATS, Kernel, Native, task_count
+from nnlayers.cpu.kernel import FLOATS, CpuKernel, Native, task_count
 from nnlayers.cpu.windows import MAX_SPATIAL_AXES, window_constants
 from nnlayers.functions.convolutions.pooling import (
     MaxPool,
@@ -51,7 +51,7 @@ class _Pool(Native):
         work = y.shape[0] * y.shape[1] * math.prod(windows.output) * windows.taps * 4
         taps = next((s.dtype for s in inputs + outputs if s.dtype != y.dtype), np.dtype(np.uint8))
         options: dict[str, Any] = {"SPREADS": 1} if self.spreads else {}
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "pooling.c",
             {"pool": task_count(y.size // (channels * y.shape[-1]), work)},
             y.dtype,

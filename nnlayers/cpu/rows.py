@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nnlayers.cpu.kernel import FLOATS, Kernel, Native, task_count
+from nnlayers.cpu.kernel import FLOATS, CpuKernel, Native, task_count
 from nnlayers.cpu.machine import thread_count
 from nnlayers.functions.indexing.rows import AddRows, TakeRows
 from nnlayers.graph.function import Specs
@@ -11,7 +11,7 @@ from nnlayers.graph.function import Specs
 class TakeRowsCpu(Native, TakeRows, extension="cpu"):
     def setup(self, inputs: Specs) -> Specs:
         (y,), (table, index) = super().setup(inputs), inputs
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "rows.c",
             {"take_rows": task_count(index.size, y.size)},
             self.context.wide_dtype,
@@ -29,7 +29,7 @@ class AddRowsCpu(Native, AddRows, extension="cpu", dtypes=FLOATS):
     def setup(self, inputs: Specs) -> Specs:
         (y,), (values, index) = super().setup(inputs), inputs
         work = y.size + values.size
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "rows.c",
             {"add_rows": min(task_count(self.rows, work), thread_count())},
             self.context.wide_dtype,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nnlayers.cpu.epilogue import Absorbing
-from nnlayers.cpu.kernel import Kernel, Native, ceil_div, round_up, task_count
+from nnlayers.cpu.kernel import CpuKernel, Native, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import instruction_set, thread_count
 from nnlayers.cpu.tiles import choose_tile
 from nnlayers.functions.convolutions.convolution import (
@@ -90,7 +90,7 @@ class _EitherWay(Absorbing):
             "share": task_count(panels * chunks if shares_filters else tiles, work // 64),
             "convolve": task_count(blocks if shares_filters else blocks * panels, work // 32),
         }
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "winograd.c",
             phases,
             w.dtype,
@@ -139,7 +139,7 @@ class WinogradWeightGrad(Native, ConvolutionWeightGrad, extension="cpu", dtypes=
             "first": parts or task_count(tiles, work // 64),
             "second": task_count(panels * chunks, work // 32),
         }
-        self.kernel = Kernel(
+        self.kernel = CpuKernel(
             "winograd_weight.c",
             phases,
             dw.dtype,

@@ -38,7 +38,7 @@ def staggered(tasks: Sequence[Task]) -> list[Task]:
     return result
 
 
-class Graph:
+class CudaGraph:
     """Make it and launch it while its GPU is current."""
 
     def __init__(self, cupy: Any, tasks: Sequence[Task]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nnlayers.communicators.collective import AllReduce
-from nnlayers.communicators.group import Group, Link, Message
+from nnlayers.communicators.group import Link, Message, ProcessGroup
 from nnlayers.cuda import device
 from nnlayers.graph.context import Context
 from nnlayers.graph.function import Arrays, Specs
@@ -25,7 +25,7 @@ def _nccl() -> Any:
 
 
 class NcclLink(Link, extension="cuda"):
-    def __init__(self, group: Group, context: Context | None) -> None:
+    def __init__(self, group: ProcessGroup, context: Context | None) -> None:
         assert context is not None
         super().__init__(group, context)
         nccl = _nccl()

@@ -16,7 +16,7 @@ import numpy as np
 
 from nnlayers import forks
 from nnlayers.cuda import compiler
-from nnlayers.cuda.capture import Graph
+from nnlayers.cuda.capture import CudaGraph
 from nnlayers.cuda.no_gpu import NO_DEVICE, NO_GPU
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Task
@@ -286,7 +286,7 @@ class Gpu(Memory):
     def capture(self, tasks: Sequence[Task]) -> Callable[[], None]:
         """The tasks as one CUDA graph, in which only their stated order holds."""
         with self.current():
-            graph = Graph(self._cupy, tasks)
+            graph = CudaGraph(self._cupy, tasks)
 
         def launch() -> None:
             with self.current():

@@ -47,8 +47,8 @@ from nnlayers.functions.signal.stft import *
 from nnlayers.functions.vision.augmentation import *
 from nnlayers.functions.vision.image_augmentation import *
 from nnlayers.functions.vision.interpolation import *
-from nnlayers.functions.vision.motion import *
 from nnlayers.functions.vision.nms import *
+from nnlayers.functions.vision.optical_flow import *
 from nnlayers.functions.vision.roi_align import *
 from nnlayers.functions.vision.warping import *
 

@@ -9,16 +9,16 @@ from types import FrameType
 from typing import Any
 
 from nnlayers.graph import precision, upcalls
-from nnlayers.graph.blame import is_ours
+from nnlayers.graph.comparison import Comparison
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, NO_GRAD, RECOMPUTE
+from nnlayers.graph.formula_errors import is_ours
 from nnlayers.graph.function import BUILDER, Function, as_variable
 from nnlayers.graph.keys import Key
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
 from nnlayers.graph.random import THREAD_STATE, UNSEEDED
 from nnlayers.graph.spec import Spec
-from nnlayers.graph.truth import Comparison
 from nnlayers.graph.variable import Variable
 
 

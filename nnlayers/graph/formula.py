@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnlayers.graph.blame import blaming
 from nnlayers.graph.context import Mode
 from nnlayers.graph.elementwise import Elementwise
+from nnlayers.graph.formula_errors import blaming
 from nnlayers.graph.function import BUILDER
 from nnlayers.graph.upcalls import OPERATIONS
 from nnlayers.ir.expression import (

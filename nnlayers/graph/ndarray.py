@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnlayers.graph import dlpack, upcalls
+from nnlayers.graph.comparison import Comparison, truth
 from nnlayers.graph.context import COMPUTE_TYPES, CONTEXT, Context
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.node import edits
 from nnlayers.graph.operand import Operand
 from nnlayers.graph.spec import DType, Shape, as_shape, dense_strides
 from nnlayers.graph.storage import Span, Storage, tick
-from nnlayers.graph.truth import Comparison, truth
 
 
 def as_numeric(values: ArrayLike) -> np.ndarray:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nnlayers.graph.catalog import nnabla_arguments
+from nnlayers.io.schema.catalog import nnabla_arguments
 
 if TYPE_CHECKING:
     from nnlayers.graph.context import Context

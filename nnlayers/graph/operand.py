@@ -11,9 +11,9 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from nnlayers.graph import upcalls
-from nnlayers.graph.blame import is_ours
+from nnlayers.graph.comparison import compare
+from nnlayers.graph.formula_errors import is_ours
 from nnlayers.graph.spec import DType, Shape, is_float
-from nnlayers.graph.truth import compare
 
 T = TypeVar("T", bound="Operand")
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnlayers.graph import upcalls
+from nnlayers.graph.comparison import truth
 from nnlayers.graph.context import CONTEXT, RECOMPUTE
 from nnlayers.graph.hooks import FUNCTION_POST, FUNCTION_PRE
 from nnlayers.graph.ndarray import NdArray
@@ -19,7 +20,6 @@ from nnlayers.graph.node import Node, edits, ordered_nodes
 from nnlayers.graph.operand import Operand
 from nnlayers.graph.spec import DType, Shape, as_shape
 from nnlayers.graph.storage import Storage
-from nnlayers.graph.truth import truth
 from nnlayers.graph.upcalls import Hook
 
 _SYMBOLIC = (

@@ -39,7 +39,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Expr]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
 }
-_MENDS: dict[type[ast.AST], str] = {
+_FIXES: dict[type[ast.AST], str] = {
     ast.IfExp: "write where(condition, a, b) in place of `if`",
     ast.BoolOp: "write (a) & (b) in place of `and`, and (a) | (b) in place of `or`",
     ast.Not: "write ~(a) in place of `not`",
@@ -50,7 +50,7 @@ _MENDS: dict[type[ast.AST], str] = {
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """How to mend a mistyped name."""
+    """How to fix a mistyped name."""
     known = sorted(known)
     close = difflib.get_close_matches(name.lower(), known, n=1)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
@@ -133,8 +133,8 @@ class Parser:
                     return _OPERATORS[type(op)](self.expression(a))
                 case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]) if type(op) in _OPERATORS:
                     return _OPERATORS[type(op)](self.expression(a), self.expression(b))
-            mend = _MENDS.get(type(part)) or _MENDS.get(type(getattr(part, "op", part)))
-            raise FormulaError(mend or "expected numbers, names, arithmetic and function calls")
+            fix = _FIXES.get(type(part)) or _FIXES.get(type(getattr(part, "op", part)))
+            raise FormulaError(fix or "expected numbers, names, arithmetic and function calls")
 
     def name(self, name: str) -> Expr:
         if name in self.names:
@@ -150,10 +150,10 @@ class Parser:
         match call.func:
             case ast.Name(id=name) | ast.Attribute(value=ast.Name(id="F"), attr=name):
                 if name not in self.functions:
-                    mend = suggestion(name, self.functions)
+                    fix = suggestion(name, self.functions)
                     if name in ("sum", "mean"):
-                        mend = "a nest sums over each index that is absent from its left side"
-                    raise self.error(call.func, f"unknown function {name}: {mend}")
+                        fix = "a nest sums over each index that is absent from its left side"
+                    raise self.error(call.func, f"unknown function {name}: {fix}")
             case _:
                 raise self.error(call.func, "call a function by its bare name, as in exp(x)")
         if not call.args:

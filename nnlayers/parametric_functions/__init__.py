@@ -6,7 +6,7 @@ from nnlayers.parametric_functions.low_rank import *
 from nnlayers.parametric_functions.min_max import *
 from nnlayers.parametric_functions.normalization import *
 from nnlayers.parametric_functions.quantized import *
-from nnlayers.parametric_functions.recurrent import *
+from nnlayers.parametric_functions.rnn_layers import *
 from nnlayers.parametric_functions.scoping import *
-from nnlayers.parametric_functions.synchronized import *
+from nnlayers.parametric_functions.sync_batch_norm import *
 from nnlayers.parametric_functions.transformers import *

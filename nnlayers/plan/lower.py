@@ -23,12 +23,12 @@ from nnlayers.graph.views import Alias, Assemble, broadcast, reshape, window
 from nnlayers.plan.choose import Chooser
 from nnlayers.plan.job import Leaves
 from nnlayers.plan.ops import Graph, Origin, Phase, Store, Value
-from nnlayers.plan.survey import Survey, keeps_its_type
+from nnlayers.plan.trace import Trace, keeps_its_type
 
 
-def lower(survey: Survey, native: bool) -> tuple[Graph, list[Storage]]:
-    """The job as ops, and the storages of its constants, whose slots follow the survey's."""
-    lowering = _Lowering(survey, native)
+def lower(trace: Trace, native: bool) -> tuple[Graph, list[Storage]]:
+    """The job as ops, and the storages of its constants, whose slots follow the trace's."""
+    lowering = _Lowering(trace, native)
     with BUILDER.scope(lowering.chooser):
         graph = lowering.run()
     del lowering.chooser  # It holds one of the lowering's methods.
@@ -50,8 +50,8 @@ def _overlaid(old: Variable, new: Variable, offset: int) -> Variable:
 
 
 class _Lowering:
-    def __init__(self, survey: Survey, native: bool) -> None:
-        self.survey, self.options = survey, survey.job.options
+    def __init__(self, trace: Trace, native: bool) -> None:
+        self.trace, self.options = trace, trace.job.options
         self.chooser = Chooser(native, self._load_constant)
         self.constants: list[Storage] = []
         self._started = tick()
@@ -62,24 +62,24 @@ class _Lowering:
         #: For each user's Variable: what collects its gradient, and its storage's value then.
         self._lowered: dict[Variable, tuple[Variable, Variable | None]] = {}
         self._stores: dict[Storage, Store] = {}
-        self._fixed_types = {s for s in survey.guard.retyped if keeps_its_type(s)}
+        self._fixed_types = {s for s in trace.guard.retyped if keeps_its_type(s)}
         self._saved_states: dict[Storage, deque[Variable]] = defaultdict(deque)
 
     def run(self) -> Graph:
-        survey = self.survey
+        trace = self.trace
         if not self.options.forward:
             self.chooser.phase = Phase.BACKWARD
             self._rewind_state()
-        self._lower_nodes(survey.nodes, 0)
-        if self.options.backward and survey.nodes:
+        self._lower_nodes(trace.nodes, 0)
+        if self.options.backward and trace.nodes:
             self.chooser.phase = Phase.BACKWARD
             self.chooser.primal = self.chooser.recompute = False
-            with CONTEXT.scope(survey.nodes[-1].context):
+            with CONTEXT.scope(trace.nodes[-1].context):
                 self._differentiate()
         self.chooser.phase = Phase.UPDATE
-        self._lower_nodes(survey.update_nodes, len(survey.nodes))
+        self._lower_nodes(trace.update_nodes, len(trace.nodes))
         if not self.options.keep_grads:
-            for x in survey.trained:
+            for x in trace.trained:
                 self._stores.pop(x.grad._storage, None)
         return Graph(tuple(self.chooser.ops), self._loads, tuple(self._stores.values()))
 
@@ -88,7 +88,7 @@ class _Lowering:
         if storage not in self._loaded:
             x = self._loaded[storage] = Variable._symbol(shape, storage.dtype)
             value = self.chooser.values[x] = Value(shape, storage.dtype)
-            self._loads[value] = self.survey.slots[storage]
+            self._loads[value] = self.trace.slots[storage]
         return self._loaded[storage]
 
     def _load_constant(self, x: Variable) -> Value:
@@ -101,7 +101,7 @@ class _Lowering:
         key = (x.shape, x.dtype, storage.read(HOST).tobytes() if fresh else storage)
         if key not in self._constant_values:
             value = self._constant_values[key] = Value(x.shape, x.dtype)
-            self._loads[value] = len(self.survey.slots) + len(self.constants)
+            self._loads[value] = len(self.trace.slots) + len(self.constants)
             self.constants.append(storage)
         return self._constant_values[key]
 
@@ -120,12 +120,12 @@ class _Lowering:
 
     def _store(self, storage: Storage, value: Variable) -> None:
         copier(value.dtype, value.dtype)(value)
-        self._stores[storage] = Store(self.survey.slots[storage], self.chooser.ops.pop())
+        self._stores[storage] = Store(self.trace.slots[storage], self.chooser.ops.pop())
 
     def _set(self, storage: Storage, value: Variable) -> None:
         """From here on `storage` holds `value`, also as seen through others on its memory."""
         self._current[storage] = value
-        for other, offset in self.survey.overlaps.get(storage, ()):
+        for other, offset in self.trace.overlaps.get(storage, ()):
             if offset is None:
                 raise ValueError(
                     f"{self.chooser.origin.name} writes an array of {storage.dtype} on memory that "
@@ -139,7 +139,7 @@ class _Lowering:
 
     def _use(self, x: Variable) -> Variable:
         """`x`'s storage as it is now, with a gradient that goes to `x`."""
-        x = self.survey.canonical(x)
+        x = self.trace.canonical(x)
         now = self._read(x._data._storage, x.shape)
         if x not in self._lowered:
             self._lowered[x] = (Variable._symbol(x.shape, now.dtype), None)
@@ -151,7 +151,7 @@ class _Lowering:
 
     def _rewind_state(self) -> None:
         """Backward alone reads each overwritten storage as the next writer saved it."""
-        for node in reversed(self.survey.nodes):
+        for node in reversed(self.trace.nodes):
             for position, saved in zip(node._writes, self._saved_by(node), strict=True):
                 storage = node._sources[position]._data._storage
                 self._saved_states[storage].appendleft(
@@ -161,11 +161,11 @@ class _Lowering:
                     self._set(storage, self._saved_states[storage][0])
 
     def _saved_by(self, node: Node) -> list[Variable]:
-        return self.survey.results[node][len(node._arrays) - len(node._writes) :]
+        return self.trace.results[node][len(node._arrays) - len(node._writes) :]
 
     def _lower_nodes(self, nodes: Sequence[Node], first: int) -> None:
         for number, node in enumerate(nodes, first):
-            results = self.survey.results[node][: len(node._arrays) - len(node._writes)]
+            results = self.trace.results[node][: len(node._arrays) - len(node._writes)]
             self.chooser.origin = Origin(number, node.name, node._line)
             self.chooser.recompute = all(y._recompute and not y._persistent for y in results)
             with CONTEXT.scope(node.context):
@@ -189,7 +189,7 @@ class _Lowering:
         for position, saved, value in zip(node._writes, self._saved_by(node), written, strict=True):
             storage = node._sources[position]._data._storage
             if self.options.forward:
-                keep = saved._data._storage in self.survey.kept
+                keep = saved._data._storage in self.trace.kept
                 self._write(saved._data._storage, sources[position], keep)
                 self._write(storage, value)
             else:
@@ -212,21 +212,21 @@ class _Lowering:
             self.chooser.values[output] = self.chooser.value(stored)
         collector = Alias(blocks_gradient=not result.need_grad)(output)
         if not shared:
-            keep = bool(self.options.forward) and storage in self.survey.kept
+            keep = bool(self.options.forward) and storage in self.trace.kept
             self._write(storage, collector, keep)
         self._lowered[result] = (collector, self._current[storage])
 
     def _differentiate(self) -> None:
-        survey = self.survey
-        root, given = survey.job.roots[0], survey.job.seed
+        trace = self.trace
+        root, given = trace.job.roots[0], trace.job.seed
         if given is None:
             seed = full(root.shape, 1, CONTEXT.get().wide_dtype)
         else:
             seed = reshape(self._read(given._storage, given.shape), given.shape)
             seed = broadcast(cast(seed, CONTEXT.get().wide_dtype), root.shape)
-        wanted = survey.trained + survey.kept_grads
+        wanted = trace.trained + trace.kept_grads
         gradients = pull_back(
-            [(self._lowered[survey.canonical(root)][0], seed)],
+            [(self._lowered[trace.canonical(root)][0], seed)],
             [self._lowered[x][0] for x in wanted],
             before_node=self.chooser.differentiating,
         )

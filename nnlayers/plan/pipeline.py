@@ -16,7 +16,6 @@ from nnlayers.graph.extension import KernelsUnavailable
 from nnlayers.graph.storage import Storage
 from nnlayers.plan.allocate import Allocation, allocate
 from nnlayers.plan.bundle import bundle
-from nnlayers.plan.bypass import bypass
 from nnlayers.plan.decline import until_accepted
 from nnlayers.plan.epilogue import absorb_epilogues, redirect_outputs
 from nnlayers.plan.fuse import fuse
@@ -25,9 +24,10 @@ from nnlayers.plan.lower import lower
 from nnlayers.plan.overlap import overlap_collectives
 from nnlayers.plan.overwrite import protect_old_values
 from nnlayers.plan.recompute import repeat_marked
+from nnlayers.plan.rewrite import rewrite
 from nnlayers.plan.simplify import merge_common, remove_dead
 from nnlayers.plan.stage import Stage
-from nnlayers.plan.survey import Survey
+from nnlayers.plan.trace import Trace
 from nnlayers.plan.transfer import insert_transfers
 from nnlayers.runtime.cache import warn_in_one_line
 from nnlayers.runtime.prepare import set_up_kernels
@@ -78,31 +78,31 @@ def _resume_collector() -> None:
 forks.in_child(_resume_collector)
 
 
-def make_plan(survey: Survey, native: bool, show: Callable[[str, Any], None] = _ignore) -> Plan:
+def make_plan(trace: Trace, native: bool, show: Callable[[str, Any], None] = _ignore) -> Plan:
     """`show` is given each pass's name and its result: a Graph, or a list of stages."""
     try:
-        return until_accepted(lambda: _run_passes(survey, native, show))
+        return until_accepted(lambda: _run_passes(trace, native, show))
     except KernelsUnavailable as error:
-        if not native or not all(node.context.fallback for node in survey.results):
+        if not native or not all(node.context.fallback for node in trace.results):
             raise
         if next(_fallbacks) == 0:
             warn_in_one_line(f"running on NumPy, which is slower, since {error}")
-    return _run_passes(survey, False, show)
+    return _run_passes(trace, False, show)
 
 
 @_collector_paused()
-def _run_passes(survey: Survey, native: bool, show: Callable[[str, Any], None]) -> Plan:
-    stages, constants, computed_nodes = arrange(survey, native, show)
+def _run_passes(trace: Trace, native: bool, show: Callable[[str, Any], None]) -> Plan:
+    stages, constants, computed_nodes = arrange(trace, native, show)
     stages = set_up_kernels(stages)
-    allocation = allocate(stages, "reuse" not in survey.job.options.skip)
+    allocation = allocate(stages, "reuse" not in trace.job.options.skip)
     return Plan(stages, allocation, constants, computed_nodes)
 
 
 def arrange(
-    survey: Survey, native: bool, show: Callable[[str, Any], None] = _ignore
+    trace: Trace, native: bool, show: Callable[[str, Any], None] = _ignore
 ) -> tuple[list[Stage], list[Storage], frozenset[int]]:
     """The passes that need no compiler: a Plan's `stages`, `constants` and `computed_nodes`."""
-    options = survey.job.options
+    options = trace.job.options
 
     def on(name: str) -> bool:
         return name not in options.skip
@@ -111,11 +111,11 @@ def arrange(
         show(name, result)
         return result
 
-    graph, constants = lower(survey, native)
+    graph, constants = lower(trace, native)
     graph = shown("differentiate", remove_dead(graph))
     computed_nodes = frozenset(op.origin.node for op in graph.ops if op.primal)
     if on("simplify"):
-        graph = shown("simplify", bypass(merge_common(graph)))
+        graph = shown("simplify", rewrite(merge_common(graph)))
     graph = shown("recompute", repeat_marked(graph))
     stages = shown("layout", lay_out(graph, options.split))
     stages = shown("transfer", insert_transfers(stages))
@@ -163,7 +163,7 @@ def _weight(plan: Plan) -> int:
 _plans: Recent[Plan] = Recent(1024, _weight)
 
 
-def plan_for(survey: Survey, native: bool) -> Plan:
-    if not survey.shareable:
-        return make_plan(survey, native)
-    return _plans.get((survey.key, native), lambda: make_plan(survey, native))
+def plan_for(trace: Trace, native: bool) -> Plan:
+    if not trace.shareable:
+        return make_plan(trace, native)
+    return _plans.get((trace.key, native), lambda: make_plan(trace, native))

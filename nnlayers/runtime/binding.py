@@ -17,7 +17,7 @@ from nnlayers.plan.job import Keep
 from nnlayers.plan.ops import Phase
 from nnlayers.plan.pipeline import Plan
 from nnlayers.plan.stage import Buffer, Ref, Stage
-from nnlayers.plan.survey import Survey
+from nnlayers.plan.trace import Trace
 from nnlayers.runtime.interrupts import deferral
 from nnlayers.runtime.lockstep import Lockstep
 
@@ -37,19 +37,19 @@ Inspector = Callable[[Stage, Callable[[], None], Sequence[Array]], None]
 class Binding:
     """Holds no Variable, so that a root can own it. A split plan has two parts, others one."""
 
-    def __init__(self, plan: Plan, survey: Survey) -> None:
+    def __init__(self, plan: Plan, trace: Trace) -> None:
         self.plan = plan
-        self.storages = [*survey.slots, *plan.constants]
-        self.gradients = [x.grad._storage for x in survey.trained]
-        options = survey.job.options
+        self.storages = [*trace.slots, *plan.constants]
+        self.gradients = [x.grad._storage for x in trace.trained]
+        options = trace.job.options
         arenas = _Arenas(plan)
         numbered = list(enumerate(plan.stages))
         dropped = [
             (storage, _NOT_KEPT.format(node.name))
-            for storage, node in survey.computed.items()
-            if storage not in survey.kept
+            for storage, node in trace.computed.items()
+            if storage not in trace.kept
         ]
-        gradients = survey.dropped_grads + ([] if options.keep_grads else survey.trained)
+        gradients = trace.dropped_grads + ([] if options.keep_grads else trace.trained)
         dropped_grads = [(x.grad._storage, _GRADIENT_NOT_KEPT) for x in gradients]
         loaded = {
             self.storages[ref.buffer.slot]
@@ -59,8 +59,8 @@ class Binding:
             if ref.buffer.slot is not None
         }
         #: The storages from which forward computes.
-        self.inputs = loaded & survey.given_storages
-        detached = _detached(plan, survey) if survey.overlaps else {}
+        self.inputs = loaded & trace.given_storages
+        detached = _detached(plan, trace) if trace.overlaps else {}
         if options.split:
             forward = [pair for pair in numbered if pair[1].phase is Phase.FORWARD]
             self.parts = [
@@ -74,7 +74,7 @@ class Binding:
             stamps = bool(options.forward)
             dropped = freed + dropped_grads
             self.parts = [Part(self.storages, arenas, numbered, dropped, stamps, detached)]
-        self.recomputed = [] if options.forward else _recomputed_pairs(plan, survey)
+        self.recomputed = [] if options.forward else _recomputed_pairs(plan, trace)
 
     def check_recomputation(self) -> None:
         for pair in self.recomputed:
@@ -91,13 +91,13 @@ def check_unchanged(name: str, source: Storage, result: Storage, strict: bool) -
         )
 
 
-def _recomputed_pairs(plan: Plan, survey: Survey) -> list[tuple[str, Storage, Storage, bool]]:
+def _recomputed_pairs(plan: Plan, trace: Trace) -> list[tuple[str, Storage, Storage, bool]]:
     pairs = []
-    overwritten = {n._sources[i]._data._storage for n in survey.nodes for i in n._writes}
-    for number, node in enumerate(survey.nodes):
-        result = survey.results[node][0]
+    overwritten = {n._sources[i]._data._storage for n in trace.nodes for i in n._writes}
+    for number, node in enumerate(trace.nodes):
+        result = trace.results[node][0]
         storage = result._data._storage
-        if number in plan.computed_nodes and storage in survey.computed and not storage.has_value:
+        if number in plan.computed_nodes and storage in trace.computed and not storage.has_value:
             sources = (x._data._storage for x in node._sources)
             strict = not result._recompute
             pairs += [(node.name, s, storage, strict) for s in sources if s not in overwritten]
@@ -119,15 +119,15 @@ class _Detached:
         return self._copy.read(memory)
 
 
-def _detached(plan: Plan, survey: Survey) -> dict[Storage, _Detached]:
+def _detached(plan: Plan, trace: Trace) -> dict[Storage, _Detached]:
     written = {ref.buffer.slot for stage in plan.stages for ref in stage.outputs}
     read = {ref.buffer.slot for stage in plan.stages for ref in stage.inputs if ref.buffer.loaded}
     return {
         other: _Detached(other)
-        for storage, others in survey.overlaps.items()
+        for storage, others in trace.overlaps.items()
         for other, _ in others
         # A span is read from a copy as it is.
-        if survey.slots[storage] in written and survey.slots[other] in read and other.base is other
+        if trace.slots[storage] in written and trace.slots[other] in read and other.base is other
     }
 
 

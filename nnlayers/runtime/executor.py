@@ -19,7 +19,7 @@ from nnlayers.graph.storage import Storage
 from nnlayers.graph.upcalls import Hook
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
-from nnlayers.plan.survey import Survey, reached_by_backward
+from nnlayers.plan.trace import Trace, reached_by_backward
 from nnlayers.runtime import stepwise
 from nnlayers.runtime.history import History, history_of, joint_options
 from nnlayers.runtime.runner import Runner
@@ -52,17 +52,17 @@ class Executor:
         trains = keep is Keep.FOR_BACKWARD and len(roots) == 1
         if trains and history.load is not History.last_load:
             history.catch_up(roots[0])
-        habit = history.habit if trains else None
-        if habit is None:
+        joint = history.joint if trains else None
+        if joint is None:
             job = Job(tuple(roots), Options(forward=keep))
             runner = history.runners.get((keep, *[history_of(y).serial for y in roots]), Runner)
         else:
-            job, runner = Job(tuple(roots), *habit), history.runners.get("joint", Runner)
+            job, runner = Job(tuple(roots), *joint), history.runners.get("joint", Runner)
         if runner.snapshot:
             runner.snapshot.waiting = 0
         time = runner.run(job)
         history.forward_time = time if trains else None
-        if habit is not None:
+        if joint is not None:
             history.halfway, history.repeated = runner, True
         if runner.snapshot and not clear_buffer:
             waiting = (
@@ -138,16 +138,16 @@ def _separate_backward(
 ) -> None:
     history = history_of(root)
     if any(hooks):
-        history.habit = None
+        history.joint = None
         history.release()  # What the hooks write is meant for this backward.
         stepwise.backward(root, seed, *hooks)
         return
-    habit = _habit(root, seed, history) if fresh else None
+    joint = _joint_job(root, seed, history) if fresh else None
     options = Options(backward=Keep.NONE if clear_buffer else Keep.ALL)
     history.runners.get(options, Runner).run(Job((root,), options, seed))
-    if habit is not None and halfway is None:
+    if joint is not None and halfway is None:
         history.drop_runners()  # Frees the separate plans' buffers.
-    history.habit = habit
+    history.joint = joint
 
 
 def _seed(root: Variable, grad: Any, history: History) -> NdArray | None:
@@ -162,7 +162,7 @@ def _seed(root: Variable, grad: Any, history: History) -> NdArray | None:
         raise ValueError(f"backward: grad has shape {shape}, expected {root.shape} or a number")
     if isinstance(grad, NdArray):
         # A joint plan that came from a checkpoint could not know this array.
-        own = history.seed if history.habit and history.habit[1] is history.seed else None
+        own = history.seed if history.joint and history.joint[1] is history.seed else None
         return own.copy_from(grad) if own is not None and own.shape == shape else grad
     if history.seed is None or history.seed.shape != shape:
         history.seed = NdArray(shape)
@@ -170,14 +170,16 @@ def _seed(root: Variable, grad: Any, history: History) -> NdArray | None:
     return history.seed
 
 
-def _habit(root: Variable, seed: NdArray | None, history: History) -> tuple[Options, Any] | None:
+def _joint_job(
+    root: Variable, seed: NdArray | None, history: History
+) -> tuple[Options, Any] | None:
     nodes = ordered_nodes([root])
     history.watched = history.watched or _was_watched(root, nodes)
     if history.watched:
         return None
     reached = reached_by_backward(root, nodes)
     always_blank = all(x.grad._storage.blank for x in reached if x._parent is None) and (
-        history.habit is None or history.habit[0].leaves is Leaves.OVERWRITE
+        history.joint is None or history.joint[0].leaves is Leaves.OVERWRITE
     )
     leaves = Leaves.OVERWRITE if always_blank else Leaves.ADD
     return joint_options(leaves), seed
@@ -189,14 +191,14 @@ def _was_watched(root: Variable, nodes: Sequence[Node]) -> bool:
     seen = {a._storage for node in nodes for a in node._arrays if a._storage.seen}
     if seen <= {own}:
         return False
-    survey = Survey(Job((root,), Options(forward=Keep.NONE)))
-    return not seen <= survey.kept
+    trace = Trace(Job((root,), Options(forward=Keep.NONE)))
+    return not seen <= trace.kept
 
 
 def _finish_joint(root: Variable, seed: NdArray | None, history: History, runner: Runner) -> bool:
     """Run the joint plan's backward, if it still does what is asked."""
-    assert history.habit is not None
-    options = history.habit[0]
+    assert history.joint is not None
+    options = history.joint[0]
     if not runner.fits(Job((root,), options, seed)):
         return False
     gradients = runner.binding.gradients
@@ -206,7 +208,7 @@ def _finish_joint(root: Variable, seed: NdArray | None, history: History, runner
     if options.leaves is Leaves.ADD or all(storage.blank for storage in gradients):
         runner.run_part(1)
     else:
-        history.habit = options._replace(leaves=Leaves.ADD), seed
+        history.joint = options._replace(leaves=Leaves.ADD), seed
         with _adding_to(gradients, root):
             runner.run_part(1)
     return True

@@ -14,7 +14,7 @@ from nnlayers.graph.snapshot import Snapshot
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.pipeline import Recent
-from nnlayers.plan.survey import Survey
+from nnlayers.plan.trace import Trace
 from nnlayers.runtime import warm_up
 from nnlayers.runtime.runner import Runner
 
@@ -57,7 +57,7 @@ class History:
         #: Whether the last forward kept only what backward needs, and when it ran.
         self.forward_time: int | None = None
         #: The options and seed of the joint plan, once a backward has followed such a forward.
-        self.habit: tuple[Options, NdArray | None] | None = None
+        self.joint: tuple[Options, NdArray | None] | None = None
         #: The joint plan whose first half has just run.
         self.halfway: Runner | None = None
         #: Whether a joint plan has ever run, which shows that the graph is not rebuilt each time.
@@ -91,7 +91,7 @@ class History:
         """Go on as the same loop did in the run that the last checkpoint came from."""
         self.load = load = History.last_load
         History.training[self] = None
-        self.habit = None
+        self.joint = None
         if not load.loops or root._parent is None:
             return
         name, built_before = _name_of(root), root._parent._serial < load.serial
@@ -101,17 +101,17 @@ class History:
             self.watched, self.repeated = self.watched or saved.watched, saved.repeated
             if saved.leaves and not self.watched:
                 self.seed = saved.seed and NdArray.from_numpy_array(np.zeros(*saved.seed))
-                self.habit = joint_options(Leaves[saved.leaves]), self.seed
+                self.joint = joint_options(Leaves[saved.leaves]), self.seed
 
     def saved(self, root: Variable) -> _SavedLoop:
-        options, seed = self.habit or (None, None)
+        options, seed = self.joint or (None, None)
         leaves = options.leaves.name if options else None
         spec = None if seed is None else (seed.shape, seed.dtype.name)
         return _SavedLoop(_name_of(root), self.watched, self.repeated, leaves, spec)
 
 
 def _name_of(root: Variable) -> str:
-    return warm_up.name_of(Survey(Job((root,), Options(forward=Keep.NONE))))
+    return warm_up.name_of(Trace(Job((root,), Options(forward=Keep.NONE))))
 
 
 def history_of(root: Variable) -> History:
@@ -125,7 +125,7 @@ class PlanState:
     """Which plans the next calls would get. Plans round differently, so checkpoints keep this."""
 
     def get_state(self) -> dict[str, Any]:
-        histories = [h for h in History.training if h.habit or h.watched]
+        histories = [h for h in History.training if h.joint or h.watched]
         loops = [h.saved(root) for h in histories if (root := h.root()) is not None]
         loops += History.last_load.loops
         return {"counts": warm_up.get_counts(), "loops": [loop._asdict() for loop in loops]}

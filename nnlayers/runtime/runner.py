@@ -12,7 +12,7 @@ from nnlayers.graph.snapshot import Snapshot
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep
 from nnlayers.plan.pipeline import make_plan, plan_for
-from nnlayers.plan.survey import Guard, Survey
+from nnlayers.plan.trace import Guard, Trace
 from nnlayers.runtime.binding import Binding
 from nnlayers.runtime.debug import DEBUG_NANS, UNFUSED, raise_on_nan
 from nnlayers.runtime.warm_up import RunCount, run_count
@@ -42,8 +42,8 @@ class Runner:
         """Whether the binding does `job`. Edits may have been to other graphs."""
         if self.is_current(job):
             return True
-        survey = Survey(job)
-        return self._key in [(survey.key, native, list(survey.slots)) for native in (False, True)]
+        trace = Trace(job)
+        return self._key in [(trace.key, native, list(trace.slots)) for native in (False, True)]
 
     def run(self, job: Job) -> int:
         """Run the job, or the first part of a split one."""
@@ -56,10 +56,10 @@ class Runner:
 
     def run_once(self, job: Job) -> None:
         """Run nodes that have just been built, and keep for backward what they read."""
-        survey = self._bind(job)
+        trace = self._bind(job)
         self.run_part(0)
         keep_operands(
-            [n for n in survey.nodes if survey.results[n][0]._inherits_grad], self.binding.inputs
+            [n for n in trace.nodes if trace.results[n][0]._inherits_grad], self.binding.inputs
         )
 
     def run_part(self, part: int) -> int:
@@ -73,53 +73,53 @@ class Runner:
     def _circumstances(job: Job) -> object:
         return (edits.count, job.options, job.seed and job.seed._storage, DEBUG_NANS.get())
 
-    def _bind(self, job: Job) -> Survey:
+    def _bind(self, job: Job) -> Trace:
         circumstances = self._circumstances(job)
         debugging = DEBUG_NANS.get()
         if debugging:
             job = job._replace(options=job.options._replace(skip=UNFUSED))
-        survey = Survey(job)
-        native = self._is_warm(survey)
-        key = (survey.key, native, list(survey.slots))
+        trace = Trace(job)
+        native = self._is_warm(trace)
+        key = (trace.key, native, list(trace.slots))
         if key != self._key:
             # The old arena goes first, so that both are never held at once.
             vars(self).pop("binding", None)
             self._made_for = self._key = None
             # A shared plan would name the lines of the first graph that it was made for.
-            plan = make_plan(survey, native) if debugging else plan_for(survey, native)
-            self.binding = Binding(plan, survey)
-            self.snapshot = None if job.since else _snapshot(survey, self.binding)
+            plan = make_plan(trace, native) if debugging else plan_for(trace, native)
+            self.binding = Binding(plan, trace)
+            self.snapshot = None if job.since else _snapshot(trace, self.binding)
         if self.snapshot:
-            self.leaves = [(weakref.ref(x), x._data) for x in survey.given]
-        self._made_for, self._key, self._guard = circumstances, key, survey.guard
-        return survey
+            self.leaves = [(weakref.ref(x), x._data) for x in trace.given]
+        self._made_for, self._key, self._guard = circumstances, key, trace.guard
+        return trace
 
-    def _is_warm(self, survey: Survey) -> bool:
+    def _is_warm(self, trace: Trace) -> bool:
         self._count = None
-        contexts = {node.context for node in survey.results}
+        contexts = {node.context for node in trace.results}
         waiting = any(load_extension(c.extension).waits_for_repeats for c in contexts)
-        if survey.job.options.hot or not waiting:
+        if trace.job.options.hot or not waiting:
             return True
-        elements = sum(storage.size for storage in survey.slots)
+        elements = sum(storage.size for storage in trace.slots)
         self._runs_needed = max(_WARM_RUNS, _WARM_ELEMENTS // max(elements, 1))
-        count = run_count(survey)
+        count = run_count(trace)
         if count.add() > self._runs_needed:
             return True
         self._count = count
         return False
 
 
-def _snapshot(survey: Survey, binding: Binding) -> Snapshot | None:
-    job = survey.job
+def _snapshot(trace: Trace, binding: Binding) -> Snapshot | None:
+    job = trace.job
     ends_in_forward = job.options.split or (job.options.forward and not job.options.backward)
     if not ends_in_forward or not any(root.need_grad for root in job.roots):
         return None
     if job.options.forward is not Keep.NONE or job.options.split:
-        release_operands(survey.nodes)
-    needed = {x._data._storage for _, sources in needed_sources(survey.nodes) for x in sources}
+        release_operands(trace.nodes)
+    needed = {x._data._storage for _, sources in needed_sources(trace.nodes) for x in sources}
     inputs = {storage.base for storage in needed & binding.inputs}
-    results = (survey.computed.keys() & survey.kept) - inputs
-    saved_states = survey.kept - survey.given_storages - results
+    results = (trace.computed.keys() & trace.kept) - inputs
+    saved_states = trace.kept - trace.given_storages - results
     if job.options.split:  # The second half has its own copy.
         results.discard(job.roots[0]._data._storage)
     return Snapshot(inputs | saved_states, results)

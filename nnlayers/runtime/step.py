@@ -16,7 +16,7 @@ from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.pipeline import OPTIONAL_PASSES, make_plan
-from nnlayers.plan.survey import Survey, reached_by_backward, refresh_need_grad
+from nnlayers.plan.trace import Trace, reached_by_backward, refresh_need_grad
 from nnlayers.runtime import report
 from nnlayers.runtime.interrupts import deferral
 from nnlayers.runtime.runner import Runner
@@ -139,7 +139,7 @@ class Step:
         job, runner = self._next()
         if after is not None:
             results: dict[str, Any] = {}
-            make_plan(Survey(job), True, results.__setitem__)
+            make_plan(Trace(job), True, results.__setitem__)
             if after not in results:
                 raise ValueError(f"dump: after must be one of {', '.join(results)}, got {after!r}")
             result = results[after]

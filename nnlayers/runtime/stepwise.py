@@ -18,7 +18,7 @@ from nnlayers.graph.storage import Storage
 from nnlayers.graph.upcalls import Hook
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast
-from nnlayers.plan.survey import reached_by_backward, refresh_need_grad
+from nnlayers.plan.trace import reached_by_backward, refresh_need_grad
 from nnlayers.runtime.binding import check_unchanged
 
 _Operands = dict[Node, Variables]

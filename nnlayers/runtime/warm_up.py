@@ -16,7 +16,7 @@ from nnlayers.graph.keys import Identity, Key
 from nnlayers.graph.node import edits
 from nnlayers.ir.expression import Expr, walk
 from nnlayers.plan.pipeline import Recent
-from nnlayers.plan.survey import Survey
+from nnlayers.plan.trace import Trace
 
 _CAPACITY = 4096
 
@@ -35,9 +35,9 @@ _counts: dict[str, RunCount] = {}
 _lock = threading.Lock()
 
 
-def name_of(survey: Survey) -> str:
+def name_of(trace: Trace) -> str:
     """A digest of the job's functions, shapes and options."""
-    structure = survey.structure
+    structure = trace.structure
 
     def digest() -> str:
         return hashlib.blake2b(repr(_portable(structure, {})).encode(), digest_size=8).hexdigest()
@@ -65,8 +65,8 @@ def _portable(value: Any, known: dict[Key, Any]) -> Any:
     return (target if isinstance(target, types.FunctionType) else type(target)).__qualname__
 
 
-def run_count(survey: Survey) -> RunCount:
-    name = name_of(survey)
+def run_count(trace: Trace) -> RunCount:
+    name = name_of(trace)
     with _lock:
         count = _counts[name] = _counts.pop(name, RunCount())
         if len(_counts) > _CAPACITY:

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import nnlayers as nn
+from nnlayers.cli.built_in_samples import built_in_samples
+from nnlayers.cli.checking import finite_domain
 from nnlayers.cli.main import main
-from nnlayers.custom.built_in_samples import built_in_samples
-from nnlayers.custom.checking import finite_domain
 from nnlayers.graph.upcalls import OPERATIONS
 
 ROOT = Path(__file__).parents[2]
@@ -82,7 +82,7 @@ def test_a_users_module(target, check):
 
 
 def test_a_yaml_file(check):
-    status, rows = check(ROOT / "tests/custom/layers.yaml")
+    status, rows = check(ROOT / "tests/notation/layers.yaml")
     assert list(results(rows).values()) == ["ok"] * 6
     assert status == 0
 

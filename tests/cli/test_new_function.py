@@ -16,7 +16,7 @@ from tests.support.case import assert_close
 from tests.support.random_nests import for_seeds, random_nest
 
 ROOT = Path(__file__).parents[2]
-SPEC = ROOT / "tests/custom/layers.yaml"
+SPEC = ROOT / "tests/notation/layers.yaml"
 CALLS = {
     "snake": ([(3, 100), (3, 100)], {"eps": 0.5}),
     "polar": ([(5,), (5,)], {}),

@@ -13,7 +13,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
 import nnlayers.solvers as S
-from nnlayers.communicators import group, roll_call
+from nnlayers.communicators import group, watchdog
 from nnlayers.ext_utils import get_extension_context
 from tests.support.case import assert_close
 
@@ -265,7 +265,7 @@ def uneven_ends(comm):
     comm.new_group(("first", [0]))
     if comm.rank == 0:
         if os.fork() == 0:
-            roll_call._leave()
+            watchdog._leave()
             os._exit(0)
         assert os.wait()[1] == 0
         comm.all_reduce(array(np.float32([1])), group="first")

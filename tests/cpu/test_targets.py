@@ -89,15 +89,15 @@ def test_address_sanitizer():
         "ASAN_OPTIONS": "detect_leaks=0",
     }
     one_too_many = """
-        from nnlayers.cpu.kernel import Kernel
-        from nnlayers.cpu.program import Program
+        from nnlayers.cpu.kernel import CpuKernel
+        from nnlayers.cpu.launches import LaunchList
         from tests.support.exact_buffers import allocate
         real = np.dtype(np.float32)
         constants = {"ELEMENT": real, "ROWS": 1, "WIDTH": 6, "BEATS": ">"}
-        kernel = Kernel("reduction.c", {"find_extremes": 1}, real, 6, **constants)
+        kernel = CpuKernel("reduction.c", {"find_extremes": 1}, real, 6, **constants)
         x = allocate(5, real)
         x[...] = 0
-        Program([[kernel.launch([x, np.zeros(1, np.int64)])]])()
+        LaunchList([[kernel.launch([x, np.zeros(1, np.int64)])]])()
     """
     with pytest.raises(AssertionError, match="heap-buffer-overflow"):
         process.run(one_too_many, **variables)

@@ -20,7 +20,7 @@ from tests.support.emulator import CollectingGpu, standing_in
 pytest.importorskip("cuda.bindings.nvrtc")
 FILES = sorted(path.name for path in Path(nnlayers.cuda.__file__).parent.glob("kernels/*.cu"))
 # Setting up a collective connects to NCCL.
-CASES = [case for name, cases in FAMILIES.items() if name != "synchronized" for case in cases]
+CASES = [case for name, cases in FAMILIES.items() if name != "sync_batch_norm" for case in cases]
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_120")
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import nnlayers as nn
 import nnlayers.functions as F
-from nnlayers.cuda import device, products
+from nnlayers.cuda import device, matmul
 from nnlayers.cuda.cudnn.attention import AttentionCudnn
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.plan import pipeline
@@ -63,7 +63,7 @@ def test_the_own_kernels_give_the_result(emulator, libraries, monkeypatch):
     gpu = device.open_gpu("0")
     gpu.has_libraries, gpu.capability = True, 90
     libraries.engines = [{"REDUCED_PRECISION_REDUCTION"}]
-    monkeypatch.setattr(products, "SMALL_FLOPS", 0)
+    monkeypatch.setattr(matmul, "SMALL_FLOPS", 0)
     x, w, dense = (nn.Variable(shape) for shape in [*IMAGES, (256, 3)])
     with nn.context_scope(get_extension_context("cudnn", fallback=False)):
         y = F.affine(grouped_convolution(x, w), dense)

@@ -108,7 +108,7 @@ def test_strided_inputs(family, context):
     assert_match_reference(FAMILIES[family], strided=True)
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"synchronized"}))  # It opens NCCL.
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"sync_batch_norm"}))  # It opens NCCL.
 @pytest.mark.parametrize(
     "type_config",
     ["float", *(pytest.param(t, marks=pytest.mark.slow) for t in ("half", "bfloat16", "double"))],

@@ -154,7 +154,7 @@ def test_the_printed_loops_are_python_that_does_the_same():
         pytest.param("y[i] = x[i]" + " " * 20_000, {}, ["20000 characters"], id="long"),
     ],
 )
-def test_an_error_shows_the_place_and_the_mend(text, options, parts):
+def test_an_error_shows_the_place_and_the_fix(text, options, parts):
     with pytest.raises(nn.FormulaError) as caught:
         run(nn.loop_nest(text, **options), X)
     assert list(itertools.filterfalse(str(caught.value).__contains__, parts)) == []

@@ -130,7 +130,7 @@ def branches(x):
 
 
 @pytest.mark.parametrize(
-    ("body", "place", "mend"),
+    ("body", "place", "fix"),
     [
         (branches, "if x > 0:", "F.where(condition, a, b)"),
         (lambda x: max(x, 0), "max(x, 0)", "F.where"),
@@ -142,11 +142,11 @@ def branches(x):
         (lambda x: x[0], "x[0]", "nn.loop_nest"),
     ],
 )
-def test_an_error_shows_the_line_and_the_mend(body, place, mend):
+def test_an_error_shows_the_line_and_the_fix(body, place, fix):
     with pytest.raises(nn.FormulaError) as caught:
         nn.elementwise(body)(leaf(X))
     message, _, line = str(caught.value).partition("\n")
-    assert mend in message
+    assert fix in message
     assert __file__ in line
     assert place in line
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 import nnlayers as nn
-from nnlayers.custom.samples import guess_sample
+from nnlayers.transforms.samples import guess_sample
 from tests.support.caps import capped
 from tests.support.random_nests import for_seeds, random_formula, random_nest
 
-SPEC = (Path(__file__).parents[1] / "custom/layers.yaml").read_text(encoding="utf-8")
+SPEC = (Path(__file__).parents[1] / "notation/layers.yaml").read_text(encoding="utf-8")
 TRIES = 60
 PIECES = [
     *"()[]{},:;.=+-*/%&|~^<>!@#$'\"\\\n\t \0é²",

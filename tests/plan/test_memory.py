@@ -6,8 +6,8 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.solvers as S
-from tests.plan.models import Net, arena_bytes, assert_as_stepwise, stages
 from tests.support.case import assert_close
+from tests.support.models import Net, arena_bytes, assert_as_stepwise, stages
 from tests.support.variables import leaf
 
 ROWS, WIDTH = 512, 8

@@ -7,8 +7,8 @@ import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
 import nnlayers.solvers as S
 from nnlayers.ext_utils import get_extension_context
-from tests.plan.models import stages
 from tests.support.emulator import CollectingGpu, standing_in
+from tests.support.models import stages
 
 
 @pytest.fixture(autouse=True)

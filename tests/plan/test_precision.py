@@ -8,8 +8,8 @@ import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
 import nnlayers.solvers as S
 from nnlayers.solvers import gradients
-from tests.plan.models import Net
 from tests.support.case import assert_close
+from tests.support.models import Net
 from tests.support.variables import leaf
 
 

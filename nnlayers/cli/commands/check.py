@@ -9,10 +9,10 @@ import argparse
 import sys
 from collections import Counter
 
-from nnlayers.custom.checking import Status, Verdict, judge, plugin_samples, samples_in
-from nnlayers.custom.samples import Sample
+from nnlayers.cli.checking import Status, Verdict, judge, plugin_samples, samples_in
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.notation.parser import suggestion
+from nnlayers.transforms.samples import Sample
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def _samples(args: argparse.Namespace) -> list[tuple[str, Sample]]:
     if args.module:
         samples = samples_in(args.module)
     else:
-        from nnlayers.custom.built_in_samples import built_in_samples
+        from nnlayers.cli.built_in_samples import built_in_samples
 
         samples = built_in_samples() + plugin_samples()
     if not samples:

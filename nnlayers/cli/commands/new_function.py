@@ -9,7 +9,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from nnlayers.custom.scaffold.files import Package, files_for, write_new
+from nnlayers.cli.scaffold.files import Package, files_for, write_new
 from nnlayers.notation.parser import suggestion
 from nnlayers.notation.yaml_functions import Entry, read_entries
 

@@ -87,19 +87,19 @@ def sigmoid_cross_entropy(x: Variable, target: Variable) -> Variable:
 
 
 @elementwise
-def _surprise(probability: Expr) -> Expr:
+def _negative_log(probability: Expr) -> Expr:
     return -s.log(s.maximum(probability, _LEAST_PROBABILITY))
 
 
-@_surprise.gradient
-def _surprise_gradient(dy: Expr, probability: Expr) -> Expr:
+@_negative_log.gradient
+def _negative_log_gradient(dy: Expr, probability: Expr) -> Expr:
     # A probability of 0 must still be pushed up.
     return -dy / s.maximum(probability, _LEAST_PROBABILITY)
 
 
 @elementwise
 def _binary_cross_entropy(x: Expr, target: Expr) -> Expr:
-    loss: Expr = target * _surprise(x) + (1 - target) * _surprise(1 - x)
+    loss: Expr = target * _negative_log(x) + (1 - target) * _negative_log(1 - x)
     return loss
 
 
@@ -114,8 +114,8 @@ def binary_cross_entropy(x: Variable, target: Variable) -> Variable:
 
 
 @elementwise
-def _labelled_surprise(probability: Expr, label: Int) -> Expr:
-    return s.where(label < 0, 0, _surprise(probability))
+def _labelled_negative_log(probability: Expr, label: Int) -> Expr:
+    return s.where(label < 0, 0, _negative_log(probability))
 
 
 @operation("CategoricalCrossEntropy")
@@ -128,7 +128,7 @@ def categorical_cross_entropy(x: Variable, target: Variable, axis: int | None = 
     what = "categorical_cross_entropy: label"
     label = checked_label(as_labels(x, target, axis), classes=x.shape[axis], what=what)
     with widened():
-        return views.reshape(_labelled_surprise(at_labels(x, label, axis), label), target.shape)
+        return views.reshape(_labelled_negative_log(at_labels(x, label, axis), label), target.shape)
 
 
 @elementwise

@@ -11,12 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnlayers.graph.catalog import PYTHON_NAMES, Argument, catalog, input_names, nnabla_arguments
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.formula import Formula
 from nnlayers.graph.node import Node
 from nnlayers.graph.upcalls import OPERATIONS
 from nnlayers.graph.variable import Variable
+from nnlayers.io.schema.catalog import (
+    PYTHON_NAMES,
+    Argument,
+    catalog,
+    input_names,
+    nnabla_arguments,
+)
 
 # Python arguments that a file shows in another way, or that change nothing.
 _IMPLIED = {("*", "output_stat"), ("*", "inplace"), ("*", "n_outputs"), ("Interpolate", "scale")}

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from nnlayers.graph.catalog import catalog
 from nnlayers.graph.context import AUTO_FORWARD
 from nnlayers.graph.node import Node, ordered_nodes
 from nnlayers.graph.variable import Variable
@@ -19,6 +18,7 @@ from nnlayers.io.nnp.executors import add_executor
 from nnlayers.io.nnp.substitutes import substitute
 from nnlayers.io.parameters import snapshot
 from nnlayers.io.schema import messages
+from nnlayers.io.schema.catalog import catalog
 from nnlayers.parameter import ParameterName, get_parameters
 
 # The operations whose `shape` argument is that of their result.

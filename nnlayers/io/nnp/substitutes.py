@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import nnlayers.functions as F
-from nnlayers.graph.catalog import input_names
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.node import Node
 from nnlayers.graph.upcalls import OPERATIONS
 from nnlayers.graph.variable import Variable
+from nnlayers.io.schema.catalog import input_names
 
 
 def _with_rank(x: Variable, ndim: int) -> Variable:

@@ -1,4 +1,4 @@
-"""Program: native calls with their pointers worked out, which the thread pool runs in one go."""
+"""LaunchList: native calls with their pointers worked out, which the thread pool runs at once."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from nnlayers.cpu.library import Unit, library_of, locate
 from nnlayers.cpu.machine import thread_count
 from nnlayers.ir import faults
 
-POOL = Unit('#include "pool.c"\n', ("-O1", "-pthread"))
+POOL = Unit('#include "thread_pool.c"\n', ("-O1", "-pthread"))
 #: With more operations for each thread, a phase runs in slices, between which Ctrl-C can stop it.
 _SLICE_WORK = 1 << 32
 _CALL_FIELDS = 6
@@ -37,7 +37,7 @@ def _run_calls() -> Any:
     return function
 
 
-class Program:
+class LaunchList:
     """The launches of several stages. After an index fault, no further stage runs."""
 
     def __init__(self, stages: Iterable[Iterable[Launch]]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from nnlayers.graph.blame import is_ours
+from nnlayers.graph.formula_errors import is_ours
 from nnlayers.graph.storage import ClearedError
 
 _COMPARE, _CONTAINS = dis.opmap["COMPARE_OP"], dis.opmap["CONTAINS_OP"]

@@ -34,7 +34,7 @@ def reached_by_backward(root: Variable, nodes: Sequence[Node]) -> dict[Variable,
     return reached
 
 
-class Survey:
+class Trace:
     """Two jobs with equal keys differ only in which storage stands at each slot."""
 
     def __init__(self, job: Job) -> None:
@@ -152,29 +152,29 @@ def keeps_its_type(storage: Storage) -> bool:
     return storage.is_viewed and (storage.lent is not None or storage.dtype.itemsize == 8)
 
 
-def _retyped(survey: Survey) -> list[Storage]:
-    unusual = [s for s in survey.slots if (s.lent or s.dtype.itemsize == 8) and is_float(s.dtype)]
+def _retyped(trace: Trace) -> list[Storage]:
+    unusual = [s for s in trace.slots if (s.lent or s.dtype.itemsize == 8) and is_float(s.dtype)]
     if not unusual:
         return []
-    types = {t for node in survey.results for t in (node.context.dtype, node.context.wide_dtype)}
-    written = {node._sources[i]._data._storage for node in survey.results for i in node._writes}
-    only_read = survey.given_storages - written - {x.grad._storage for x in survey.trained}
+    types = {t for node in trace.results for t in (node.context.dtype, node.context.wide_dtype)}
+    written = {node._sources[i]._data._storage for node in trace.results for i in node._writes}
+    only_read = trace.given_storages - written - {x.grad._storage for x in trace.trained}
     return [s for s in unusual if s not in only_read and types != {s.dtype}]
 
 
 class Guard:
     """The state of the storages on which a plan depends, apart from the graph's structure."""
 
-    def __init__(self, survey: Survey) -> None:
-        options, seed = survey.job.options, survey.job.seed
-        grads = [x.grad._storage for x in survey.trained]
-        self._saved = [] if options.forward else list(survey.computed)
+    def __init__(self, trace: Trace) -> None:
+        options, seed = trace.job.options, trace.job.seed
+        grads = [x.grad._storage for x in trace.trained]
+        self._saved = [] if options.forward else list(trace.computed)
         self._gradients = grads if options.leaves is Leaves.AS_FOUND else []
-        self._typed = [x._data._storage for x in survey.given] + self._saved
+        self._typed = [x._data._storage for x in trace.given] + self._saved
         self._typed += [seed._storage] if seed else []
         self._typed += [] if options.leaves is Leaves.OVERWRITE else grads
         #: Those that would change type when written, and so be cut off from their views.
-        self.retyped = _retyped(survey)
+        self.retyped = _retyped(trace)
         self.state = self._read()
 
     def _read(self) -> tuple[Any, ...]:

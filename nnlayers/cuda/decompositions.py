@@ -13,7 +13,7 @@ from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Spec
 
 _MOST_THREADS = 512
-# As in factorise.cu.
+# As in decompositions.cu.
 _DETERMINANT, _LOG_DETERMINANT, _INVERSE, _ADJUGATE = range(4)
 
 
@@ -27,7 +27,7 @@ class _BlockPerMatrix:
         threads = min(_MOST_THREADS, max(WARP, power_of_two_above(n * width // 4)))
         constants = {"T": x.dtype, "N": n, "WIDTH": width, "RESULT": result}
         self.kernel = Kernel.from_file(
-            self.context, "factorise.cu", name, count, threads, **constants
+            self.context, "decompositions.cu", name, count, threads, **constants
         )
         return Spec((count, n, width), np.float64)
 

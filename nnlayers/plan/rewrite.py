@@ -7,7 +7,7 @@ from nnlayers.plan.ops import Graph
 from nnlayers.plan.simplify import remove_dead
 
 
-def bypass(graph: Graph) -> Graph:
+def rewrite(graph: Graph) -> Graph:
     rewritten = graph
     for name in dict.fromkeys(op.extension for op in graph.ops):
         rewritten = load_extension(name).rewrite(rewritten)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from nnlayers.cpu.epilogue import Absorbing
-from nnlayers.cpu.kernel import FLOATS, Kernel, ceil_div, round_up, task_count
+from nnlayers.cpu.kernel import FLOATS, CpuKernel, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import thread_count
 from nnlayers.cpu.tiles import choose_tile
 from nnlayers.functions.linalg.products import MatMul, leading_stride
@@ -36,8 +36,8 @@ class MatMulCpu(Absorbing, MatMul, extension="cpu", dtypes=FLOATS):
 
         phases = {"pack_a": task_count(batch * depth // 8, a.size)} if packs_a else {}
         phases["multiply"] = task_count(batch * panels * blocks, work // 8)
-        self.kernel = Kernel(
-            "products.c",
+        self.kernel = CpuKernel(
+            "matmul.c",
             phases,
             y.dtype,
             work,

@@ -102,7 +102,7 @@ ENTRY = "- name: f\n  inputs: [x]\n"
         pytest.param("[" * 600, "nests too deep", id="deep"),
     ],
 )
-def test_an_error_shows_the_line_and_the_mend(text, message, load):
+def test_an_error_shows_the_line_and_the_fix(text, message, load):
     with pytest.raises(nn.FormulaError) as caught:
         load(text)
     assert message in str(caught.value)

@@ -9,7 +9,7 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.communicators.collective import AllReduce
-from nnlayers.communicators.group import Group
+from nnlayers.communicators.group import ProcessGroup
 from nnlayers.cuda.extension import CudaExtension
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.runtime.lockstep import Lockstep
@@ -17,7 +17,7 @@ from nnlayers.runtime.lockstep import Lockstep
 CALLS = 8
 
 
-class ThreadGroup(Group):
+class ThreadGroup(ProcessGroup):
     """Notes, for each collective, the call that captured it, or None if none did."""
 
     def __init__(self):
@@ -88,7 +88,7 @@ def test_one_rank_never_records_alone(change, emulator, monkeypatch):
 
 
 def test_groups_that_cannot_all_hear_of_a_change_never_record():
-    class Alone(Group):
+    class Alone(ProcessGroup):
         def gather(self, value):
             return [value] * self.size
 

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import nnlayers.functions as F
-from nnlayers.custom.checking import finite_domain
-from nnlayers.custom.samples import guess_sample
-from nnlayers.custom.scaffold import python_text
-from nnlayers.custom.scaffold.kernel_text import kernel
-from nnlayers.custom.scaffold.python_text import literal
+from nnlayers.cli.checking import finite_domain
+from nnlayers.cli.scaffold import python_text
+from nnlayers.cli.scaffold.kernel_text import kernel
+from nnlayers.cli.scaffold.python_text import literal
 from nnlayers.graph.composite import Composite
 from nnlayers.ir.limits import FormulaError
 from nnlayers.notation.yaml_functions import Entry
+from nnlayers.transforms.samples import guess_sample
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _HOMES = {

@@ -1,4 +1,4 @@
-"""Module: a model as an object that holds its own parameters."""
+"""Module and Sequential."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from nnlayers import containers, parameter
+from nnlayers import parameter
 from nnlayers.graph.variable import Variable
 from nnlayers.io import checkpoint
 from nnlayers.io import parameters as files
 from nnlayers.io.files import File, name_of
-from nnlayers.module_state import ModuleState, Place, is_free
+from nnlayers.module import containers
+from nnlayers.module.state import ModuleState, Place, is_free
 from nnlayers.solvers.models import Model
 
 __all__ = ["Module", "Sequential"]

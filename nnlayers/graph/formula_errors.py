@@ -1,4 +1,4 @@
-"""Errors in a traced function, reworded to show the user's line and the mend."""
+"""Errors in a traced function, reworded to show the user's line and the fix."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def blaming(name: str) -> Iterator[None]:
         users = [frame for frame in frames if not is_ours(frame.filename)]
         if not users and not isinstance(error, FormulaError):
             raise
-        message = f"{name}: {_with_mend(error)}"
+        message = f"{name}: {_with_fix(error)}"
         # The first is the traced function's own line; any others may be a library's.
         for frame in users[:1] + users[1:][-1:]:
             message += f"\n  {frame.filename}, line {frame.lineno}"
@@ -40,7 +40,7 @@ def blaming(name: str) -> Iterator[None]:
         raise blamed.with_traceback(error.__traceback__) from None
 
 
-def _with_mend(error: Exception) -> str:
+def _with_fix(error: Exception) -> str:
     built_in = {getattr(function, "__name__", "") for function in OPERATIONS.values()}
     if isinstance(error, NameError):
         return f"{error}: write F.{error.name}" if error.name in built_in else str(error)

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from nnlayers.communicators.group import Group
+from nnlayers.communicators.group import ProcessGroup
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.spec import Shape, is_float
 
 _MOST_DIFFERENCES = 5
 
 
-def check_parameters(group: Group, shapes: Mapping[str, Shape], what: str) -> list[str]:
+def check_parameters(group: ProcessGroup, shapes: Mapping[str, Shape], what: str) -> list[str]:
     """The names in the first rank's order. If any rank's differ, every rank raises."""
     first, *others = group.gather(dict(shapes))
     for rank, theirs in zip(group.ranks[1:], others, strict=True):
@@ -38,7 +38,11 @@ def _state(shapes: Mapping[str, Shape], name: str) -> str:
 
 
 def match_arrays(
-    group: Group, call: str, arrays: Sequence[NdArray], root: int | None = None, mean: bool = False
+    group: ProcessGroup,
+    call: str,
+    arrays: Sequence[NdArray],
+    root: int | None = None,
+    mean: bool = False,
 ) -> list[tuple[np.dtype, bool]]:
     """For each array, the type that it travels in, and whether any rank has touched it.
 

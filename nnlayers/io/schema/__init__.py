@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from nnlayers.graph.catalog import catalog
+from nnlayers.io.schema.catalog import catalog
 
 # Descriptors, since generated Python would tie us to protobuf's versions and clash with nnabla's.
 _COMPILED = Path(__file__).with_name("nnabla.binpb")

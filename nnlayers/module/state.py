@@ -12,7 +12,7 @@ from nnlayers.graph.variable import Variable
 from nnlayers.solvers.models import Model
 
 if TYPE_CHECKING:
-    from nnlayers.module import Module
+    from nnlayers.module.module import Module
 
 
 class ModuleState:

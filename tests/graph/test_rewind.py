@@ -11,8 +11,8 @@ import nnlayers.functions as F
 import nnlayers.solvers as S
 from nnlayers.graph.snapshot import Snapshot
 from nnlayers.runtime import binding
-from tests.plan.models import Net
 from tests.support.case import assert_close
+from tests.support.models import Net
 from tests.support.variables import leaf
 
 X, W = np.float32([1, 2]), np.float32([0.5, -0.25])

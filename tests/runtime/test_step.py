@@ -10,8 +10,8 @@ import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.solvers as S
 from nnlayers.plan.pipeline import OPTIONAL_PASSES
-from tests.plan.models import Net, assert_as_stepwise, stages
 from tests.support.case import assert_close
+from tests.support.models import Net, assert_as_stepwise, stages
 from tests.support.variables import leaf
 
 

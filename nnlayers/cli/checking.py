@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnlayers.custom.samples import SHAPE, Sample, draw, guess_sample
 from nnlayers.functions import plugins
 from nnlayers.graph.context import CONTEXT, Context
 from nnlayers.graph.formula import Formula
@@ -25,6 +24,7 @@ from nnlayers.graph.variable import Variable, forward_all
 from nnlayers.notation.loop_nest import LoopNest
 from nnlayers.notation.yaml_functions import Loaded, load_functions
 from nnlayers.transforms.gradient_check import GradientError, GradientReport, check_gradients
+from nnlayers.transforms.samples import SHAPE, Sample, draw, guess_sample
 
 _DOMAINS = ((-2.0, 2.0), (0.2, 0.8), (1.2, 2.8), (-0.8, -0.2))
 _REFERENCE = Context(["numpy:double"])

@@ -9,9 +9,9 @@ import numpy as np
 
 import nnlayers.functions as F
 from nnlayers import communicators
-from nnlayers.custom.samples import Sample, guess_sample
 from nnlayers.graph.upcalls import OPERATIONS
 from nnlayers.graph.variable import Variable
+from nnlayers.transforms.samples import Sample, guess_sample
 
 _X, _IMAGE, _FILTERS, _CHANNELS = (2, 3, 4), (2, 2, 4, 4), (2, 2, 3, 3), (1, 3, 1)
 _LABELS, _MASK = [[0], [2]], [[1, 0, 1], [0, 1, 1]]

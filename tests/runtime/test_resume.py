@@ -102,7 +102,7 @@ def test_a_run_resumes_from_any_iteration(style, tmp_path, monkeypatch):
 
 def test_another_process_knows_the_work_by_the_same_names():
     script = (
-        "from tests.plan.test_resume import *\n"
+        "from tests.runtime.test_resume import *\n"
         "runs = [Run(style) for style in ('loop', 'eager') if not Run(style).step(0)]\n"
         "runs[-1].style = 'loop'; runs[-1].step(0)\n"
         "print(PlanState().get_state())"

@@ -14,7 +14,7 @@ class SuppressCuda(Suppress, extension="cuda"):
         samples, groups, count = inputs[1].shape
         self.kernel = Kernel.from_file(
             self.context,
-            "suppress.cu",
+            "nms.cu",
             "suppress",
             samples * groups,
             min(_MOST_THREADS, max(WARP, power_of_two_above(count))),

@@ -7,8 +7,8 @@ import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.solvers as S
 from nnlayers.runtime import runner
-from tests.plan.models import Net, assert_as_stepwise
 from tests.support.case import assert_close
+from tests.support.models import Net, assert_as_stepwise
 from tests.support.variables import leaf
 
 both_ways = pytest.mark.parametrize("how", ["compiled", "loop"])

@@ -13,7 +13,7 @@ from nnlayers.graph.function import Arrays, Specs
 def _kernel(function: OverRegions, inputs: Specs, name: str, threads: int) -> Kernel:
     return Kernel.from_file(
         function.context,
-        "regions.cu",
+        "roi_align.cu",
         name,
         *launch_size(threads),
         T=inputs[0].dtype,
