@@ -1,9 +1,7 @@
 """nnlayers: write a layer once, and get its CPU and GPU kernels and every order of gradient."""
 
-import nnlayers.graph.builder
 import nnlayers.io.nnp
-import nnlayers.io.solver_states
-import nnlayers.runtime.executor  # noqa: F401
+import nnlayers.wiring
 from nnlayers import (
     communicators,
     data,
@@ -74,6 +72,7 @@ from nnlayers.transforms.samples import Sample
 
 __version__ = "0.1.0"
 
+nnlayers.wiring.connect()
 from_dlpack = NdArray.from_dlpack
 
 __all__ = [

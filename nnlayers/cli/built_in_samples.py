@@ -9,7 +9,7 @@ import numpy as np
 
 import nnlayers.functions as F
 from nnlayers import communicators
-from nnlayers.graph.upcalls import OPERATIONS
+from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.variable import Variable
 from nnlayers.transforms.samples import Sample, guess_sample
 

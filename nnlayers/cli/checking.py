@@ -19,7 +19,7 @@ from nnlayers.functions import plugins
 from nnlayers.graph.context import CONTEXT, Context
 from nnlayers.graph.formula import Formula
 from nnlayers.graph.function import Function
-from nnlayers.graph.upcalls import OPERATIONS
+from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.variable import Variable, forward_all
 from nnlayers.notation.loop_nest import LoopNest
 from nnlayers.notation.yaml_functions import Loaded, load_functions

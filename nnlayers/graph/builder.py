@@ -8,18 +8,19 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from nnlayers.graph import precision, upcalls
+from nnlayers.graph import precision
 from nnlayers.graph.comparison import Comparison
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, NO_GRAD, RECOMPUTE
 from nnlayers.graph.formula_errors import is_ours
-from nnlayers.graph.function import BUILDER, Function, as_variable
+from nnlayers.graph.function import Function, as_variable
 from nnlayers.graph.keys import Key
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
 from nnlayers.graph.random import THREAD_STATE, UNSEEDED
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
+from nnlayers.services import services
 
 
 def _users_line() -> tuple[str, int]:
@@ -33,7 +34,7 @@ def _compute_missing(inputs: Sequence[Variable]) -> None:
     """A call that runs at once must not take a result that has never run for zeros."""
     missing = [x for x in inputs if x._parent is not None and not x._data._storage.written]
     if missing:
-        upcalls.executor.evaluate(missing, 0)
+        services.executor.evaluate(missing, 0)
 
 
 def _compute_again(nodes: Sequence[Node]) -> None:
@@ -44,7 +45,7 @@ def _compute_again(nodes: Sequence[Node]) -> None:
     for node in nodes:
         ran = times[node._arrays[0]._storage]
         if not node._writes and all(times[x._data._storage] <= ran for x in node.inputs):
-            upcalls.executor.evaluate(node.outputs, node._serial)
+            services.executor.evaluate(node.outputs, node._serial)
 
 
 class GraphBuilder:
@@ -59,7 +60,7 @@ class GraphBuilder:
         node = results[0]._parent
         assert node is not None
         if eager:
-            upcalls.executor.evaluate(results, node._serial)
+            services.executor.evaluate(results, node._serial)
         outputs = results[: len(results) - len(node._writes)]
         if has_graph:
             return outputs
@@ -108,6 +109,3 @@ class GraphBuilder:
                 result._wide = True
         node._adopt(results)
         return results
-
-
-BUILDER._default = GraphBuilder()

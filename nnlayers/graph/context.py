@@ -114,7 +114,11 @@ class Mode(Generic[T]):
     def set(self, value: T) -> None:
         self._local.set(value)
         if threading.current_thread() is threading.main_thread():
-            self._default = value
+            self.set_default(value)
+
+    def set_default(self, value: T) -> None:
+        """For every thread that has set no value of its own."""
+        self._default = value
 
     @contextmanager
     def scope(self, value: T) -> Iterator[None]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from nnlayers.graph import upcalls
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, NO_GRAD
 from nnlayers.graph.elementwise import Elementwise, add, full
 from nnlayers.graph.freed import freed_since_forward, withheld
@@ -22,6 +21,7 @@ from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast, reshape
 from nnlayers.ir.expression import argument
 from nnlayers.ir.scalar import straight_through
+from nnlayers.services import services
 
 _STANDING_IN = Elementwise([straight_through(argument(0), argument(1))], "StandingIn")
 
@@ -187,7 +187,7 @@ def grad(
     if AUTO_FORWARD.get():
         nodes = ordered_nodes(ys)
         with withheld(freed_since_forward(nodes)), rewound(nodes):
-            upcalls.executor.evaluate(results, since)
+            services.executor.evaluate(results, since)
     return results
 
 

@@ -14,7 +14,7 @@ from nnlayers.graph.context import Mode
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.formula_errors import blaming
 from nnlayers.graph.function import BUILDER
-from nnlayers.graph.upcalls import OPERATIONS
+from nnlayers.graph.registry import OPERATIONS
 from nnlayers.ir.expression import (
     Expr,
     FormulaError,

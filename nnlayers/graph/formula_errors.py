@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nnlayers.graph.upcalls import OPERATIONS
+from nnlayers.graph.registry import OPERATIONS
 from nnlayers.ir.expression import Expr, FormulaError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -215,4 +215,5 @@ class Builder(Protocol):
     def call(self, function: Function, inputs: Sequence[Any]) -> tuple[Any, ...]: ...
 
 
+#: Its default, the GraphBuilder, is set in `nnlayers.wiring`.
 BUILDER: Mode[Builder] = Mode("builder", None)  # type: ignore[arg-type]

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnlayers.graph import dlpack, upcalls
+from nnlayers.graph import dlpack
 from nnlayers.graph.comparison import Comparison, truth
 from nnlayers.graph.context import COMPUTE_TYPES, CONTEXT, Context
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.node import edits
 from nnlayers.graph.operand import Operand
+from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.spec import DType, Shape, as_shape, dense_strides
 from nnlayers.graph.storage import Span, Storage, tick
+from nnlayers.services import services
 
 
 def as_numeric(values: ArrayLike) -> np.ndarray:
@@ -216,17 +218,17 @@ class NdArray(Operand):
             raise ValueError(f"copy_from: arr has shape {arr.shape}, expected {self._shape}")
         on_device = arr._storage.current and HOST not in arr._storage.current
         if use_current_context and on_device and not isinstance(self._storage, Span):
-            upcalls.OPERATIONS["Assign"](self, arr)
+            OPERATIONS["Assign"](self, arr)
         else:
             self.data = arr
         return self
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.copy_from(upcalls.indexer.set(self, key, value))
+        self.copy_from(services.indexer.set(self, key, value))
 
     def bool_fill(self, mask: Any, value: float) -> NdArray:
         """Write `value` where `mask`, which broadcasts, is not 0, and return this array."""
-        return self.copy_from(upcalls.OPERATIONS["BoolFill"](self, mask, value))
+        return self.copy_from(OPERATIONS["BoolFill"](self, mask, value))
 
     masked_fill = bool_fill
 

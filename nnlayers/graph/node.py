@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nnlayers.io.schema.catalog import nnabla_arguments
+from nnlayers.services import services
 
 if TYPE_CHECKING:
     from nnlayers.graph.context import Context
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from nnlayers.graph.ndarray import NdArray
     from nnlayers.graph.variable import Variable
 
+Hook = Callable[["Node"], object]
 next_serial = itertools.count(1).__next__
 
 
@@ -96,7 +97,7 @@ class Node:
     @property
     def info(self) -> Info:
         """The type name, and `arguments` under nnabla's names and with its defaults filled in."""
-        return Info(self.name, nnabla_arguments(self), {})
+        return Info(self.name, services.nnabla_arguments(self), {})
 
     @property
     def need_grad(self) -> bool:

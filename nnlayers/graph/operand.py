@@ -10,10 +10,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from nnlayers.graph import upcalls
 from nnlayers.graph.comparison import compare
 from nnlayers.graph.formula_errors import is_ours
+from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.spec import DType, Shape, is_float
+from nnlayers.services import services
 
 T = TypeVar("T", bound="Operand")
 
@@ -22,9 +23,9 @@ def _operator(name: str, with_number: str | None, swap: bool = False) -> Callabl
     def method(self: T, other: Any) -> T:
         result: T
         if with_number is not None and isinstance(other, numbers.Real):
-            result = upcalls.OPERATIONS[with_number](self, other)
+            result = OPERATIONS[with_number](self, other)
         else:
-            result = upcalls.OPERATIONS[name](*((other, self) if swap else (self, other)))
+            result = OPERATIONS[name](*((other, self) if swap else (self, other)))
         return result
 
     return method
@@ -62,7 +63,7 @@ def _logic(name: str, symbol: str) -> Callable[[T, Any], T]:
 
 def _product(a: Any, b: Any) -> Any:
     """`a @ b`, which agrees with `dot` only where one of them is a vector."""
-    return upcalls.OPERATIONS["BatchMatmul" if min(np.ndim(a), np.ndim(b)) > 1 else "Dot"](a, b)
+    return OPERATIONS["BatchMatmul" if min(np.ndim(a), np.ndim(b)) > 1 else "Dot"](a, b)
 
 
 class Operand:
@@ -141,18 +142,18 @@ class Operand:
         return self * -1
 
     def __invert__(self) -> Self:
-        result: Self = upcalls.OPERATIONS["LogicalNot"](self)
+        result: Self = OPERATIONS["LogicalNot"](self)
         return result
 
     def __pos__(self) -> Self:
         return self
 
     def __abs__(self) -> Self:
-        result: Self = upcalls.OPERATIONS["Abs"](self)
+        result: Self = OPERATIONS["Abs"](self)
         return result
 
     def __getitem__(self, key: Any) -> Self:
-        result: Self = upcalls.indexer.get(self, key)
+        result: Self = services.indexer.get(self, key)
         return result
 
     def __iter__(self) -> Iterator[Self]:

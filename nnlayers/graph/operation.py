@@ -13,9 +13,9 @@ from nnlayers.graph.elementwise import cast
 from nnlayers.graph.function import BUILDER, Variables
 from nnlayers.graph.keys import immutable
 from nnlayers.graph.random import Seed
+from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.tracer import Tracer
-from nnlayers.graph.upcalls import OPERATIONS
 from nnlayers.ir.expression import Expr
 
 P = ParamSpec("P")

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnlayers.graph import upcalls
 from nnlayers.graph.comparison import truth
 from nnlayers.graph.context import CONTEXT, RECOMPUTE
 from nnlayers.graph.hooks import FUNCTION_POST, FUNCTION_PRE
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import Node, edits, ordered_nodes
+from nnlayers.graph.node import Hook, Node, edits, ordered_nodes
 from nnlayers.graph.operand import Operand
+from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.spec import DType, Shape, as_shape
 from nnlayers.graph.storage import Storage
-from nnlayers.graph.upcalls import Hook
+from nnlayers.services import services
 
 _SYMBOLIC = (
     "a Function's backward and expand see shapes but no values: build the result from other "
@@ -295,7 +295,7 @@ class Variable(Operand):
             communicator_callbacks: one or more of `Communicator.all_reduce_callback`.
         """
         hooks = (FUNCTION_PRE.before(function_pre_hook), FUNCTION_POST.after(function_post_hook))
-        upcalls.executor.backward(self, grad, clear_buffer, hooks)
+        services.executor.backward(self, grad, clear_buffer, hooks)
         callbacks = communicator_callbacks or ()
         for callback in callbacks if isinstance(callbacks, Sequence) else (callbacks,):
             callback()
@@ -347,7 +347,7 @@ class Variable(Operand):
 
     def reshape(self, shape: Any, unlink: bool = False) -> Variable:
         """The same values under another shape, in which one size may be -1."""
-        result: Variable = upcalls.OPERATIONS["Reshape"](self, shape)
+        result: Variable = OPERATIONS["Reshape"](self, shape)
         if not unlink:
             return result
         leaf = Variable._on(self._data.view(result.shape))
@@ -379,13 +379,11 @@ class Variable(Operand):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         key = tuple(map(_in_graph, key)) if isinstance(key, tuple) else _in_graph(key)
-        self._update_in_place(lambda old: upcalls.indexer.set(old, key, _in_graph(value)))
+        self._update_in_place(lambda old: services.indexer.set(old, key, _in_graph(value)))
 
     def bool_fill_(self, mask: Any, value: float) -> Variable:
         """Become `F.bool_fill(self, mask, value)`, and return this Variable."""
-        self._update_in_place(
-            lambda old: upcalls.OPERATIONS["BoolFill"](old, _in_graph(mask), value)
-        )
+        self._update_in_place(lambda old: OPERATIONS["BoolFill"](old, _in_graph(mask), value))
         return self
 
     masked_fill_ = bool_fill_
@@ -428,4 +426,4 @@ def forward_all(
         if not isinstance(root, Variable):
             raise TypeError(f"forward_all: variables must be Variables, got {root!r}")
     hooks = (FUNCTION_PRE.before(function_pre_hook), FUNCTION_POST.after(function_post_hook))
-    upcalls.executor.forward(roots, clear_buffer, clear_no_need_grad, hooks)
+    services.executor.forward(roots, clear_buffer, clear_no_need_grad, hooks)

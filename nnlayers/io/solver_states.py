@@ -9,7 +9,6 @@ from nnlayers.io import hdf5, protobuf
 from nnlayers.io.files import File, atomic_write, by_extension, name_of
 from nnlayers.io.parameters import assign
 from nnlayers.io.stored import StoredState, StoredStates
-from nnlayers.solvers import upcalls
 from nnlayers.solvers.solver import Solver
 
 FORMATS = {".h5": hdf5, ".protobuf": protobuf}
@@ -61,7 +60,7 @@ def restore(solver: Solver, stored: StoredStates) -> None:
             assign(states[key].pstate[name], values)
 
 
-class _StateFiles:
+class StateFiles:
     def save(self, solver: Solver, file: File) -> None:
         write = _format_of(file).write_states
         with atomic_write(file) as scratch:
@@ -79,6 +78,3 @@ class _StateFiles:
         stored = protobuf.states_in(optimizer, "the Optimizer message")
         check_fit(solver, stored, "the Optimizer message")
         restore(solver, stored)
-
-
-upcalls.state_files = _StateFiles()

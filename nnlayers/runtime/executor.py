@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from nnlayers.graph import upcalls
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import Node, edits, ordered_nodes
+from nnlayers.graph.node import Hook, Node, edits, ordered_nodes
 from nnlayers.graph.rewind import inputs_rewound, release_operands, rewound
 from nnlayers.graph.storage import Storage
-from nnlayers.graph.upcalls import Hook
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.trace import Trace, reached_by_backward
@@ -30,6 +28,7 @@ _Hooks = tuple[Hook | None, Hook | None]
 
 class Executor:
     def evaluate(self, outputs: Sequence[Variable], since: int) -> None:
+        """Compute `outputs` through the nodes whose serial number is at least `since`."""
         Runner().run_once(Job(tuple(outputs), _EAGER, since=since))
 
     def forward(
@@ -224,6 +223,3 @@ def _adding_to(gradients: Sequence[Storage], root: Variable) -> Iterator[None]:
         yield
         for array, values in zip(arrays, earlier, strict=True):
             array += values
-
-
-upcalls.executor = Executor()

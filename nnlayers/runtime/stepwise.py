@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nnlayers.graph import upcalls
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT
 from nnlayers.graph.differentiate import call_backward
@@ -12,14 +11,14 @@ from nnlayers.graph.elementwise import add, copier, full
 from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.function import BUILDER, Role, Variables
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import Node, next_serial, ordered_nodes
+from nnlayers.graph.node import Hook, Node, next_serial, ordered_nodes
 from nnlayers.graph.reduce import sum_to
 from nnlayers.graph.storage import Storage
-from nnlayers.graph.upcalls import Hook
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast
 from nnlayers.plan.trace import reached_by_backward, refresh_need_grad
 from nnlayers.runtime.binding import check_unchanged
+from nnlayers.services import services
 
 _Operands = dict[Node, Variables]
 
@@ -28,7 +27,7 @@ def forward(roots: Sequence[Variable], before: Hook | None, after: Hook | None) 
     for node in ordered_nodes(roots):
         if before is not None:
             before(node)
-        upcalls.executor.evaluate(node._all_results(), node._serial)
+        services.executor.evaluate(node._all_results(), node._serial)
         if after is not None:
             after(node)
 
@@ -113,7 +112,7 @@ def _store(parts: Sequence[tuple[Variable, Variable]], since: int, written: set[
         context = CONTEXT.get()
         result = copier(total.dtype, context.dtype if x._parent else context.wide_dtype)(total)
         results.append(_redirected(result, x.grad))
-    upcalls.executor.evaluate(results, since)
+    services.executor.evaluate(results, since)
     written.update(totals)
 
 
@@ -156,4 +155,4 @@ def _restore_cleared(nodes: Sequence[Node], inputs: _Operands, outputs: _Operand
         since = next_serial()
         with CONTEXT.scope(node.context):
             results = BUILDER.get().call(call, sources_then)
-        upcalls.executor.evaluate(list(map(_redirected, results, node._arrays)), since)
+        services.executor.evaluate(list(map(_redirected, results, node._arrays)), since)

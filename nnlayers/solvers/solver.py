@@ -23,7 +23,8 @@ from nnlayers.plan.job import Job, Keep, Options
 from nnlayers.plan.pipeline import Recent
 from nnlayers.runtime.runner import Runner
 from nnlayers.runtime.step import UpdateSettings
-from nnlayers.solvers import gradients, models, upcalls
+from nnlayers.services import services
+from nnlayers.solvers import gradients, models
 from nnlayers.solvers.accumulation import PartialSums
 from nnlayers.solvers.trainer import Trainer, inlined
 from nnlayers.solvers.update import Update, rule_of
@@ -241,19 +242,19 @@ class Solver:
 
     def save_states(self, path: str | os.PathLike[str]) -> None:
         """Write the states and step counts, without hyperparameters, as .h5 or .protobuf."""
-        upcalls.state_files.save(self, path)
+        services.state_files.save(self, path)
 
     def load_states(self, path: str | os.PathLike[str]) -> None:
         """Read what `save_states` wrote, after `set_parameters`. A failure changes nothing."""
-        upcalls.state_files.load(self, path)
+        services.state_files.load(self, path)
 
     def set_states_to_protobuf(self, optimizer: Any) -> None:
         """Put the states into an Optimizer message."""
-        upcalls.state_files.to_protobuf(self, optimizer)
+        services.state_files.to_protobuf(self, optimizer)
 
     def set_states_from_protobuf(self, optimizer_proto: Any) -> None:
         """Take the states from an Optimizer message."""
-        upcalls.state_files.from_protobuf(self, optimizer_proto)
+        services.state_files.from_protobuf(self, optimizer_proto)
 
     def set_states(self, states: Mapping[str, SolverState]) -> None:
         """Copy `states`, as `get_states` gives them. If any does not fit, nothing changes."""

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 import nnlayers.functions as F
-from nnlayers.graph import upcalls
 from nnlayers.graph.context import AUTO_FORWARD, NO_GRAD
 from nnlayers.graph.differentiate import pull_back
 from nnlayers.graph.elementwise import full
 from nnlayers.graph.function import as_variable
 from nnlayers.graph.node import next_serial
 from nnlayers.graph.variable import Variable
+from nnlayers.services import services
 
 __all__ = ["hvp", "jacobian", "jvp"]
 
@@ -62,7 +62,7 @@ def _built(build: Callable[[], list[Variable]]) -> list[Variable]:
         # A result may be a tangent itself, or the same Variable as another result.
         results = [F.identity(y) for y in build()]
     if AUTO_FORWARD.get():
-        upcalls.executor.evaluate(results, since)
+        services.executor.evaluate(results, since)
     return results
 
 

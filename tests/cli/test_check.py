@@ -9,7 +9,7 @@ import nnlayers as nn
 from nnlayers.cli.built_in_samples import built_in_samples
 from nnlayers.cli.checking import finite_domain
 from nnlayers.cli.main import main
-from nnlayers.graph.upcalls import OPERATIONS
+from nnlayers.graph.registry import OPERATIONS
 
 ROOT = Path(__file__).parents[2]
 LAYERS = """

@@ -4,7 +4,7 @@ import pytest
 
 import nnlayers as nn
 import nnlayers.functions as F
-from nnlayers.graph.upcalls import OPERATIONS
+from nnlayers.graph.registry import OPERATIONS
 from tests.cases import CASES
 from tests.support.inventory import public, reach, rows_of
 

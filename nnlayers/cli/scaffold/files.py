@@ -26,7 +26,7 @@ _HOMES = {
     "elementwise": "nnlayers.graph.formula",
     "Kernel": "nnlayers.cuda.kernel",
     "loop_nest": "nnlayers.notation.loop_nest",
-    "registered": "nnlayers.graph.upcalls",
+    "registered": "nnlayers.graph.registry",
     "Role": "nnlayers.graph.function",
     "Spec": "nnlayers.graph.spec",
     "Variable": "nnlayers.graph.variable",

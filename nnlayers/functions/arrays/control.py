@@ -14,8 +14,8 @@ from nnlayers.graph.elementwise import Elementwise, full
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Gradients, Variables
 from nnlayers.graph.operation import operation
+from nnlayers.graph.registry import registered
 from nnlayers.graph.spec import DType, is_float
-from nnlayers.graph.upcalls import registered
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int, Kind, argument, narrowed

@@ -9,8 +9,8 @@ from nnlayers.graph import views
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.function import BUILDER, Gradients, Variables
 from nnlayers.graph.operation import operation
+from nnlayers.graph.registry import registered
 from nnlayers.graph.spec import as_axis
-from nnlayers.graph.upcalls import registered
 from nnlayers.graph.variable import Variable
 
 __all__ = ["broadcast", "concatenate", "reshape", "split", "stack", "transpose"]

@@ -21,8 +21,8 @@ from nnlayers.graph.formula import elementwise, formula
 from nnlayers.graph.function import Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce
+from nnlayers.graph.registry import registered
 from nnlayers.graph.spec import as_axis, is_float
-from nnlayers.graph.upcalls import registered
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int

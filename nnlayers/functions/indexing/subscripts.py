@@ -13,7 +13,6 @@ from nnlayers.functions.arrays.shaping import broadcast, reshape, stack, transpo
 from nnlayers.functions.indexing.dynamic_shapes import values_now
 from nnlayers.functions.indexing.gathering import _scatter_nd, gather_nd
 from nnlayers.functions.indexing.masks import NonZero, bool_fill, bool_gather
-from nnlayers.graph import upcalls
 from nnlayers.graph.elementwise import cast
 from nnlayers.graph.function import INDEX_DTYPE, as_variable
 from nnlayers.graph.ndarray import NdArray
@@ -105,7 +104,7 @@ def _stacked(indices: Sequence[Any]) -> Any:
     return stack(*(broadcast(cast(_ours(index), INDEX_DTYPE), shape) for index in indices))
 
 
-class _Indexer:
+class Indexer:
     def get(self, x: Any, key: Any) -> Any:
         if isinstance(key, _OURS) and _is_mask(key) and key.shape == x.shape[: key.ndim]:
             return bool_gather(x, key)  # type: ignore[arg-type]
@@ -176,6 +175,3 @@ class _Indexer:
         rows = reshape(places, (1, *places.shape)) if ours else places[None]
         flat = _scatter_nd(value, rows, (x.size,), _reshaped(x, (x.size,)))
         return _reshaped(flat, x.shape)
-
-
-upcalls.indexer = _Indexer()

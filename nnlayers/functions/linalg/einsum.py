@@ -18,7 +18,7 @@ from nnlayers.functions.reductions import reduction
 from nnlayers.graph import views
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.operation import operation
-from nnlayers.graph.upcalls import registered
+from nnlayers.graph.registry import registered
 from nnlayers.graph.variable import Variable
 
 __all__ = ["dot", "einsum"]

@@ -23,7 +23,7 @@ from nnlayers.graph.formula import elementwise
 from nnlayers.graph.operation import operation
 from nnlayers.graph.random import uniform
 from nnlayers.graph.reduce import reduce
-from nnlayers.graph.upcalls import registered
+from nnlayers.graph.registry import registered
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int

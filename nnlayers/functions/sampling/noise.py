@@ -19,8 +19,8 @@ from nnlayers.graph.function import Gradients, Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.random import uniform
 from nnlayers.graph.reduce import reduce
+from nnlayers.graph.registry import registered
 from nnlayers.graph.spec import as_axis, as_shape, is_float
-from nnlayers.graph.upcalls import registered
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int

@@ -14,7 +14,7 @@ from nnlayers.graph import views
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.elementwise import full
 from nnlayers.graph.function import BUILDER, Variables
-from nnlayers.graph.upcalls import registered
+from nnlayers.graph.registry import registered
 from nnlayers.graph.variable import Variable
 
 __all__ = ["pack_padded_sequence", "pad_packed_sequence"]

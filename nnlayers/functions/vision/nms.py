@@ -16,8 +16,8 @@ from nnlayers.graph.context import widened
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Arrays, Function, Gradients, Role, Specs, Variables
 from nnlayers.graph.operation import operation
+from nnlayers.graph.registry import registered
 from nnlayers.graph.spec import Spec
-from nnlayers.graph.upcalls import registered
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr

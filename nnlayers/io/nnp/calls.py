@@ -14,7 +14,7 @@ import numpy as np
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.formula import Formula
 from nnlayers.graph.node import Node
-from nnlayers.graph.upcalls import OPERATIONS
+from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.variable import Variable
 from nnlayers.io.schema.catalog import (
     PYTHON_NAMES,

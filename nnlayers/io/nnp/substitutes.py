@@ -7,7 +7,7 @@ from typing import Any
 import nnlayers.functions as F
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.node import Node
-from nnlayers.graph.upcalls import OPERATIONS
+from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.variable import Variable
 from nnlayers.io.schema.catalog import input_names
 
