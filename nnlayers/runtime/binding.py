@@ -15,11 +15,11 @@ from nnlayers.graph.spec import Array
 from nnlayers.graph.storage import ClearedError, Storage, tick
 from nnlayers.plan.job import Keep
 from nnlayers.plan.ops import Phase
-from nnlayers.plan.pipeline import Plan
 from nnlayers.plan.stage import Buffer, Ref, Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.interrupts import deferral
 from nnlayers.runtime.lockstep import Lockstep
+from nnlayers.runtime.plans import Plan
 
 _NOT_KEPT = (
     "the values of this {} result were not kept, because of a clear flag, `recompute` or "

@@ -13,9 +13,9 @@ from nnlayers.graph.node import edits, next_serial
 from nnlayers.graph.snapshot import Snapshot
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
-from nnlayers.plan.pipeline import Recent
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime import warm_up
+from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.runner import Runner
 
 _RUNNERS_PER_ROOT = 4

@@ -11,7 +11,7 @@ from nnlayers.graph.function import Function
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
-from nnlayers.plan.pipeline import arrange
+from nnlayers.plan.pipeline import run_passes
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.prepare import set_up
 
@@ -45,7 +45,7 @@ def kernel_source(
     options = Options(Keep.NONE, Keep.NONE if backward else None, Leaves.OVERWRITE, hot=True)
     job = Job(roots, options, NdArray(roots[0].shape) if backward else None)
     parts = []
-    stages, _, _ = arrange(Trace(job), native=True)
+    stages, _, _ = run_passes(Trace(job), native=True)
     for stage in map(set_up, stages):
         names = ", ".join(dict.fromkeys(origin.name for origin in stage.origins))
         for text in texts(stage.function):

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nnlayers.graph.spec import Array, order_of
-from nnlayers.plan.pipeline import Plan
 from nnlayers.plan.stage import Buffer, Ref, Stage, hazards
+from nnlayers.runtime.plans import Plan
 
 _MOST_OPERANDS = 8
 

@@ -11,10 +11,10 @@ from nnlayers.graph.rewind import keep_operands, needed_sources, release_operand
 from nnlayers.graph.snapshot import Snapshot
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep
-from nnlayers.plan.pipeline import make_plan, plan_for
 from nnlayers.plan.trace import Guard, Trace
 from nnlayers.runtime.binding import Binding
 from nnlayers.runtime.debug import DEBUG_NANS, UNFUSED, raise_on_nan
+from nnlayers.runtime.plans import make_plan, plan_for
 from nnlayers.runtime.warm_up import RunCount, run_count
 
 # Work goes native after this many runs, once it has computed this many elements in all.

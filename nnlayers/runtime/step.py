@@ -15,10 +15,11 @@ from nnlayers.graph.node import Node, edits, ordered_nodes
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
-from nnlayers.plan.pipeline import OPTIONAL_PASSES, make_plan
+from nnlayers.plan.pipeline import OPTIONAL_PASSES
 from nnlayers.plan.trace import Trace, reached_by_backward, refresh_need_grad
 from nnlayers.runtime import report
 from nnlayers.runtime.interrupts import deferral
+from nnlayers.runtime.plans import make_plan
 from nnlayers.runtime.runner import Runner
 
 # Each plan has an arena. One step needs three: to start a sum, to add to it and to update.

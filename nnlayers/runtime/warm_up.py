@@ -15,8 +15,8 @@ from typing import Any
 from nnlayers.graph.keys import Identity, Key
 from nnlayers.graph.node import edits
 from nnlayers.ir.expression import Expr, walk
-from nnlayers.plan.pipeline import Recent
 from nnlayers.plan.trace import Trace
+from nnlayers.runtime.recent import Recent
 
 _CAPACITY = 4096
 

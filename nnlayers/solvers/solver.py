@@ -20,7 +20,7 @@ from nnlayers.graph.node import edits
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Options
-from nnlayers.plan.pipeline import Recent
+from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.runner import Runner
 from nnlayers.runtime.step import UpdateSettings
 from nnlayers.services import services

@@ -104,8 +104,8 @@ def test_a_child_starts_its_own_threads_for_nvrtc(tmp_path):
     "busy",
     [
         "expression._interning",
-        "pipeline._plans._lock",
-        "pipeline._collector_paused()",
+        "plans._plans._lock",
+        "plans._collector_paused()",
         "importing_the_extension()",
     ],
 )
@@ -114,7 +114,7 @@ def test_a_child_plans_whatever_its_parent_was_doing(busy):
         import contextlib, gc, types
         from nnlayers.graph.extension import load_extension
         from nnlayers.ir import expression
-        from nnlayers.plan import pipeline
+        from nnlayers.runtime import plans
 
         inside, resume = threading.Event(), threading.Event()
 

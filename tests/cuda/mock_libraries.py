@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from nnlayers.cuda.cudnn import call
-from nnlayers.plan.pipeline import Recent
+from nnlayers.runtime.recent import Recent
 
 NOTES = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "NONDETERMINISTIC")
 

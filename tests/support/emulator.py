@@ -18,8 +18,7 @@ from nnlayers.cuda import device
 from nnlayers.cuda.kernel import read_source
 from nnlayers.graph.memory import Memory
 from nnlayers.ir import faults
-from nnlayers.plan import pipeline
-from nnlayers.runtime import cache
+from nnlayers.runtime import cache, plans
 
 HEADER = Path(__file__).with_name("emulator.h").read_text()
 # A misaligned vector access traps, as it does on a GPU.
@@ -134,7 +133,7 @@ class CollectingGpu(EmulatedGpu):
 def standing_in(gpu):
     with (
         mock.patch.object(device, "open_gpu", lambda device_id: gpu),
-        mock.patch.object(pipeline, "_plans", pipeline.Recent(64)),
+        mock.patch.object(plans, "_plans", plans.Recent(64)),
     ):
         yield gpu
 

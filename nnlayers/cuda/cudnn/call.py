@@ -11,7 +11,7 @@ from nnlayers.graph.context import COMPUTE_TYPES
 from nnlayers.graph.function import Arrays, Function, Specs
 from nnlayers.graph.keys import Key
 from nnlayers.graph.spec import Spec
-from nnlayers.plan.pipeline import Recent
+from nnlayers.runtime.recent import Recent
 
 if TYPE_CHECKING:
     from nnlayers.cuda.libraries.cudnn import Operation

@@ -1,0 +1,92 @@
+"""Makes plans ready to run, and keeps them for graphs of the same structure."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from nnlayers import forks
+from nnlayers.graph.extension import KernelsUnavailable
+from nnlayers.graph.storage import Storage
+from nnlayers.plan.allocate import Allocation, allocate
+from nnlayers.plan.decline import until_accepted
+from nnlayers.plan.pipeline import Observer, run_passes
+from nnlayers.plan.stage import Stage
+from nnlayers.plan.trace import Trace
+from nnlayers.runtime.cache import warn_in_one_line
+from nnlayers.runtime.prepare import set_up_kernels
+from nnlayers.runtime.recent import Recent
+
+_fallbacks = itertools.count()
+_paused: set[int] = set()  # The threads that have paused the collector.
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: list[Stage]
+    allocation: Allocation
+    constants: list[Storage]
+    #: The user's nodes whose own work, not only their gradient, is among the stages.
+    computed_nodes: frozenset[int]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The passes make many long-lived objects, which each collection would walk again."""
+    if not gc.isenabled():
+        yield
+        return
+    _paused.add(threading.get_ident())
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+        _paused.discard(threading.get_ident())
+
+
+def _resume_collector() -> None:
+    """In a forked child, which lacks the thread that would do it."""
+    if _paused:
+        _paused.clear()
+        gc.enable()
+
+
+forks.in_child(_resume_collector)
+
+
+def make_plan(trace: Trace, native: bool, show: Observer | None = None) -> Plan:
+    try:
+        return until_accepted(lambda: _plan(trace, native, show))
+    except KernelsUnavailable as error:
+        if not native or not all(node.context.fallback for node in trace.results):
+            raise
+        if next(_fallbacks) == 0:
+            warn_in_one_line(f"running on NumPy, which is slower, since {error}")
+    return _plan(trace, False, show)
+
+
+@_collector_paused()
+def _plan(trace: Trace, native: bool, show: Observer | None) -> Plan:
+    stages, constants, computed_nodes = run_passes(trace, native, show)
+    stages = set_up_kernels(stages)
+    allocation = allocate(stages, "reuse" not in trace.job.options.skip)
+    return Plan(stages, allocation, constants, computed_nodes)
+
+
+def _weight(plan: Plan) -> int:
+    """There is room for 1,024 single calls, 256 small graphs, or 32,768 stages of large ones."""
+    return max(min(len(plan.stages), 4), len(plan.stages) // 32, 1)
+
+
+_plans: Recent[Plan] = Recent(1024, _weight)
+
+
+def plan_for(trace: Trace, native: bool) -> Plan:
+    if not trace.shareable:
+        return make_plan(trace, native)
+    return _plans.get((trace.key, native), lambda: make_plan(trace, native))
