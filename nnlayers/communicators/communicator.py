@@ -15,9 +15,9 @@ from nnlayers.communicators.group import Link, Message, ProcessGroup, link_class
 from nnlayers.graph.context import CONTEXT, Context
 from nnlayers.graph.memory import HOST, Memory
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import ordered_nodes
 from nnlayers.graph.spec import Array, DType
 from nnlayers.graph.storage import tick
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Assemble, reshape
 from nnlayers.parameter import get_parameters

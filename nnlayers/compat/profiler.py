@@ -12,7 +12,8 @@ import nnlayers.functions as F
 from nnlayers.compat.top_level import __version__
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT
-from nnlayers.graph.node import Node, ordered_nodes
+from nnlayers.graph.node import Node
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.parameter import get_parameters
 from nnlayers.solvers.solver import Solver

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from nnlayers.graph.node import Node, ordered_nodes
+from nnlayers.graph.node import Node
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.io.files import FilePath
 from nnlayers.parameter import get_parameters

@@ -41,6 +41,9 @@ class CpuExtension(Extension):
         if units:
             library.load([*units, POOL])
 
+    def sources(self, function: Function) -> list[str]:
+        return [unit.body for unit in function.units()] if isinstance(function, Native) else []
+
     def run(self, tasks: Sequence[Task], context: Context) -> None:
         self.record(tasks, context)()
 

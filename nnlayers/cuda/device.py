@@ -10,6 +10,7 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ import numpy as np
 from nnlayers import forks
 from nnlayers.cuda import compiler
 from nnlayers.cuda.capture import CudaGraph
-from nnlayers.cuda.no_gpu import NO_DEVICE, NO_GPU
-from nnlayers.graph.context import Context
+from nnlayers.cuda.no_gpu import NO_GPU
+from nnlayers.graph.context import NO_DEVICE, Context
 from nnlayers.graph.extension import Task
 from nnlayers.graph.memory import Memory
 from nnlayers.graph.spec import ALIGNMENT, Array, DType, Spec
@@ -263,9 +264,7 @@ class Gpu(Memory):
     @functools.cached_property
     def _keep_busy(self) -> Launcher:
         """Holds the stream while the host queues what is timed, so that no gap is counted."""
-        from nnlayers.cuda.kernel import read_source
-
-        return self.load(read_source("pause.cu"), "pause")
+        return self.load((Path(__file__).parent / "kernels/pause.cu").read_text(), "pause")
 
     def load(self, source: str, name: str) -> Launcher:
         """The kernel `name`. It compiles in the background, and its first launch waits for that."""

@@ -10,8 +10,10 @@ import nnlayers.cuda
 from nnlayers.cuda import device
 from nnlayers.cuda.capture import staggered
 from nnlayers.cuda.flow import Flow
+from nnlayers.cuda.kernel import Kernel, read_source
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Extension, Task
+from nnlayers.graph.function import Function
 
 for _module in pkgutil.iter_modules(nnlayers.cuda.__path__):
     if not _module.ispkg:
@@ -29,6 +31,11 @@ class CudaExtension(Extension):
 
     def memory(self, context: Context) -> device.Gpu:
         return device.gpu_of(context)
+
+    def sources(self, function: Function) -> list[str]:
+        values = (x for v in vars(function).values() for x in (v if isinstance(v, list) else [v]))
+        prelude = read_source("prelude.cuh")
+        return [x.source.partition(prelude)[2] for x in values if isinstance(x, Kernel)]
 
     def run(self, tasks: Sequence[Task], context: Context) -> None:
         with device.gpu_of(context).current():

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from nnlayers.graph.context import NO_DEVICE
 from nnlayers.graph.memory import Memory
-
-#: The `device_id` that names it.
-NO_DEVICE = "none"
 
 
 class _NoGpu(Memory):

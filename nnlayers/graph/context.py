@@ -25,6 +25,8 @@ COMPUTE_TYPES: dict[str, DType] = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
     "double": np.dtype(np.float64),
 }
+#: The `device_id` under which kernels are only written down, and never run.
+NO_DEVICE = "none"
 
 
 class Context:

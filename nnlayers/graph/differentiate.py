@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, NO_GRAD
+from nnlayers.graph.edits import next_serial
 from nnlayers.graph.elementwise import Elementwise, add, full
 from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.function import Role, as_variable
-from nnlayers.graph.node import Node, next_serial, ordered_nodes
+from nnlayers.graph.node import Node
 from nnlayers.graph.operand import Operand
 from nnlayers.graph.reduce import sum_to
 from nnlayers.graph.rewind import rewound
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.storage import Storage
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast, reshape
 from nnlayers.ir.expression import argument

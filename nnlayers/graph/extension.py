@@ -61,6 +61,10 @@ class Extension:
     def build(self, functions: Sequence[Function]) -> None:
         """Compile together the kernels of a plan's `functions`, whose `setup` has run."""
 
+    def sources(self, function: Function) -> list[str]:
+        """The text of the kernels of `function`, whose `setup` has run, without shared headers."""
+        return []
+
     def run(self, tasks: Sequence[Task], context: Context) -> None:
         """Run the tasks once, in order."""
         with np.errstate(all="ignore"):  # inf and NaN are values, as in generated code.

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from nnlayers.graph import dlpack
 from nnlayers.graph.comparison import Comparison, truth
 from nnlayers.graph.context import COMPUTE_TYPES, CONTEXT, Context
+from nnlayers.graph.edits import edits
 from nnlayers.graph.memory import HOST
-from nnlayers.graph.node import edits
 from nnlayers.graph.operand import Operand
 from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.spec import DType, Shape, as_shape, dense_strides

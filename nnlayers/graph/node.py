@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nnlayers.graph.edits import next_serial
+from nnlayers.graph.variable import Variable
 from nnlayers.services import services
 
 if TYPE_CHECKING:
     from nnlayers.graph.context import Context
     from nnlayers.graph.function import Function
     from nnlayers.graph.ndarray import NdArray
-    from nnlayers.graph.variable import Variable
 
 Hook = Callable[["Node"], object]
-next_serial = itertools.count(1).__next__
-
-
-class _Edits:
-    """Counts changes to graphs that a plan has seen. While it stands still, plans stay valid."""
-
-    count = 0
-
-    def note(self) -> None:
-        self.count = next_serial()
-
-
-edits = _Edits()
 
 
 class Info(NamedTuple):
@@ -119,8 +106,6 @@ class Node:
 
     def _all_results(self) -> list[Variable]:
         """Every result. One that was dropped is made again, on the array that the node kept."""
-        from nnlayers.graph.variable import Variable
-
         results = []
         for position, reference in enumerate(self._results):
             result = reference()
@@ -143,22 +128,3 @@ class Node:
 
     def _replace_result(self, old: Variable, new: Variable) -> None:
         self._results[self._position(old)] = weakref.ref(new)
-
-
-def ordered_nodes(roots: Iterable[Variable], since: int = 0) -> list[Node]:
-    """The nodes behind `roots`, depth first, each after its inputs' nodes.
-
-    Nodes whose serial number is below `since` are left out, with all that is behind them.
-    """
-    done: dict[Node, None] = {}
-    stack = [(root._parent, False) for root in reversed(list(roots))]
-    while stack:
-        node, finished = stack.pop()
-        if node is None or node in done or node._serial < since:
-            continue
-        if finished:
-            done[node] = None
-        else:
-            stack.append((node, True))
-            stack.extend((x._parent, False) for x in reversed(node._sources))
-    return list(done)

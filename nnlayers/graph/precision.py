@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from nnlayers.graph.edits import edits
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.function import Function, Role
-from nnlayers.graph.node import Node, edits, ordered_nodes
+from nnlayers.graph.node import Node
 from nnlayers.graph.reduce import Reduce
 from nnlayers.graph.spec import DType, is_float
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias
 from nnlayers.ir.expression import Kind, arguments_of

@@ -13,9 +13,9 @@ import numpy as np
 
 from nnlayers.graph.composite import overwrite
 from nnlayers.graph.context import widened
+from nnlayers.graph.edits import next_serial
 from nnlayers.graph.elementwise import Arange
 from nnlayers.graph.formula import Formula, elementwise
-from nnlayers.graph.node import next_serial
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import reshape, window

@@ -10,9 +10,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+from nnlayers.graph.edits import edits
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import Node, edits
+from nnlayers.graph.node import Node
 from nnlayers.graph.snapshot import SharedSnapshot, Snapshot, values_at
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable

@@ -6,21 +6,25 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnlayers.graph.comparison import truth
 from nnlayers.graph.context import CONTEXT, RECOMPUTE
+from nnlayers.graph.edits import edits
 from nnlayers.graph.hooks import FUNCTION_POST, FUNCTION_PRE
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import Hook, Node, edits, ordered_nodes
 from nnlayers.graph.operand import Operand
 from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.spec import DType, Shape, as_shape
 from nnlayers.graph.storage import Storage
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.services import services
+
+if TYPE_CHECKING:
+    from nnlayers.graph.node import Hook, Node
 
 _SYMBOLIC = (
     "a Function's backward and expand see shapes but no values: build the result from other "

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from nnlayers.graph.node import ordered_nodes
 from nnlayers.graph.spec import is_float
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.io import conversion_inputs, conversion_notes, parameters, safetensors, solver_states
 from nnlayers.io.files import FileFormatError, atomic_write, by_extension
 from nnlayers.io.nnp import NnpNetwork, container

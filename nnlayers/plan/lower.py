@@ -12,10 +12,11 @@ from typing import Any
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.differentiate import pull_back
+from nnlayers.graph.edits import next_serial
 from nnlayers.graph.elementwise import add, cast, copier, full
 from nnlayers.graph.function import BUILDER, Variables
 from nnlayers.graph.memory import HOST
-from nnlayers.graph.node import Node, next_serial
+from nnlayers.graph.node import Node
 from nnlayers.graph.spec import Shape, is_float
 from nnlayers.graph.storage import Storage, tick
 from nnlayers.graph.variable import Variable

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnlayers.graph.aliasing import Overlap, overlaps
-from nnlayers.graph.node import Node, ordered_nodes
+from nnlayers.graph.node import Node
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.storage import Storage
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves
 

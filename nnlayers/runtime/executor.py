@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from nnlayers.graph.context import CONTEXT
+from nnlayers.graph.edits import edits
 from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import Hook, Node, edits, ordered_nodes
+from nnlayers.graph.node import Hook, Node
 from nnlayers.graph.rewind import inputs_rewound, release_operands, rewound
 from nnlayers.graph.storage import Storage
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.trace import Trace, reached_by_backward

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from nnlayers.graph.edits import edits, next_serial
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import edits, next_serial
 from nnlayers.graph.snapshot import Snapshot
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import weakref
 
+from nnlayers.graph.edits import edits
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import edits
 from nnlayers.graph.rewind import keep_operands, needed_sources, release_operands
 from nnlayers.graph.snapshot import Snapshot
 from nnlayers.graph.variable import Variable

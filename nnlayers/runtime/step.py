@@ -9,10 +9,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from nnlayers.graph.context import Context
+from nnlayers.graph.edits import edits
 from nnlayers.graph.hooks import FUNCTION_POST, FUNCTION_PRE, SOLVER_POST, SOLVER_PRE
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import Node, edits, ordered_nodes
+from nnlayers.graph.node import Node
 from nnlayers.graph.storage import Storage
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.pipeline import OPTIONAL_PASSES

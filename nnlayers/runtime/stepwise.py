@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT
 from nnlayers.graph.differentiate import call_backward
+from nnlayers.graph.edits import next_serial
 from nnlayers.graph.elementwise import add, copier, full
 from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.function import BUILDER, Role, Variables
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.node import Hook, Node, next_serial, ordered_nodes
+from nnlayers.graph.node import Hook, Node
 from nnlayers.graph.reduce import sum_to
 from nnlayers.graph.storage import Storage
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast
 from nnlayers.plan.trace import reached_by_backward, refresh_need_grad

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.function import BUILDER, Function, Variables
-from nnlayers.graph.node import Node, ordered_nodes
+from nnlayers.graph.node import Node
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.tracer import Tracer
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Assemble, View
 from nnlayers.parameter import get_parameters

@@ -12,8 +12,8 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+from nnlayers.graph.edits import edits
 from nnlayers.graph.keys import Identity, Key
-from nnlayers.graph.node import edits
 from nnlayers.ir.expression import Expr, walk
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.recent import Recent

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 
 import nnlayers.functions as F
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT
+from nnlayers.graph.edits import edits
 from nnlayers.graph.hooks import SOLVER_POST, SOLVER_PRE
-from nnlayers.graph.node import edits
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Options

@@ -13,9 +13,9 @@ import numpy as np
 import nnlayers.functions as F
 from nnlayers.graph.context import AUTO_FORWARD, NO_GRAD
 from nnlayers.graph.differentiate import pull_back
+from nnlayers.graph.edits import next_serial
 from nnlayers.graph.elementwise import full
 from nnlayers.graph.function import as_variable
-from nnlayers.graph.node import next_serial
 from nnlayers.graph.variable import Variable
 from nnlayers.services import services
 

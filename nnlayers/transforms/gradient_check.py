@@ -10,8 +10,8 @@ import numpy as np
 import nnlayers.functions as F
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, Context
 from nnlayers.graph.differentiate import grad
-from nnlayers.graph.node import ordered_nodes
 from nnlayers.graph.spec import is_float
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable, forward_all
 
 

@@ -8,8 +8,8 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.ext_utils import get_extension_context
-from nnlayers.graph.node import ordered_nodes
 from nnlayers.graph.registry import OPERATIONS
+from nnlayers.graph.traversal import ordered_nodes
 from tests.cases import CASES, FAMILIES
 from tests.support.case import assert_close
 from tests.support.emulator import CollectingGpu, standing_in

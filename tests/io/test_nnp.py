@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
-from nnlayers.graph.node import ordered_nodes
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.io.nnp import NnpLoader, NnpNetworkPass, calls, save
 from tests.cases import CASES
 from tests.support.case import assert_close

@@ -7,8 +7,8 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.function import BUILDER
-from nnlayers.graph.node import ordered_nodes
 from nnlayers.graph.tracer import Tracer
+from nnlayers.graph.traversal import ordered_nodes
 
 
 class Reach(NamedTuple):

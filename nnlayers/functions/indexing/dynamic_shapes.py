@@ -23,9 +23,9 @@ from nnlayers.graph.function import (
     Variables,
     as_variable,
 )
-from nnlayers.graph.node import ordered_nodes
 from nnlayers.graph.spec import Shape, Spec
 from nnlayers.graph.tracer import Tracer
+from nnlayers.graph.traversal import ordered_nodes
 
 
 def values_now(x: Any, name: str) -> np.ndarray:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from nnlayers.graph.node import Node, ordered_nodes
+from nnlayers.graph.node import Node
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 
 

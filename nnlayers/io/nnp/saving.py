@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nnlayers.graph.context import AUTO_FORWARD
-from nnlayers.graph.node import Node, ordered_nodes
+from nnlayers.graph.node import Node
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.io.files import File, by_extension
 from nnlayers.io.nnp import calls, container

@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple
 
 from nnlayers.graph.context import CONTEXT, Context
 from nnlayers.graph.function import BUILDER
-from nnlayers.graph.node import Node, ordered_nodes
+from nnlayers.graph.node import Node
 from nnlayers.graph.spec import as_axis
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.io.files import File, atomic_write
 from nnlayers.io.onnx.model import Port, serialized

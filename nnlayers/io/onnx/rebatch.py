@@ -16,10 +16,11 @@ from nnlayers.graph import views
 from nnlayers.graph.composite import Composite, _PullBack, _Replay
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.function import BUILDER, Function, Variables
-from nnlayers.graph.node import Node, ordered_nodes
+from nnlayers.graph.node import Node
 from nnlayers.graph.operation import Operation
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.storage import Storage
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.io.onnx.sketch import ExportError
 
