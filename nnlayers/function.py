@@ -21,6 +21,7 @@ from nnlayers.graph.function import (
 )
 from nnlayers.graph.spec import Shape, Spec
 from nnlayers.graph.variable import Variable
+from nnlayers.plan.fallback import RunsOnHost
 
 __all__ = ["PythonFunction"]
 
@@ -103,9 +104,9 @@ class _Call:
         return tuple(getattr(alive(), "need_grad", then) for alive, then in self._inputs)
 
 
-class _HostCall(Function):
+class _HostCall(RunsOnHost, Function):
     roles = (Role.DATA,)
-    waits = on_host = True
+    waits = True
 
     def __init__(self, call: _Call) -> None:
         self._call = call

@@ -11,6 +11,7 @@ import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
 from nnlayers.graph.extension import load_extension
 from nnlayers.plan.choose import _GENERATED
+from nnlayers.plan.fallback import FastReference
 from tests.cases import CASES
 from tests.support.inventory import public, reach, rows_of
 
@@ -62,7 +63,7 @@ def support(classes, extension):
         return listed({dtype for c in classes for dtype in kernels(c, extension)})
     types = set(TYPES)
     for definition in classes:
-        prefers_numpy = extension == "cpu" and definition.reference_is_fast
+        prefers_numpy = extension == "cpu" and issubclass(definition, FastReference)
         if found := kernels(definition, extension):
             types &= found
         elif prefers_numpy or definition.expand is nn.Function.expand:

@@ -12,12 +12,12 @@ from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import ALIGNMENT
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Assemble, reshape, window
+from nnlayers.plan.fallback import RunsOnHost
+from nnlayers.plan.stage import Collective
 
 
-class AllReduce(Function):
+class AllReduce(Collective, RunsOnHost, Function):
     """The sum of the input over a group's ranks."""
-
-    collective = on_host = True
 
     def __init__(self, group: ProcessGroup) -> None:
         self.group = group
@@ -31,7 +31,7 @@ class AllReduce(Function):
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         return (AllReduce(self.group)(grads[0]),)
 
-    def in_halves(self) -> tuple[Function, Function] | None:
+    def halves(self) -> tuple[Function, Function] | None:
         if self.extension != "numpy" or self.group.comm is None:
             return None  # A device's collective returns at once as it is.
         return self._copy(_StartAllReduce), self._copy(_FinishAllReduce)

@@ -9,10 +9,11 @@ from nnlayers.cpu.kernel import FLOATS, CpuKernel, Native, ceil_div, round_up, t
 from nnlayers.cpu.machine import thread_count
 from nnlayers.cpu.tiles import choose_tile
 from nnlayers.functions.sequence.attention import Attention
-from nnlayers.graph.function import Function, Gradients, Layouts, Specs, Variables
+from nnlayers.graph.function import Function, Gradients, Specs, Variables
 from nnlayers.graph.fused import Fused
 from nnlayers.graph.spec import Order, Spec, dense_strides
 from nnlayers.plan.epilogue import WritesAnywhere
+from nnlayers.plan.layout import Layouts
 
 # (B, T, H, D) in memory, so that joining the heads moves nothing.
 _HEADS_TOGETHER: Order = (0, 2, 1, 3)

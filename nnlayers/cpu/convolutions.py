@@ -16,8 +16,9 @@ from nnlayers.functions.convolutions.convolution import (
     ConvolutionWeightGrad,
 )
 from nnlayers.functions.convolutions.windows import Windows
-from nnlayers.graph.function import Layouts, Specs
+from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import Order, Spec, channels_last
+from nnlayers.plan.layout import Layouts
 
 #: With this few channels, x is put in order while it is padded.
 _FEW_CHANNELS = 8

@@ -13,8 +13,9 @@ from nnlayers.functions.convolutions.convolution import (
     ConvolutionPart,
     ConvolutionWeightGrad,
 )
-from nnlayers.graph.function import Layouts, Specs
+from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import Order, Spec, channels_last
+from nnlayers.plan.layout import Layouts
 
 
 def _accepts(part: ConvolutionPart, inputs: Specs) -> bool:
@@ -56,15 +57,19 @@ class _EitherWay(Absorbing):
         return (y,)
 
 
-class DepthwiseForward(_EitherWay, ConvolutionForward, extension="cpu", dtypes=FLOATS):
+class DepthwiseForward(_EitherWay, ConvolutionForward, extension="cpu", dtypes=FLOATS, priority=1):
     pass
 
 
-class DepthwiseInputGrad(_EitherWay, ConvolutionInputGrad, extension="cpu", dtypes=FLOATS):
+class DepthwiseInputGrad(
+    _EitherWay, ConvolutionInputGrad, extension="cpu", dtypes=FLOATS, priority=1
+):
     pass
 
 
-class DepthwiseWeightGrad(Native, ConvolutionWeightGrad, extension="cpu", dtypes=FLOATS):
+class DepthwiseWeightGrad(
+    Native, ConvolutionWeightGrad, extension="cpu", dtypes=FLOATS, priority=1
+):
     accepts = _accepts
 
     def layouts(self, inputs: Specs) -> Layouts:

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nnlayers.cpu import library
+from nnlayers.cpu import (  # noqa: F401
+    attention,
+    convolutions,
+    depthwise,
+    generated,
+    library,
+    matmul,
+    pooling,
+    rows,
+    winograd,
+)
 from nnlayers.cpu.kernel import Native
 from nnlayers.cpu.launches import POOL, LaunchList
 from nnlayers.cpu.machine import instruction_set
@@ -17,11 +26,6 @@ from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Extension, Task
 from nnlayers.graph.function import Function
 from nnlayers.plan.ops import Graph
-
-# A later subclass is asked first, so the special convolutions follow the general ones.
-_FAMILIES = "attention generated pooling matmul rows convolutions depthwise winograd"
-for _family in _FAMILIES.split():
-    importlib.import_module(f"nnlayers.cpu.{_family}")
 
 
 class CpuExtension(Extension):

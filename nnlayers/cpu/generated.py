@@ -16,13 +16,14 @@ from nnlayers.cpu.machine import instruction_set
 from nnlayers.cpu.schedules.base import Schedule
 from nnlayers.cpu.schedules.contraction import ContractionSchedule, access_cost, arithmetic_cost
 from nnlayers.cpu.schedules.loop import LoopSchedule
-from nnlayers.graph.function import Arrays, Layouts, Specs
+from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Order, Spec, dense_strides
 from nnlayers.ir.emit import number_words
 from nnlayers.ir.kernel import Axis, KernelIR
 from nnlayers.ir.split import split
 from nnlayers.notation.run_nest import RunNest
 from nnlayers.plan.kernel_call import KernelCall
+from nnlayers.plan.layout import Layouts
 
 #: A kernel of fewer operations takes microseconds however it is compiled.
 _TINY_WORK = 1 << 12

@@ -24,8 +24,9 @@ from nnlayers.cpu.machine import instruction_set, thread_count
 from nnlayers.cpu.windows import window_constants
 from nnlayers.functions.convolutions.convolution import ConvolutionPart
 from nnlayers.functions.convolutions.windows import Windows
-from nnlayers.graph.function import Function, Layouts, Specs
+from nnlayers.graph.function import Function, Specs
 from nnlayers.graph.spec import Shape, Spec, channels_last
+from nnlayers.plan.layout import Layouts
 
 #: At most one gradient in this many may be other than zero.
 _LEAST_SPARSITY = 4

@@ -17,8 +17,9 @@ from nnlayers.functions.convolutions.pooling import (
     SumPool,
 )
 from nnlayers.functions.convolutions.windows import Windows
-from nnlayers.graph.function import Layouts, Specs
+from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import Spec, channels_last
+from nnlayers.plan.layout import Layouts
 
 #: With this many, transposing an image to channels-last costs less than it saves.
 _ENOUGH_CHANNELS = 4

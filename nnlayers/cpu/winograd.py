@@ -17,8 +17,9 @@ from nnlayers.functions.convolutions.convolution import (
     ConvolutionPart,
     ConvolutionWeightGrad,
 )
-from nnlayers.graph.function import Layouts, Specs
+from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import Spec, channels_last
+from nnlayers.plan.layout import Layouts
 
 _POINTS = 36
 #: With fewer channels or pixels, the maps take longer than the multiplications that they save.
@@ -110,15 +111,21 @@ class _EitherWay(Absorbing):
         )
 
 
-class WinogradForward(_EitherWay, ConvolutionForward, extension="cpu", dtypes=[np.float32]):
+class WinogradForward(
+    _EitherWay, ConvolutionForward, extension="cpu", dtypes=[np.float32], priority=2
+):
     pass
 
 
-class WinogradInputGrad(_EitherWay, ConvolutionInputGrad, extension="cpu", dtypes=[np.float32]):
+class WinogradInputGrad(
+    _EitherWay, ConvolutionInputGrad, extension="cpu", dtypes=[np.float32], priority=2
+):
     pass
 
 
-class WinogradWeightGrad(Native, ConvolutionWeightGrad, extension="cpu", dtypes=[np.float32]):
+class WinogradWeightGrad(
+    Native, ConvolutionWeightGrad, extension="cpu", dtypes=[np.float32], priority=2
+):
     accepts = _accepts
 
     def layouts(self, inputs: Specs) -> Layouts:

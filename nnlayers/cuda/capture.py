@@ -26,13 +26,13 @@ def slack(tasks: Sequence[Task]) -> list[int]:
 
 
 def staggered(tasks: Sequence[Task]) -> list[Task]:
-    """Of two saturating tasks that become ready together, the one with more slack waits.
+    """Of two compute-bound tasks that become ready together, the one with more slack waits.
 
     So a convolution's weight gradient runs beside the stages after its input's gradient, which are
     bound by memory.
     """
     spare, result = slack(tasks), list(tasks)
-    for i, j in itertools.pairwise(k for k, task in enumerate(tasks) if task.saturates):
+    for i, j in itertools.pairwise(k for k, task in enumerate(tasks) if task.compute_bound):
         if max(tasks[j].after, default=None) in tasks[i].after and spare[j] > spare[i]:
             result[j] = tasks[j]._replace(after=(*tasks[j].after, i))
     return result

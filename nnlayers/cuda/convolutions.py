@@ -10,11 +10,12 @@ from nnlayers.cuda.kernel import Kernel, index_constants, read_source
 from nnlayers.cuda.pooling import window_constants
 from nnlayers.functions.convolutions import convolution
 from nnlayers.graph import views
-from nnlayers.graph.function import Arrays, Layouts, Specs, Variables
+from nnlayers.graph.function import Arrays, Specs, Variables
 from nnlayers.graph.reduce import reduce
 from nnlayers.graph.spec import Spec, channels_last, dense_strides
 from nnlayers.ir.kernel import plain_store
 from nnlayers.plan.epilogue import TakesEpilogue
+from nnlayers.plan.layout import Layouts
 
 _PIXEL = "Index image, Index channel, Point p"
 

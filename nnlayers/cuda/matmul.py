@@ -47,8 +47,7 @@ class TiledMatMulCuda(TakesEpilogue, MatMul, extension="cuda"):
         self.kernel(*inputs[:2], *outputs, operands)
 
 
-# A later subclass is asked first.
-class MatMulCuda(TakesEpilogue, MatMul, extension="cuda"):
+class MatMulCuda(TakesEpilogue, MatMul, extension="cuda", priority=1):
     def accepts(self, inputs: Specs) -> bool:
         a, b = inputs
         small = 2 * a.size * b.shape[-1] <= SMALL_FLOPS and a.shape[-1] <= _SHORT_SUM

@@ -10,8 +10,9 @@ import numpy as np
 from nnlayers.cuda.kernel import Kernel, index_type, launch_size, read_source, vector_width
 from nnlayers.functions.convolutions import pooling
 from nnlayers.functions.convolutions.windows import Windows
-from nnlayers.graph.function import Arrays, Layouts, Specs
+from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Shape, channels_last
+from nnlayers.plan.layout import Layouts
 
 _ENOUGH_THREADS = 1 << 15
 

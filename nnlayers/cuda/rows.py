@@ -72,7 +72,7 @@ def _one_hot(index: Int, row: Int) -> Expr:
     return to_float(index == row)
 
 
-class AddRowsByProduct(AddRows, extension="cuda"):
+class AddRowsByProduct(AddRows, extension="cuda", priority=1):
     """Where many wide values meet in few rows, a 16-bit product beats atomics that collide."""
 
     def accepts(self, inputs: Specs) -> bool:

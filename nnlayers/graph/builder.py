@@ -20,6 +20,7 @@ from nnlayers.graph.node import Node
 from nnlayers.graph.random import THREAD_STATE, UNSEEDED
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
+from nnlayers.graph.views import Reshape
 from nnlayers.services import services
 
 
@@ -98,7 +99,7 @@ class GraphBuilder:
             source._readers.add(node)
 
         results = tuple(Variable._blank(spec.shape, spec.dtype) for spec in specs)
-        if function.shares_data:
+        if isinstance(function, Reshape):
             results[0]._data._storage = inputs[0]._data._storage
         for old_state in results[len(results) - len(writes) :]:
             old_state._data._storage.clear(f"{call.name} has not run: call forward before backward")

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 from nnlayers.graph.context import CONTEXT, Context
 from nnlayers.graph.differentiate import pull_back
 from nnlayers.graph.elementwise import cast
-from nnlayers.graph.function import BUILDER, Function, Gradients, Role, Specs, Variables
+from nnlayers.graph.function import (
+    BUILDER,
+    Function,
+    Gradients,
+    Role,
+    Specs,
+    Variables,
+    takes_missing_grads,
+)
 from nnlayers.graph.keys import Key
 from nnlayers.graph.precision import Usage, is_narrow, usage_of_expansion
 from nnlayers.graph.spec import Spec, is_float
@@ -48,14 +56,8 @@ class Composite(Function):
     """
 
     roles: tuple[Role, ...] = (Role.STORED,)
-    takes_missing_grads = True
     _writes: tuple[int, ...] = ()
     _state: Variables = ()
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "backward" in vars(cls) and "takes_missing_grads" not in vars(cls):
-            cls.takes_missing_grads = False
 
     @property
     def _inlines(self) -> bool:
@@ -102,6 +104,7 @@ class Composite(Function):
             vars(call).pop(name, None)
         return call
 
+    @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         sources = list(inputs)
         before = outputs[len(outputs) - len(self._writes) :]

@@ -123,7 +123,7 @@ def call_backward(
     node: Node, grads: list[Any], inputs: tuple[Variable, ...], outputs: list[Variable]
 ) -> Sequence[Variable | None]:
     function = node.function
-    if not function.takes_missing_grads:
+    if not hasattr(function.backward, "takes_missing_grads"):
         grads = [full(y.shape, 0) if g is None else g for y, g in zip(outputs, grads, strict=True)]
     results = function.backward(tuple(grads), inputs, tuple(outputs))
     if not isinstance(results, (tuple, list)) or len(results) != len(node._sources):

@@ -17,6 +17,7 @@ from nnlayers.graph.function import (
     Gradients,
     Specs,
     Variables,
+    takes_missing_grads,
 )
 from nnlayers.graph.generated import Generated, broadcasting_kernel
 from nnlayers.graph.spec import DType, Shape, Spec, is_float
@@ -53,7 +54,6 @@ class Elementwise(Generated):
     as bool, an integer as int64, and a real in the compute type.
     """
 
-    takes_missing_grads = True
     _kinds: tuple[Kind, ...] = ()
 
     def __init__(
@@ -111,6 +111,7 @@ class Elementwise(Generated):
         for output, value in zip(outputs, values, strict=True):
             np.copyto(output, value, casting="unsafe")
 
+    @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         seeded = tuple(grad is not None for grad in grads)
         operands = (*inputs, *outputs, *grads)

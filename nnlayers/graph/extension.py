@@ -32,7 +32,7 @@ class KernelsUnavailable(RuntimeError):
 class Task(NamedTuple):
     run: Callable[[], object]
     after: tuple[int, ...]  # Positions of the earlier tasks that it must wait for.
-    saturates: bool = False  # As `Function.saturates`.
+    compute_bound: bool = False  # Whether it keeps a whole GPU busy.
 
 
 class Extension:

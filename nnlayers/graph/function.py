@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import enum
 import reprlib
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from nnlayers.graph.context import Context, Mode
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.spec import Array, DType, Order, Spec, is_float
+from nnlayers.graph.spec import Array, DType, Spec, is_float
 from nnlayers.graph.variable import Variable
 
 Specs: TypeAlias = tuple[Spec, ...]
 Arrays: TypeAlias = tuple[Array, ...]
 Variables: TypeAlias = tuple[Variable, ...]
 Gradients: TypeAlias = tuple[Variable | None, ...]
+Backward = TypeVar("Backward", bound=Callable[..., Gradients])
 
 INDEX_DTYPE = np.dtype(np.int64)
 
@@ -32,13 +33,6 @@ class Role(enum.Enum):
     STORED = enum.auto()  # In whatever type it is stored.
 
 
-class Layouts(NamedTuple):
-    """The axis order of each array. None takes an input as it lies, whatever its strides."""
-
-    inputs: Sequence[Order | None]
-    outputs: Sequence[Order]
-
-
 class Function:
     """A layer: its arguments go to `__init__`, and calling it on Variables adds it to the graph.
 
@@ -47,6 +41,8 @@ class Function:
 
     `class MineCuda(Mine, extension="cuda", dtypes=[np.float32])` implements `Mine` for one
     extension, and for the listed compute types or else all. Its `__init__` is never called.
+    Several such subclasses are asked in order of `priority=`, highest first and by default 0,
+    and a user's before any built-in one.
     """
 
     extension: ClassVar[str] = "numpy"
@@ -55,29 +51,17 @@ class Function:
     roles: tuple[Role, ...] = (Role.VALUE,)
     #: Set if `forward` allocates or waits for the host, so that it cannot be recorded.
     waits: ClassVar[bool] = False
-    #: Set if it runs on the host under every context, which then counts as no fallback.
-    on_host: ClassVar[bool] = False
-    #: Set if `forward` is a tuned library call, so that on the CPU it counts as no fallback.
-    reference_is_fast: ClassVar[bool] = False
-    #: Set if `forward` checks its inputs, so that it runs even where its outputs are empty.
-    always_runs: ClassVar[bool] = False
-    #: Set if it exchanges data with other ranks. Plans run such functions in turn, as built.
-    collective: ClassVar[bool] = False
-    #: Set if it keeps a whole GPU's arithmetic busy, so that two at once would gain nothing.
-    saturates: ClassVar[bool] = False
-    #: Set if an empty input makes every output zero, as in a sum of products.
-    zero_on_empty: ClassVar[bool] = False
-    #: Set if the output is the first input's storage under another shape.
-    shares_data: ClassVar[bool] = False
-    #: Set if `backward` takes None for an output with no gradient, in place of zeros.
-    takes_missing_grads: ClassVar[bool] = False
 
     context: Context
     _definition: ClassVar[type[Function]]
     _implementations: ClassVar[dict[str, list[type[Function]]]]
+    _rank: ClassVar[tuple[bool, int]]
 
     def __init_subclass__(
-        cls, extension: str | None = None, dtypes: Sequence[DTypeLike] | None = None
+        cls,
+        extension: str | None = None,
+        dtypes: Sequence[DTypeLike] | None = None,
+        priority: int = 0,
     ) -> None:
         if vars(cls).get("__slots__"):
             raise TypeError(f"{cls.__name__}: a call copies a Function's __dict__: drop __slots__")
@@ -90,8 +74,11 @@ class Function:
             # A mixin may come first among the bases; the most derived definition is meant.
             bases = (base._definition for base in cls.__bases__ if issubclass(base, Function))
             cls._definition = [*bases][-1]
-            # The latest comes first, so that a user's subclass wins over a built-in one.
-            cls._definition._implementations.setdefault(extension, []).insert(0, cls)
+            cls._rank = (not cls.__module__.startswith("nnlayers."), priority)
+            rivals = cls._definition._implementations.get(extension, [])
+            # Among equals the latest wins, as when a notebook's cell is run again.
+            ranked = sorted([cls, *rivals], key=lambda subclass: subclass._rank, reverse=True)
+            cls._definition._implementations[extension] = ranked
 
     def setup(self, inputs: Specs) -> Specs:
         """Check the inputs and return the outputs' Specs.
@@ -119,18 +106,6 @@ class Function:
     def accepts(self, inputs: Specs) -> bool:
         """Whether an extension's subclass takes this call. The base `setup` has run."""
         return True
-
-    def layouts(self, inputs: Specs) -> Layouts | None:
-        """The layouts that `forward` needs, given how the inputs lie now. None means C order."""
-        return None
-
-    def in_halves(self) -> tuple[Function, Function] | None:
-        """For a collective: one function that starts `forward`, and one that waits for its end."""
-        return None
-
-    def flops(self, inputs: Specs, outputs: Specs) -> int:
-        """Floating-point operations in one `forward`, for profiles."""
-        return sum(output.size for output in outputs)
 
     @property
     def name(self) -> str:
@@ -191,6 +166,12 @@ class Function:
             for subclass in self._definition._implementations.get(extension, ()):
                 if subclass.dtypes is None or self.context.dtype in subclass.dtypes:
                     yield self._copy(subclass)
+
+
+def takes_missing_grads(backward: Backward) -> Backward:
+    """Marks a `backward` that takes None, in place of zeros, for an output with no gradient."""
+    vars(backward)["takes_missing_grads"] = True
+    return backward
 
 
 def as_variable(value: Any) -> Variable:

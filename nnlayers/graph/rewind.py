@@ -17,6 +17,7 @@ from nnlayers.graph.node import Node
 from nnlayers.graph.snapshot import SharedSnapshot, Snapshot, values_at
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
+from nnlayers.graph.views import Reshape
 
 _LOST = (
     "the gradient needs values that have been overwritten since forward used them: call forward "
@@ -139,7 +140,7 @@ def _stand_ins(nodes: Sequence[Node]) -> dict[Storage, Storage]:
             changed.add(storage)
 
     for node in nodes:
-        if node.function.shares_data:
+        if isinstance(node.function, Reshape):
             continue
         count = len(node._arrays) - len(node._writes)
         operands = [
@@ -158,7 +159,7 @@ def _reading_times(nodes: Sequence[Node]) -> dict[Storage, list[int]]:
     reads: dict[Storage, list[int]] = defaultdict(list)
     overwritten: dict[Storage, int] = {}
     for node, sources in needed_sources(nodes):
-        if node.function.shares_data:
+        if isinstance(node.function, Reshape):
             continue
         results = [array._storage for array in node._arrays]
         # If a result is newer than its readers, another forward has run this node again.

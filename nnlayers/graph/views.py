@@ -35,9 +35,10 @@ class Alias(View):
 
 
 class Reshape(View):
-    """The same elements in C order under `shape`, in which one size may be -1."""
+    """The same elements in C order under `shape`, in which one size may be -1.
 
-    shares_data = True
+    In the user's graph, its output is the storage of its input.
+    """
 
     def __init__(self, shape: Sequence[int]) -> None:
         self.shape = tuple(int(n) for n in shape)

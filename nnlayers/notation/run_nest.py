@@ -13,7 +13,7 @@ from nnlayers.graph import views
 from nnlayers.graph.context import CONTEXT, widened
 from nnlayers.graph.elementwise import Elementwise, add, cast, dtype_for, full, positions
 from nnlayers.graph.formula import elementwise
-from nnlayers.graph.function import Gradients, Layouts, Specs, Variables
+from nnlayers.graph.function import Gradients, Specs, Variables, takes_missing_grads
 from nnlayers.graph.generated import Generated
 from nnlayers.graph.spec import Shape, Spec, is_float
 from nnlayers.graph.variable import Variable
@@ -33,12 +33,11 @@ from nnlayers.ir.expression import (
 from nnlayers.ir.gather import as_gather
 from nnlayers.ir.kernel import KernelIR, row_major
 from nnlayers.ir.nest import Nest, Read
+from nnlayers.plan.layout import Layouts
 
 
 class RunNest(Generated):
     """Computes `nest`, which has no empty loop, operand or output."""
-
-    takes_missing_grads = True
 
     def __init__(self, nest: Nest) -> None:
         self.nest = nest
@@ -71,6 +70,7 @@ class RunNest(Generated):
             views.window(views.reshape(y, covered), *map(slice, nest.shape)) for y in results
         )
 
+    @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         totals: list[Variable | None] = [None] * len(inputs)
         if len(outputs) > 1:  # Only its ranks are used.

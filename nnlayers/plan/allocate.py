@@ -99,7 +99,7 @@ def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
                 users[ref.buffer].append(position)
 
     # Whatever took over the space of a collective's operand would wait for the other ranks.
-    exchanged = {r.buffer for s in stages if s.function.collective for r in s.inputs + s.outputs}
+    exchanged = {r.buffer for s in stages if s.is_collective for r in s.inputs + s.outputs}
 
     arenas: dict[_Region, _Arena] = defaultdict(_Arena)
     offsets: dict[Buffer, int] = {}
@@ -129,7 +129,7 @@ def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
             if overlaps and buffer.nbytes <= min(_SMALL_BYTES, allowance):
                 allowance -= _padded(buffer)
             elif reuse and not (overlaps and buffer in exchanged):
-                late = any(stages[user].function.saturates for user in users[buffer])
+                late = any(stages[user].is_compute_bound for user in users[buffer])
                 rest = _LONG_REST_STAGES if late else _REST_STAGES
                 releases[users[buffer][-1] + 1].append((buffer, overlaps * rest))
     small = {memory: arena.size for (memory, large), arena in arenas.items() if not large}

@@ -11,16 +11,20 @@ from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function, Specs, Variables
 from nnlayers.graph.generated import Generated
 from nnlayers.graph.keys import Key
-from nnlayers.graph.memory import HOST
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.tracer import Tracer
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias, Assemble, View
 from nnlayers.plan.decline import has_declined
+from nnlayers.plan.fallback import prefers_reference
 from nnlayers.plan.ops import Op, Origin, Phase, Value
 
 #: The functions that every extension runs through its one `KernelCall`.
 _GENERATED = (Generated, Assemble, View)
+
+
+class ZeroOnEmpty:
+    """A base for a Function whose outputs are zero if an input is empty, as a product's are."""
 
 
 class Chooser(Tracer):
@@ -82,7 +86,7 @@ class Chooser(Tracer):
             # An extension's subclass may ask for other layouts.
             function = next(function._candidates([extension]), function)
             return self._emit(call, function, extension, inputs, specs)
-        if function.zero_on_empty and any(x.size == 0 for x in inputs):
+        if isinstance(function, ZeroOnEmpty) and any(x.size == 0 for x in inputs):
             return tuple(full(spec.shape, 0, spec.dtype) for spec in specs)
 
         chain = self.chain(context)
@@ -118,6 +122,6 @@ def _expands(function: Function, chain: tuple[str, ...]) -> bool:
         return False
     if not function._overrides("expand"):
         return False
-    if function.reference_is_fast and function.context.memory is HOST:
+    if prefers_reference(function):
         return False
     return chain[0] != "numpy" or not function._overrides("forward")

@@ -112,7 +112,7 @@ class _Fuser:
             self._writers[buffer] = list(dict.fromkeys(w.current() for w in self._writers[buffer]))
             barriers += self._writers[buffer]
         producers = [w for b in reads if b not in self._pieced for w in self._writers.get(b, ())]
-        if stage.function.collective:
+        if stage.is_collective:
             barriers += self._collectives[-1:]
             self._collectives.append(task)
         task.after.update(barriers, producers)

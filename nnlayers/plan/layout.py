@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from nnlayers.graph.elementwise import Elementwise, copier
 from nnlayers.graph.extension import load_extension
-from nnlayers.graph.function import Function, Layouts
+from nnlayers.graph.function import Function, Specs
 from nnlayers.graph.generated import Generated
 from nnlayers.graph.spec import Order, Spec, dense_strides, order_of
 from nnlayers.graph.views import Assemble, Reshape, View, region_strides
@@ -16,6 +17,27 @@ from nnlayers.plan.ops import Graph, Op, Phase, Value
 from nnlayers.plan.stage import Buffer, Ref, Stage
 
 _VECTOR_BYTES = 16
+
+
+class Layouts(NamedTuple):
+    """The axis order of each array. None takes an input as it lies, whatever its strides."""
+
+    inputs: Sequence[Order | None]
+    outputs: Sequence[Order]
+
+
+@runtime_checkable
+class ChoosesLayouts(Protocol):
+    """A Function that wants its arrays in another order than C's."""
+
+    def layouts(self, inputs: Specs) -> Layouts:
+        """The layouts that `forward` needs, given how the inputs lie now."""
+
+
+def _layouts_for(op: Op, inputs: Specs) -> Layouts:
+    if isinstance(op.function, ChoosesLayouts):
+        return op.function.layouts(inputs)
+    return Layouts(*([tuple(range(len(v.shape))) for v in vs] for vs in (op.inputs, op.outputs)))
 
 
 def lay_out(graph: Graph, split: bool) -> list[Stage]:
@@ -107,17 +129,12 @@ class _Layout:
             self._place_view(op, function, inputs[0])
         elif isinstance(function, Assemble):
             self._place_pieces(op, function, inputs)
-        elif isinstance(function, Generated) and not function._overrides("layouts"):
+        elif isinstance(function, Generated) and not isinstance(function, ChoosesLayouts):
             stored = any(y in self._slots for y in op.outputs)
             order = None if stored else _prevailing_order(inputs, len(op.outputs[0].shape))
             self._emit(op, inputs, [self._output(op, y, order) for y in op.outputs])
         else:
-            layouts = function.layouts(tuple(ref.spec for ref in inputs)) or Layouts(
-                *(
-                    [tuple(range(len(v.shape))) for v in values]
-                    for values in (op.inputs, op.outputs)
-                )
-            )
+            layouts = _layouts_for(op, tuple(ref.spec for ref in inputs))
             pairs = zip(inputs, layouts.inputs, strict=True)
             inputs = [self._in_order(op, ref, order) for ref, order in pairs]
             outputs = zip(op.outputs, layouts.outputs, strict=True)

@@ -20,7 +20,7 @@ from nnlayers.graph.node import Node
 from nnlayers.graph.spec import Shape, is_float
 from nnlayers.graph.storage import Storage, tick
 from nnlayers.graph.variable import Variable
-from nnlayers.graph.views import Alias, Assemble, broadcast, reshape, window
+from nnlayers.graph.views import Alias, Assemble, Reshape, broadcast, reshape, window
 from nnlayers.plan.choose import Chooser
 from nnlayers.plan.job import Leaves
 from nnlayers.plan.ops import Graph, Origin, Phase, Store, Value
@@ -204,7 +204,7 @@ class _Lowering:
 
     def _define(self, node: Node, result: Variable, output: Variable, started: int) -> None:
         storage = result._data._storage
-        shared = node.function.shares_data and storage is node._sources[0]._data._storage
+        shared = isinstance(node.function, Reshape) and storage is node._sources[0]._data._storage
         if not self.options.forward and not shared and storage.has_value:
             stored = self._as_forward_left(storage, result.shape)
             stored = cast(reshape(stored, result.shape), output.dtype)

@@ -17,6 +17,10 @@ class Phase(enum.IntEnum):
     UPDATE = 2
 
 
+class ChecksInputs:
+    """A base for a Function whose `forward` must run even if nothing reads its outputs."""
+
+
 class Origin(NamedTuple):
     """The user's node that an op came from."""
 
@@ -46,7 +50,7 @@ class Op:
 
     @property
     def must_run(self) -> bool:
-        return self.function.always_runs and self.phase is Phase.FORWARD
+        return isinstance(self.function, ChecksInputs) and self.phase is Phase.FORWARD
 
     def reading(self, inputs: tuple[Value, ...]) -> Op:
         return self if inputs == self.inputs else replace(self, inputs=inputs)

@@ -10,13 +10,13 @@ from nnlayers.graph.function import Function
 from nnlayers.plan.bundle import merge_by_level
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.ops import Phase
-from nnlayers.plan.stage import Stage, hazards, share_only_pieces
+from nnlayers.plan.stage import Collective, Stage, hazards, share_only_pieces
 
 
 def overlap_collectives(stages: Sequence[Stage]) -> list[Stage]:
     """The exchanges keep their order, and take along the loops that prepare their inputs."""
     update = next((i for i, s in enumerate(stages) if s.phase is Phase.UPDATE), len(stages))
-    exchanges = [i for i in range(update, len(stages)) if stages[i].function.collective]
+    exchanges = [i for i in range(update, len(stages)) if stages[i].is_collective]
     if not exchanges:
         return list(stages)
     after = hazards(stages, in_turn=False)
@@ -51,7 +51,8 @@ def overlap_collectives(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def _halves(function: Function) -> tuple[Function, ...]:
-    return function.in_halves() or (function,)
+    assert isinstance(function, Collective)
+    return function.halves() or (function,)
 
 
 def _feeders(

@@ -53,6 +53,18 @@ def flat(buffer: Buffer) -> Ref:
     return Ref(buffer, (buffer.size,), (1,))
 
 
+class Collective:
+    """A base for a Function that exchanges data with other ranks. Such stages keep their order."""
+
+    def halves(self) -> tuple[Function, Function] | None:
+        """One function that starts `forward` and one that waits for its end, if it can be split."""
+        return None
+
+
+class ComputeBound:
+    """A base for a Function that keeps a whole GPU busy, so that two at once gain nothing."""
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Stage:
     function: Function
@@ -65,6 +77,14 @@ class Stage:
     absorbed: int = 0
     #: How many of the last outputs are scratch.
     scratch: int = 0
+
+    @property
+    def is_collective(self) -> bool:
+        return isinstance(self.function, Collective)
+
+    @property
+    def is_compute_bound(self) -> bool:
+        return isinstance(self.function, ComputeBound)
 
     @property
     def memory(self) -> Memory:
@@ -81,7 +101,7 @@ def hazards(stages: Sequence[Stage], in_turn: bool = True) -> list[set[int]]:
     found = []
     for position, stage in enumerate(stages):
         reads, writes = ({_region(ref) for ref in refs} for refs in (stage.inputs, stage.outputs))
-        if in_turn and stage.function.collective:
+        if in_turn and stage.is_collective:
             writes.add("the other ranks")
         after = {writers[region] for region in reads | writes if region in writers}
         for region in reads - writes:

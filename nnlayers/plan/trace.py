@@ -11,6 +11,7 @@ from nnlayers.graph.spec import is_float
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
+from nnlayers.graph.views import Reshape
 from nnlayers.plan.job import Job, Keep, Leaves
 
 
@@ -59,7 +60,7 @@ class Trace:
             y._data._storage: node
             for node in self.nodes
             for y in self.results[node][: len(node._arrays) - len(node._writes)]
-            if y._data._storage not in self.given_storages or not node.function.shares_data
+            if y._data._storage not in self.given_storages or not isinstance(node.function, Reshape)
         }
         self.trained: list[Variable] = []
         self.kept_grads: list[Variable] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,9 +9,8 @@ import numpy as np
 
 from nnlayers.graph.function import Arrays, Function
 from nnlayers.graph.memory import HOST, Memory
+from nnlayers.plan.fallback import report_fallback
 from nnlayers.plan.stage import Buffer, Stage, flat
-
-_warned: set[str] = set()
 
 
 class Transfer(Function):
@@ -55,21 +53,3 @@ def insert_transfers(stages: Sequence[Stage]) -> list[Stage]:
         inputs = tuple(ref._replace(buffer=within_reach(ref.buffer, stage)) for ref in stage.inputs)
         placed.append(replace(stage, inputs=inputs))
     return placed
-
-
-def report_fallback(stage: Stage) -> None:
-    """Raise or warn, as the context asks, if `stage` runs on the reference in place of a kernel."""
-    function, context = stage.function, stage.function.context
-    if stage.extension != "numpy" or context.extension == "numpy" or function.on_host:
-        return
-    if not stage.origins or function.name == "Copy":
-        return
-    if function.reference_is_fast and context.memory is HOST:
-        return
-    missing = f"{function.name} has no {context.extension} kernel for {context.type_config} inputs"
-    if not context.fallback:
-        shapes = ", ".join(str(ref.shape) for ref in stage.inputs)
-        raise NotImplementedError(f"{missing} of shapes {shapes}, and fallback=False")
-    if context.memory is not HOST and function.name not in _warned:
-        _warned.add(function.name)
-        warnings.warn(f"{missing}, so it runs on the host, which is slow", stacklevel=2)

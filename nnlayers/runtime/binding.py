@@ -180,7 +180,7 @@ class Part:
         self._memories = {
             _memory_of(r.buffer) for _, s in stages for r in s.outputs if r.buffer.slot is None
         }
-        collectives = [stage for _, stage in stages if stage.function.collective]
+        collectives = [stage for _, stage in stages if stage.is_collective]
         self._lockstep = Lockstep.of(collectives) if collectives else None
         self._arrays: list[Array] = [None] * len(self._buffers)
         self._segments: list[tuple[Stage, list[Task]]] | None = None
@@ -267,7 +267,7 @@ class Part:
                 if stage.phase is Phase.UPDATE:
                     deferral.begin()
                 call = self._call(stage, dict(zip(self._buffers, arrays, strict=True)))
-                runner = _unrecorded if stage.function.collective else _recorded
+                runner = _unrecorded if stage.is_collective else _recorded
                 inspector(stage, runner(stage, [Task(call, ())]), call.args[1])
             return
         if self._segments is None:
@@ -315,7 +315,7 @@ class Part:
                 Task(
                     self._call(s, stored),
                     tuple(sorted(j - first for j in after[i] if j >= first)),
-                    s.function.saturates,
+                    s.is_compute_bound,
                 )
                 for i, s in stages
             ]

@@ -8,9 +8,9 @@ from dataclasses import replace
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Specs
 from nnlayers.plan.decline import Call, Declined, call_of
+from nnlayers.plan.fallback import report_fallback
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Buffer, Ref, Stage
-from nnlayers.plan.transfer import report_fallback
 
 
 def set_up_kernels(stages: Sequence[Stage]) -> list[Stage]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
+from nnlayers.graph.function import Function, Specs
 from nnlayers.graph.spec import Array, order_of
 from nnlayers.plan.stage import Buffer, Ref, Stage, hazards
 from nnlayers.runtime.plans import Plan
@@ -59,6 +60,19 @@ def graphviz(plan: Plan) -> str:
     return "\n".join([*lines, "}"])
 
 
+@runtime_checkable
+class CountsFlops(Protocol):
+    def flops(self, inputs: Specs, outputs: Specs) -> int:
+        """Floating-point operations in one `forward`."""
+
+
+def flops_of(function: Function, inputs: Specs, outputs: Specs) -> int:
+    """A Function that does not count them takes one for each element of its outputs."""
+    if isinstance(function, CountsFlops):
+        return function.flops(inputs, outputs)
+    return sum(output.size for output in outputs)
+
+
 class StageProfile(NamedTuple):
     name: str
     extension: str
@@ -75,7 +89,7 @@ class Profile(list[StageProfile]):
         stored = stage.outputs[: len(stage.outputs) - stage.scratch]
         moved = sum(ref.size * ref.buffer.dtype.itemsize for ref in stage.inputs + stored)
         own = stage.inputs[: len(stage.inputs) - stage.absorbed]
-        flops = stage.function.flops(tuple(r.spec for r in own), tuple(r.spec for r in stored))
+        flops = flops_of(stage.function, tuple(r.spec for r in own), tuple(r.spec for r in stored))
         self.append(StageProfile(_title(stage), stage.extension, seconds, moved, flops))
 
     def __str__(self) -> str:

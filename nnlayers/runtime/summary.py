@@ -16,6 +16,7 @@ from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Assemble, View
 from nnlayers.parameter import get_parameters
+from nnlayers.runtime.report import CountsFlops, flops_of
 from nnlayers.runtime.step import output_variables
 
 __all__ = ["Layer", "Summary", "summary"]
@@ -68,10 +69,10 @@ class _Counter(Tracer):
 
     def apply(self, call: Function, inputs: Variables) -> Variables:
         function, input_specs, specs = call._prepared(CONTEXT.get(), inputs)
-        if function._overrides("expand") and not function._overrides("flops"):
+        if function._overrides("expand") and not isinstance(function, CountsFlops):
             return tuple(function.expand(inputs))
         if inputs and not isinstance(function, (View, Assemble)):
-            self.flops += function.flops(input_specs, specs)
+            self.flops += flops_of(function, input_specs, specs)
         return self.add_node(call, function, inputs, specs)
 
 

@@ -110,7 +110,7 @@ def test_buckets_wait_for_their_own_gradients_and_each_other_only(context):
     behind = []
     for after in plan.allocation.after:
         behind.append(after.union(*(behind[i] for i in after)))
-    sums = [i for i, stage in enumerate(plan.stages) if stage.function.collective]
+    sums = [i for i, stage in enumerate(plan.stages) if stage.is_collective]
     products = {i for i, stage in enumerate(plan.stages) if stage.function.name == "MatMul"}
     assert len(sums) >= 6
     assert all(behind[later] >= {*sums[:turn]} for turn, later in enumerate(sums))

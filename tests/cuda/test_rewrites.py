@@ -67,5 +67,5 @@ def test_a_side_branch_waits_for_its_neighbour_on_the_longest_chain():
     tasks = [Task(None, after, i in (1, 2)) for i, after in enumerate(order)]
     assert slack(tasks) == [0, 0, 2, 0, 0, 0]
     assert [task.after for task in staggered(tasks)] == [(), (0,), (0, 1), (1,), (3,), (2, 4)]
-    light = [task._replace(saturates=False) for task in tasks]
+    light = [task._replace(compute_bound=False) for task in tasks]
     assert staggered(light) == light

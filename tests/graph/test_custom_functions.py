@@ -1,5 +1,7 @@
 """Layers that users write as classes, with subclasses for an extension and fused gradients."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -8,6 +10,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph import extension
+from nnlayers.graph.extension import load_extension
 from tests.support.variables import computed, leaf, run
 
 CALLS = []
@@ -74,6 +77,34 @@ def grow(x):
 
 def test_a_class_has_every_order_of_gradient():
     assert nn.check_gradients(grow, [np.array([0.3, -1.0])], order=3).checked == 6
+
+
+def test_subclasses_are_asked_by_priority_and_a_users_before_the_built_in_ones():
+    class Base(nn.Function):
+        pass
+
+    def subclass(name, module, **keywords):
+        return type(name, (Base,), {"__module__": module}, extension="toy", **keywords)
+
+    subclass("Preferred", "layers", priority=1)
+    subclass("Earlier", "layers")
+    subclass("Later", "layers")
+    subclass("Special", "nnlayers.toy", priority=2)
+    subclass("General", "nnlayers.toy")
+    asked = [type(f).__name__ for f in Base()._candidates(["toy"])]
+    assert asked == ["Preferred", "Later", "Earlier", "Special", "General"]
+
+
+def test_no_built_in_subclass_owes_its_turn_to_the_order_of_imports():
+    for name in ("cpu", "cuda", "cudnn"):
+        load_extension(name)
+    classes = [nn.Function]
+    for base in classes:
+        classes += base.__subclasses__()
+    built_in = {c for c in classes if c.__module__.startswith("nnlayers.") and "_rank" in vars(c)}
+    turns = Counter((c._definition, c.extension, c._rank) for c in built_in)
+    assert turns
+    assert [turn for turn, count in turns.items() if count > 1] == []
 
 
 def test_setup_runs_when_the_graph_is_built():

@@ -12,10 +12,11 @@ from nnlayers.cuda.cudnn.call import HALF_TYPES, CudnnCall
 from nnlayers.cuda.kernel import VECTOR_BYTES
 from nnlayers.functions.sequence.attention import Attention
 from nnlayers.graph.composite import pull_back_through
-from nnlayers.graph.function import Function, Gradients, Layouts, Role, Specs, Variables
+from nnlayers.graph.function import Function, Gradients, Role, Specs, Variables, takes_missing_grads
 from nnlayers.graph.spec import Order, Spec, dense_strides
 from nnlayers.plan.decline import Declined, call_of
 from nnlayers.plan.epilogue import WritesAnywhere
+from nnlayers.plan.layout import Layouts
 
 _LARGEST_HEAD = 128
 _FEW_KEYS = 256
@@ -69,12 +70,11 @@ def _output_order(y: Spec) -> Order:
 class _Flash(_FlashPart):
     """Attention's result, and the logarithm of each row's sum of exponentials."""
 
-    takes_missing_grads = True
-
     def setup(self, inputs: Specs) -> Specs:
         q, _, v = inputs
         return Spec((*q.shape[:3], v.shape[3]), q.dtype), Spec((*q.shape[:3], 1), np.float32)
 
+    @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         gradients: Gradients = _FlashGradient(self.causal, self.scale)(
             *inputs, outputs[0], grads[0], outputs[1]

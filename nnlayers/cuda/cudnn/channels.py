@@ -19,9 +19,10 @@ from nnlayers.functions.convolutions.convolution import (
 )
 from nnlayers.functions.convolutions.windows import Windows, channels_first
 from nnlayers.graph import views
-from nnlayers.graph.function import Arrays, Function, Layouts, Specs, Variables
+from nnlayers.graph.function import Arrays, Function, Specs, Variables
 from nnlayers.graph.spec import Spec, channels_last
 from nnlayers.graph.variable import Variable
+from nnlayers.plan.layout import Layouts
 
 _FEW_CHANNELS = 4
 _MOST_FOLDED_CHANNELS = 32
@@ -64,7 +65,7 @@ class _Rewritten(ConvolutionPart):
         return folded, Windows(*zip(*left, strict=True))
 
 
-class _Forward(_Rewritten, ConvolutionForward, extension="cudnn"):
+class _Forward(_Rewritten, ConvolutionForward, extension="cudnn", priority=1):
     def expand(self, inputs: Variables) -> Variables:
         (x, windows), w = self._fold(inputs[0]), inputs[1]
         # Channels-last, the taps that were folded already lie next to the channels.
@@ -74,14 +75,14 @@ class _Forward(_Rewritten, ConvolutionForward, extension="cudnn"):
         return (views.window(y, slice(None), slice(w.shape[0])),)
 
 
-class _InputGrad(_Rewritten, ConvolutionInputGrad, extension="cudnn"):
+class _InputGrad(_Rewritten, ConvolutionInputGrad, extension="cudnn", priority=1):
     def expand(self, inputs: Variables) -> Variables:
         dy, w = inputs
         dx = ConvolutionInputGrad(self.windows, 1)(self._padded(dy, 1), self._padded(w, 0, 1))
         return (views.window(dx, slice(None), slice(w.shape[1])),)
 
 
-class _WeightGrad(_Rewritten, ConvolutionWeightGrad, extension="cudnn"):
+class _WeightGrad(_Rewritten, ConvolutionWeightGrad, extension="cudnn", priority=1):
     def expand(self, inputs: Variables) -> Variables:
         (x, windows), dy = self._fold(inputs[0]), inputs[1]
         maps, channels = dy.shape[1], inputs[0].shape[1]

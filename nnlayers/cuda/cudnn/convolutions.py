@@ -11,17 +11,18 @@ from nnlayers.cuda.cudnn.call import CudnnCall
 from nnlayers.functions.convolutions import convolution
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.context import Context
-from nnlayers.graph.function import Layouts, Specs
+from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import Spec, channels_last, dense_strides
+from nnlayers.plan.layout import Layouts
+from nnlayers.plan.stage import ComputeBound
 
 # Below this many multiplications the own kernel, which fuses its neighbours, is faster.
 _SMALL_PRODUCTS = 1 << 27
 _LARGEST_ARRAY = 2**31 - 1
 
 
-class CudnnConvolution(CudnnCall, convolution.ConvolutionPart):
+class CudnnConvolution(ComputeBound, CudnnCall, convolution.ConvolutionPart):
     candidates = 30
-    saturates = True
 
     @staticmethod
     def suits(part: convolution.ConvolutionPart, inputs: Specs) -> bool:

@@ -62,7 +62,7 @@ def _gains(part: ConvolutionPart, inputs: Specs, windows: Windows, maps: int) ->
     return fits and device.gpu_of(part.context).capability == 90
 
 
-class _Forward(ConvolutionForward, extension="cudnn", dtypes=HALF_TYPES):
+class _Forward(ConvolutionForward, extension="cudnn", dtypes=HALF_TYPES, priority=2):
     def accepts(self, inputs: Specs) -> bool:
         return _gains(self, inputs, self.windows, inputs[1].shape[0])
 
@@ -70,7 +70,7 @@ class _Forward(ConvolutionForward, extension="cudnn", dtypes=HALF_TYPES):
         return (convolve_pairs(inputs[0], inputs[1], self.windows),)
 
 
-class _InputGrad(ConvolutionInputGrad, extension="cudnn", dtypes=HALF_TYPES):
+class _InputGrad(ConvolutionInputGrad, extension="cudnn", dtypes=HALF_TYPES, priority=2):
     def accepts(self, inputs: Specs) -> bool:
         windows = backwards(self.windows)
         reversible = set(windows.stride) == {1} and min(windows.pad) >= 0

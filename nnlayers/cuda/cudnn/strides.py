@@ -37,7 +37,7 @@ def spread_gradient(dy: Variable, w: Variable, windows: Windows) -> Variable:
     return channels_first(views.reshape(spread, (batch, *windows.input, channels)))
 
 
-class _InputGrad(ConvolutionInputGrad, extension="cudnn"):
+class _InputGrad(ConvolutionInputGrad, extension="cudnn", priority=3):
     def accepts(self, inputs: Specs) -> bool:
         windows = self.windows
         axes = zip(windows.input, windows.output, windows.stride, strict=True)

@@ -20,16 +20,15 @@ from nnlayers.graph.function import Arrays, Function, Gradients, Specs, Variable
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Spec, as_axis
 from nnlayers.graph.variable import Variable
+from nnlayers.plan.choose import ZeroOnEmpty
 
 __all__ = ["convolution"]
 
 _MAX_COLUMN_ELEMENTS = 1 << 21
 
 
-class ConvolutionPart(Function):
+class ConvolutionPart(ZeroOnEmpty, Function):
     """Of x (N, C, *input), w (K, C / groups, *kernel) and y (N, K, *output), one from the rest."""
-
-    zero_on_empty = True
 
     def __init__(self, windows: Windows, groups: int) -> None:
         self.windows, self.groups = windows, groups

@@ -15,7 +15,15 @@ from nnlayers.graph import views
 from nnlayers.graph.composite import pull_back_through
 from nnlayers.graph.context import CONTEXT, widened
 from nnlayers.graph.elementwise import cast
-from nnlayers.graph.function import Arrays, Function, Gradients, Role, Specs, Variables
+from nnlayers.graph.function import (
+    Arrays,
+    Function,
+    Gradients,
+    Role,
+    Specs,
+    Variables,
+    takes_missing_grads,
+)
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
@@ -33,7 +41,6 @@ class Pool(Function):
     """Maps arrays of the windows' input size to their output size, or back if `spreads`."""
 
     roles = (Role.VALUE, Role.STORED)
-    takes_missing_grads = True
     spreads = False
 
     def __init__(self, windows: Windows) -> None:
@@ -59,6 +66,7 @@ class MaxPool(Pool):
             np.copyto(y[at_output], x[at_input], where=wins)
             np.copyto(taps[at_output], tap, where=wins, casting="unsafe")
 
+    @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         return (grads[0] and SpreadToTaps(self.windows)(grads[0], outputs[1]),)
 

@@ -26,6 +26,8 @@ from nnlayers.graph.function import (
 from nnlayers.graph.spec import Shape, Spec
 from nnlayers.graph.tracer import Tracer
 from nnlayers.graph.traversal import ordered_nodes
+from nnlayers.plan.fallback import RunsOnHost
+from nnlayers.plan.ops import ChecksInputs
 
 
 def values_now(x: Any, name: str) -> np.ndarray:
@@ -46,13 +48,11 @@ def values_now(x: Any, name: str) -> np.ndarray:
     return variable.data.get_data("r")
 
 
-class FindIndices(Function):
+class FindIndices(ChecksInputs, RunsOnHost, Function):
     """Integer arrays that the host finds from the inputs. `fitted` settles their shapes."""
 
     roles = (Role.STORED,)
-    on_host = True
     waits = True
-    always_runs = True
 
     _caller: str
     _shapes: tuple[Shape, ...]

@@ -29,15 +29,15 @@ from nnlayers.graph.spec import Shape, Spec, as_axis, as_shape, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int
+from nnlayers.plan.fallback import FastReference
 
 __all__ = ["gather", "gather_nd", "one_hot", "scatter_add", "scatter_nd"]
 
 
-class LastWriter(Function):
+class LastWriter(FastReference, Function):
     """For each of `rows` rows, the last position in the index (M,) that names it, or -1."""
 
     roles = (Role.INDEX,)
-    reference_is_fast = True
 
     def __init__(self, rows: int) -> None:
         self.rows = rows

@@ -18,6 +18,7 @@ from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Int
+from nnlayers.plan.choose import ZeroOnEmpty
 
 __all__ = ["embed"]
 
@@ -41,11 +42,10 @@ class TakeRows(Function):
         return AddRows(table.shape[0])(grads[0], index), None
 
 
-class AddRows(Function):
+class AddRows(ZeroOnEmpty, Function):
     """`y[index[i]] += values[i]`, from zeros: (M, D) and (M,) give (`rows`, D)."""
 
     roles = (Role.DATA, Role.INDEX)
-    zero_on_empty = True
 
     def __init__(self, rows: int) -> None:
         self.rows = rows

@@ -30,6 +30,7 @@ from nnlayers.graph.spec import DType, Spec, as_axis, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int
+from nnlayers.plan.fallback import FastReference
 
 __all__ = ["searchsorted", "sort", "top_k_data", "top_k_grad"]
 
@@ -39,11 +40,10 @@ def key_dtype(dtype: DType) -> DType:
     return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize == 2 else dtype
 
 
-class ArgSort(Function):
+class ArgSort(FastReference, Function):
     """The indices that sort the last axis. Equal values keep their order, and NaN is greatest."""
 
     roles = (Role.STORED,)
-    reference_is_fast = True
 
     def __init__(self, descending: bool = False) -> None:
         self.descending = descending

@@ -15,6 +15,7 @@ from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
+from nnlayers.plan.fallback import FastReference
 
 __all__ = ["batch_cholesky", "batch_det", "batch_inv", "batch_logdet"]
 
@@ -29,9 +30,7 @@ def _or_nan(routine: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.nd
         )
 
 
-class Factorisation(Function):
-    reference_is_fast = True
-
+class Factorisation(FastReference, Function):
     def setup(self, inputs: Specs) -> Specs:
         return (Spec(inputs[0].shape, inputs[0].dtype),)
 

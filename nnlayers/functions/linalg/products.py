@@ -8,18 +8,18 @@ import numpy as np
 
 from nnlayers.graph import views
 from nnlayers.graph.elementwise import cast
-from nnlayers.graph.function import Arrays, Function, Gradients, Layouts, Specs, Variables
+from nnlayers.graph.function import Arrays, Function, Gradients, Specs, Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Order, Spec, as_axis
 from nnlayers.graph.variable import Variable
+from nnlayers.plan.choose import ZeroOnEmpty
+from nnlayers.plan.layout import Layouts
 
 __all__ = ["affine", "batch_matmul"]
 
 
-class MatMul(Function):
+class MatMul(ZeroOnEmpty, Function):
     """(M, K) by (K, N), or (B, M, K) by (B, K, N)."""
-
-    zero_on_empty = True
 
     def setup(self, inputs: Specs) -> Specs:
         a, b = inputs

@@ -11,7 +11,15 @@ from nnlayers.graph import views
 from nnlayers.graph.context import widened
 from nnlayers.graph.elementwise import full
 from nnlayers.graph.formula import elementwise
-from nnlayers.graph.function import Arrays, Function, Gradients, Role, Specs, Variables
+from nnlayers.graph.function import (
+    Arrays,
+    Function,
+    Gradients,
+    Role,
+    Specs,
+    Variables,
+    takes_missing_grads,
+)
 from nnlayers.graph.generated import Generated, broadcasting_kernel
 from nnlayers.graph.reduce import reduce
 from nnlayers.graph.spec import Spec
@@ -79,7 +87,6 @@ class Normalize(Function):
     """
 
     roles = (Role.VALUE, Role.STORED)
-    takes_missing_grads = True
 
     def __init__(self, axes: tuple[int, ...], eps: float, center: bool) -> None:
         self.axes, self.eps, self.center = axes, eps, center
@@ -125,6 +132,7 @@ class Normalize(Function):
         offset, squares = Moments(self.axes)(x - first)
         return first + offset, squares * self._share
 
+    @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         (dy, d_mean, d_variance), (x, gamma, _), (_, mean, variance) = grads, inputs, outputs
         dx = d_gamma = d_beta = None

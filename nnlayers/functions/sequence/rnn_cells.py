@@ -16,7 +16,7 @@ from nnlayers.graph import views
 from nnlayers.graph.composite import Composite, pull_back_through
 from nnlayers.graph.elementwise import full
 from nnlayers.graph.formula import elementwise
-from nnlayers.graph.function import Gradients, Variables
+from nnlayers.graph.function import Gradients, Variables, takes_missing_grads
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr
@@ -98,8 +98,6 @@ class Recurrence(Composite):
     one product over all steps. Higher orders send gradients to those saved outputs.
     """
 
-    takes_missing_grads = True
-
     def __init__(self, cell: str, reverse: bool) -> None:
         self.cell, self.reverse = cell, reverse
 
@@ -122,6 +120,7 @@ class Recurrence(Composite):
         ys, all_gates, *befores = zip(*self._in_turn(trail), strict=True)
         return (stack(*ys), *states, _joined(all_gates), *(stack(*each) for each in befores))
 
+    @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         cell, (projected, weight, *initial) = CELLS[self.cell], inputs
         steps, batch, _, size = projected.shape

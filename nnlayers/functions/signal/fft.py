@@ -14,6 +14,8 @@ from nnlayers.graph.function import Arrays, Function, Gradients, Specs, Variable
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
+from nnlayers.plan.choose import ZeroOnEmpty
+from nnlayers.plan.fallback import FastReference
 
 __all__ = ["fft", "ifft"]
 
@@ -21,11 +23,8 @@ __all__ = ["fft", "ifft"]
 _LONGEST_DIRECT = 64
 
 
-class Fourier(Function):
+class Fourier(FastReference, ZeroOnEmpty, Function):
     """`y[k] = sum(x[n] * exp(sign * 2j * pi * k * n / N))` for (..., N, 2)."""
-
-    reference_is_fast = True
-    zero_on_empty = True
 
     def __init__(self, sign: int) -> None:
         self.sign = sign

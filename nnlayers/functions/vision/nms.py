@@ -21,6 +21,7 @@ from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr
+from nnlayers.plan.fallback import FastReference
 
 __all__ = ["nms_detection2d", "onnx_non_max_suppression"]
 
@@ -51,7 +52,7 @@ def _survivors(
             order = order[~dropped[order]]
 
 
-class Suppress(Function):
+class Suppress(FastReference, Function):
     """1 for each box that has a score and survives, and else 0, as (B, G, N).
 
     It takes boxes (B, N, 4) as centres and sizes, and for each of G groups the scores (B, G, N)
@@ -59,7 +60,6 @@ class Suppress(Function):
     """
 
     roles = (Role.VALUE, Role.VALUE, Role.INDEX)
-    reference_is_fast = True
 
     def __init__(self, limit: float, greedy: bool) -> None:
         self.limit, self.greedy = limit, greedy

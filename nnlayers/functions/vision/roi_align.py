@@ -17,11 +17,13 @@ from nnlayers.graph.function import Arrays, Function, Gradients, Role, Specs, Va
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Shape, Spec, channels_last
 from nnlayers.graph.variable import Variable
+from nnlayers.plan.choose import ZeroOnEmpty
+from nnlayers.plan.fallback import FastReference
 
 __all__ = ["roi_align"]
 
 
-class OverRegions(Function):
+class OverRegions(FastReference, ZeroOnEmpty, Function):
     """Joins `images` (N, C, H, W) and `bins` (K, C, h, w), linearly.
 
     The second and third inputs give each box's image (K,) and its corners (K, 4) in pixels, as
@@ -29,8 +31,6 @@ class OverRegions(Function):
     """
 
     roles = (Role.VALUE, Role.INDEX, Role.STORED)
-    zero_on_empty = True
-    reference_is_fast = True
 
     def __init__(self, images: Shape, bins: Shape, samples: int) -> None:
         self.images, self.bins, self.samples = images, bins, samples

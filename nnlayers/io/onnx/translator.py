@@ -13,6 +13,7 @@ from nnlayers.graph.tracer import Tracer
 from nnlayers.graph.variable import Variable
 from nnlayers.io.onnx.primitives import RULES, Operand
 from nnlayers.io.onnx.sketch import Sketch, Tensor
+from nnlayers.plan.choose import ZeroOnEmpty
 
 
 def exported_type(dtype: DType) -> DType:
@@ -59,7 +60,7 @@ class Translator(Tracer):
             # The node carries the function's own gradient, for graphs that hold gradients.
             tensors = list(map(self.tensor, outputs))
             specs = tuple(Spec(y.shape, y.dtype) for y in outputs)
-        elif function.zero_on_empty and any(x.size == 0 for x in inputs):
+        elif isinstance(function, ZeroOnEmpty) and any(x.size == 0 for x in inputs):
             tensors = [self.sketch.full(spec.shape, 0, spec.dtype) for spec in specs]
         elif rule is None:
             reason = f"{function.name} has only a `forward`, which ONNX cannot express"
