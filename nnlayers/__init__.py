@@ -69,6 +69,7 @@ from nnlayers.runtime.summary import summary
 from nnlayers.transforms.derivatives import hvp, jacobian, jvp
 from nnlayers.transforms.gradient_check import GradientError, check_gradients
 from nnlayers.transforms.samples import Sample
+from nnlayers.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 
@@ -144,4 +145,5 @@ __all__ = [
     "unset_function_pre_hook",
     "unset_solver_post_hook",
     "unset_solver_pre_hook",
+    "vmap",
 ]

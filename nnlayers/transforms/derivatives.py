@@ -8,16 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 import nnlayers.functions as F
-from nnlayers.graph.context import AUTO_FORWARD, NO_GRAD
+from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, NO_GRAD
 from nnlayers.graph.differentiate import pull_back
 from nnlayers.graph.edits import next_serial
-from nnlayers.graph.elementwise import full
+from nnlayers.graph.elementwise import full, positions
 from nnlayers.graph.function import as_variable
 from nnlayers.graph.variable import Variable
 from nnlayers.services import services
+from nnlayers.transforms.vmap import vmap
 
 __all__ = ["hvp", "jacobian", "jvp"]
 
@@ -82,27 +81,27 @@ def hvp(output: Variable, inputs: OneOrMany, vectors: Any) -> list[Variable]:
     )
 
 
-def _units(x: Variable) -> Sequence[Variable]:
-    """Each array of `x`'s shape that holds a single 1."""
-    units = np.eye(x.size, dtype=np.float32).reshape(x.size, *x.shape)
-    return list(map(Variable.from_numpy_array, units))
+def _units(x: Variable) -> Variable:
+    """Each array of `x`'s shape that holds a single 1, stacked."""
+    rows, columns = (positions((x.size, x.size), axis) for axis in range(2))
+    return F.reshape(F.cast(F.equal(rows, columns), CONTEXT.get().dtype), (x.size, *x.shape))
 
 
 def _jacobian(y: Variable, x: Variable) -> Variable:
     if not y.size * x.size:
         return full(y.shape + x.shape, 0)
     if y.size <= x.size:
-        matrix = F.stack(*(_reverse([y], [unit], [x])[0] for unit in _units(y)))
+        (matrix,) = vmap(lambda unit: _reverse([y], [unit], [x]))(_units(y))
     else:
         along = _forward_mode([y], [x])
-        matrix = F.stack(*(along([unit])[0] for unit in _units(x)), axis=-1)
+        (matrix,) = vmap(lambda unit: along([unit]), out_axes=-1)(_units(x))
     return F.reshape(matrix, y.shape + x.shape)
 
 
 def jacobian(output: Variable, inputs: OneOrMany) -> list[Variable]:
     """For each input `x`, all partial derivatives, of shape (*output.shape, *x.shape).
 
-    The graph gains one gradient for each element of the smaller of the two.
+    It is one gradient, batched over the elements of the smaller of the two.
     """
     ys, xs = _variables(output, "jacobian: output"), _variables(inputs, "jacobian: inputs")
     if len(ys) != 1:
