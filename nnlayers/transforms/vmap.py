@@ -57,10 +57,10 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         with AUTO_FORWARD.scope(False):
             inputs = call.batches()
             if in_expansion:
-                outputs, in_order = batched(call.on, inputs, inputs[0].size, "fn"), []
+                outputs = batched(call.on, inputs, inputs[0].size, "fn")
             else:
                 outputs, in_order = _extend_graph(call.on, inputs, eager)
-            results = call.arranged(outputs)
+            results = call.arranged(outputs, since)
         if eager and (roots := in_order + results):
             if call.immediate:
                 _compute_missing(roots, since)
@@ -122,8 +122,8 @@ class _Call:
         self.returned = map_with_axes(note, self.fn(*args, **kwargs), self.out_axes, "out_axes")
         return results
 
-    def arranged(self, outputs: Sequence[Batch]) -> list[Variable]:
-        """Each result with its samples where `out_axes` wants them, and none an argument itself."""
+    def arranged(self, outputs: Sequence[Batch], since: int) -> list[Variable]:
+        """Each result with its samples where `out_axes` wants them, as a new Variable."""
         results = []
         for y, axis in zip(outputs, self.result_axes, strict=False):
             if axis is None and y.mapped:
@@ -132,8 +132,8 @@ class _Call:
             if axis is not None:
                 axis = as_axis(axis, len(y.shape) + 1, "vmap: out_axes")
                 result = move_axis(y.stacked(), 0, axis)
-            is_given = result.parent is None or any(result is x for x, _ in self.arguments)
-            results.append(views.Alias()(result) if is_given else result)
+            is_new = result._parent is not None and result._parent._serial >= since
+            results.append(result if is_new else views.Alias()(result))
         return results
 
     def packed(self, results: Sequence[Any]) -> Any:
@@ -226,19 +226,19 @@ def _extend_graph(
     roots = [*(node.outputs[0] for node in recorder.writers), *outputs]
     nodes = ordered_nodes(roots, since)
     used = {_place(x) for x in (*roots, *(x for node in nodes for x in node._sources))}
-    in_order = []
+    built = {}
     for node in nodes:
         sources = list(map(batch_of, node.inputs))
         if any(x.mapped for x in sources) or _draws(node):
             wanted = tuple(i for i in range(len(node._arrays)) if (node, i) in used)
             results = _batched_node(node, sources, size, wanted)
             found.update(((node, i), Batch(y, size)) for i, y in zip(wanted, results, strict=True))
-            in_order.append(results[0])
-        elif node._writes:
-            in_order.append(node.outputs[0])
-            if isinstance(outer, _Recorder):
+            built[node._serial] = results[0]
+        else:
+            built[node._serial] = node.outputs[0]
+            if node._writes and isinstance(outer, _Recorder):
                 outer.writers.append(node)
-    return list(map(batch_of, outputs)), in_order
+    return list(map(batch_of, outputs)), [built[serial] for serial in sorted(built)]
 
 
 def _sample_of(batch: Batch) -> Variable:

@@ -1,13 +1,14 @@
 """Every row of the table under `vmap`, against a loop over the samples."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import nnlayers as nn
 import nnlayers.functions as F
-from nnlayers.communicators.collective import AllReduce
+from nnlayers.ext_utils import get_extension_context
 from nnlayers.functions.indexing.dynamic_shapes import FindIndices
 from nnlayers.graph.elementwise import Arange
 from nnlayers.graph.traversal import ordered_nodes
@@ -18,6 +19,7 @@ from tests.support.case import Ints, assert_close
 
 SAMPLES = 3
 CHEAP = ("products", "rows", "shaping")
+SHAPED_BY_DATA = (F.bool_gather, F.nonzero, F.unique, F.onnx_non_max_suppression)
 
 
 def stacked_inputs(case):
@@ -39,6 +41,7 @@ def values_and_gradients(case, mapped, transform):
         values = array if is_mapped else array[0]
         return nn.Variable.from_numpy_array(values, need_grad=x.need_grad)
 
+    nn.seed(0)
     rows = zip(case.variables(), stacked_inputs(case), mapped, strict=True)
     inputs = [None if row[0] is None else leaf(*row) for row in rows]
     outputs = transform(case, [0 if flag else None for flag in mapped])(*inputs)
@@ -64,19 +67,19 @@ def choices(case):
     return list(dict.fromkeys(map(tuple, [present, *alone]))) if any(present) else []
 
 
-def nodes_of(case):
-    return ordered_nodes(case(*case.variables()))
+def by_rules(case, mapped):
+    with mock.patch.object(batching, "_loop", wraps=batching._loop) as looped:
+        results = values_and_gradients(case, mapped, nn.vmap)
+    assert {call.args[0].name for call in looped.call_args_list} <= {"AllReduce"}
+    return results
 
 
-@pytest.fixture
-def without_loops(monkeypatch):
-    looped = batching._loop
-
-    def refuse(node, inputs):
-        assert isinstance(node.function, AllReduce), f"{node.name} has no batching rule"
-        return looped(node, inputs)
-
-    monkeypatch.setattr(batching, "_loop", refuse)
+def by_a_loop(case, mapped, has_state):
+    if not has_state:
+        return values_and_gradients(case, mapped, loop)
+    # A plain loop would draw other numbers and write again. Without rules, vmap loops by itself.
+    with mock.patch.dict(RULES, clear=True):
+        return values_and_gradients(case, mapped, nn.vmap)
 
 
 def rows():
@@ -89,22 +92,19 @@ def rows():
 @pytest.mark.parametrize(
     "context", ["numpy", pytest.param("cpu", marks=pytest.mark.slow), "cuda"], indirect=True
 )
-def test_row(case, context, without_loops):
-    nodes = nodes_of(case)
-    has_state = any(node._writes for node in nodes)
-    shaped_by_data = any(isinstance(node.function, FindIndices) for node in nodes)
+def test_row(case, context):
+    has_state = any(node._writes for node in ordered_nodes(case(*case.variables())))
+    shaped_by_data = case.op in SHAPED_BY_DATA or "pack" in str(case)
     for mapped in choices(case):
         try:
-            actual = values_and_gradients(case, mapped, nn.vmap)
+            actual = by_rules(case, mapped)
         except (ValueError, RuntimeError) as error:
             assert (has_state and "writes state" in str(error)) or (
                 shaped_by_data and "sees shapes but no values" in str(error)
             ), error
             continue
-        if has_state:  # A loop draws other numbers, and writes once for each sample.
-            assert all(np.isfinite(values).all() for values in actual)
-            continue
-        expected = values_and_gradients(case, mapped, loop)
+        with nn.context_scope(get_extension_context("numpy")):
+            expected = by_a_loop(case, mapped, has_state)
         for have, want in zip(actual, expected, strict=True):
             assert_close(have, want, 5 * case.tolerance, str(mapped))
 
