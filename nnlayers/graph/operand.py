@@ -10,10 +10,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from nnlayers.graph.array_methods import ArrayMethods
 from nnlayers.graph.comparison import compare
 from nnlayers.graph.formula_errors import is_ours
 from nnlayers.graph.registry import OPERATIONS
-from nnlayers.graph.spec import DType, Shape, is_float
+from nnlayers.graph.spec import DType, is_float
 from nnlayers.services import services
 
 T = TypeVar("T", bound="Operand")
@@ -66,14 +67,10 @@ def _product(a: Any, b: Any) -> Any:
     return OPERATIONS["BatchMatmul" if min(np.ndim(a), np.ndim(b)) > 1 else "Dot"](a, b)
 
 
-class Operand:
+class Operand(ArrayMethods):
     __slots__ = ()
     # Makes `ndarray + variable` call `__radd__`.
     __array_priority__ = 100
-
-    @property
-    def shape(self) -> Shape:
-        raise NotImplementedError
 
     @property
     def dtype(self) -> DType:

@@ -349,9 +349,14 @@ class Variable(Operand):
         """How many living Variables are this one or unlinked from it."""
         return len(self._twins or (self,))
 
-    def reshape(self, shape: Any, unlink: bool = False) -> Variable:
-        """The same values under another shape, in which one size may be -1."""
-        result: Variable = OPERATIONS["Reshape"](self, shape)
+    def reshape(self, shape: Any = (), *more: Any, unlink: bool = False) -> Variable:
+        """The same values under another shape, as `(3, -1)` or `3, -1`. One size may be -1.
+
+        With `unlink`, which may also follow a sequence, the result is a leaf.
+        """
+        if len(more) == 1 and np.iterable(shape):
+            return self.reshape(shape, unlink=more[0])
+        result = super().reshape(shape, *more)
         if not unlink:
             return result
         leaf = Variable._on(self._data.view(result.shape))

@@ -5,7 +5,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
 from nnlayers.ext_utils import get_extension_context
-from nnlayers.graph.node import ordered_nodes
+from nnlayers.graph.traversal import ordered_nodes
 from tests.support.case import assert_close
 
 

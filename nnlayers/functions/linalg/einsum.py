@@ -124,12 +124,21 @@ def _output_labels(text: str | None, inputs: list[list[Label]]) -> list[Label]:
     return labels
 
 
-@operation("Einsum")
-def einsum(*x: Variable, equation: str = "") -> Variable:
+def einsum(*x: Any, equation: str = "") -> Variable:
     """`numpy.einsum(equation, *x)`: "bij,bjk->bik" sums `x[0][b, i, j] * x[1][b, j, k]` over j.
 
-    The inputs are multiplied in pairs, the pair with the smallest result first.
+    The equation may also come first, as in NumPy. The inputs are multiplied in pairs, the pair with
+    the smallest result first.
     """
+    if x and isinstance(x[0], str):
+        if equation:
+            raise TypeError(f"einsum: got two equations, {x[0]!r} and {equation!r}")
+        return _einsum(*x[1:], equation=x[0])
+    return _einsum(*x, equation=equation)
+
+
+@operation("Einsum")
+def _einsum(*x: Variable, equation: str = "") -> Variable:
     given, arrow, wanted = equation.replace(" ", "").partition("->")
     texts = given.split(",")
     if len(texts) != len(x):
