@@ -12,7 +12,14 @@ from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.edits import next_serial
 from nnlayers.graph.elementwise import cast, full, positions
 from nnlayers.graph.formula import elementwise
-from nnlayers.graph.function import BUILDER, Function, Gradients, Specs, Variables
+from nnlayers.graph.function import (
+    BUILDER,
+    Function,
+    Gradients,
+    Specs,
+    Variables,
+    takes_missing_grads,
+)
 from nnlayers.graph.node import Node
 from nnlayers.graph.random import SEEDED_STATES, UNSEEDED
 from nnlayers.graph.reduce import sum_to
@@ -135,8 +142,7 @@ class _Expansion(Mapped):
 class _WithGradient(_Expansion):
     """For one that also states its `backward`, which is batched in the same way."""
 
-    takes_missing_grads = True
-
+    @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         given = [grad for grad in grads if grad is not None]
         wanted: list[int] = []
@@ -147,7 +153,7 @@ class _WithGradient(_Expansion):
             function, specs, _ = self.call._prepared(CONTEXT.get(), xs)
             remaining = iter(samples[count + len(outputs) :])
             dys: list[Any] = [None if grad is None else next(remaining) for grad in grads]
-            if not function.takes_missing_grads:
+            if not hasattr(function.backward, "takes_missing_grads"):
                 dys = [dy or full(y.shape, 0) for dy, y in zip(dys, ys, strict=True)]
             dxs = function.backward(tuple(dys), _as_specified(xs, specs), ys)
             wanted.extend(i for i, dx in enumerate(dxs) if dx is not None)

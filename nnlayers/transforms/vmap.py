@@ -174,7 +174,7 @@ class _Recorder:
         if node._writes:
             self.writers.append(node)
         for y in outputs:
-            if not node.function.shares_data:
+            if not isinstance(node.function, views.Reshape):  # That may be a parameter's storage.
                 y._data._storage.clear(_NO_VALUES)
             if self.eager and NO_GRAD.get():
                 y.need_grad = False
