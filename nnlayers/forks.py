@@ -1,4 +1,4 @@
-"""Keeps a forked child from waiting for ever on a thread that only its parent has."""
+"""Keeps a forked child from waiting on its parent's threads, or deleting its parent's files."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ import concurrent.futures.thread  # noqa: F401
 import contextlib
 import functools
 import os
+import shutil
 import sys
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 _locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
 _gate = threading.Condition()
@@ -39,6 +42,18 @@ def postponed() -> Iterator[None]:
         with _gate:
             _postponing.remove(threading.get_ident())
             _gate.notify_all()
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path | None = None, prefix: str | None = None) -> Iterator[Path]:
+    """As a TemporaryDirectory, except that a forked child leaves it alone when it exits."""
+    with postponed():  # tempfile takes a lock of its own.
+        folder, owner = tempfile.mkdtemp(prefix=prefix, dir=parent), os.getpid()
+    try:
+        yield Path(folder)
+    finally:
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def in_child(handler: Callable[[], object]) -> None:

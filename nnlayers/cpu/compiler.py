@@ -16,7 +16,6 @@ from pathlib import Path
 
 from nnlayers import forks
 from nnlayers.graph.extension import KernelsUnavailable
-from nnlayers.runtime import cache
 
 SOURCES = Path(__file__).with_name("kernels")
 # No -ffast-math: inf, NaN and the order of sums are part of the results.
@@ -76,7 +75,7 @@ def _digest(name: str) -> str:
 
 def compile_library(source: str, flags: Sequence[str]) -> bytes:
     """With the first compiler that works: a system's `cc` may be a stub, or lack its headers."""
-    with cache.scratch_folder() as folder:
+    with forks.scratch_folder() as folder:
         file, library = folder / "kernels.c", folder / "kernels.so"
         file.write_text(source)
         arguments = [*_FLAGS, f"-I{SOURCES}", str(file), *flags, "-o", str(library)]

@@ -129,7 +129,7 @@ def _build(batches: list[list[Unit]]) -> None:
 
 def _open(payload: bytes) -> ctypes.CDLL:
     # From a private copy, so that nothing done to the cache can harm a running process.
-    with cache.scratch_folder() as folder:
+    with forks.scratch_folder() as folder:
         path = folder / f"{hashlib.sha256(payload).hexdigest()}.so"
         path.write_bytes(payload)
         library = ctypes.CDLL(str(path))

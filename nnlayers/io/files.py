@@ -9,11 +9,12 @@ import os
 import re
 import shutil
 import socket
-import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, TypeAlias, TypeVar
+
+from nnlayers.forks import scratch_folder
 
 T = TypeVar("T")
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -61,7 +62,7 @@ def by_extension(
 def atomic_write(file: File) -> Iterator[Path]:
     """A scratch path to write, which takes `file`'s place only when the block ends well."""
     if not isinstance(file, (str, os.PathLike)):
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             scratch = Path(folder, "contents")
             yield scratch
             with scratch.open("rb") as contents:
@@ -75,9 +76,7 @@ def atomic_write(file: File) -> Iterator[Path]:
     # A folder, because libraries put temporary files of their own beside the one they write.
     prefix = f".partial-{zlib.crc32(socket.gethostname().encode()):08x}-"
     _remove_abandoned(target.parent, prefix)
-    with tempfile.TemporaryDirectory(
-        prefix=f"{prefix}{os.getpid()}-", dir=target.parent, ignore_cleanup_errors=True
-    ) as folder:
+    with scratch_folder(target.parent, f"{prefix}{os.getpid()}-") as folder:
         scratch = Path(folder, target.name)
         scratch.touch()
         mode = (target if target.exists() else scratch).stat().st_mode

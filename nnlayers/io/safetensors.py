@@ -6,13 +6,13 @@ import contextlib
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nnlayers.forks import scratch_folder
 from nnlayers.io.files import File, is_path, reading
 from nnlayers.io.names import check_parameter_names
 from nnlayers.io.stored import StoredParameter, StoredParameters
@@ -60,7 +60,7 @@ def opened(file: File) -> Iterator[Any]:
         stream = stack.enter_context(reading(file, "safetensors", SafetensorError, *_ERRORS))
         path: Any = file
         if not is_path(file):
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "contents")
+            path = Path(stack.enter_context(scratch_folder()), "contents")
             with path.open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
         # A mapped file would count a second time against the process's memory.

@@ -9,10 +9,8 @@ import contextlib
 import functools
 import hashlib
 import os
-import shutil
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from nnlayers import forks
@@ -51,7 +49,7 @@ def write(path: Path, payload: bytes) -> bool:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _make_room(path.parent, len(payload) + _BLOCK_BYTES)
-        with scratch_folder(path.parent) as folder:
+        with forks.scratch_folder(path.parent) as folder:
             partial = folder / "partial"
             partial.write_bytes(payload + hashlib.sha256(payload).digest())
             partial.replace(path)
@@ -59,17 +57,6 @@ def write(path: Path, payload: bytes) -> bool:
         _warn_unwritable(path.parent, error.strerror)
         return False
     return True
-
-
-@contextlib.contextmanager
-def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    """As a TemporaryDirectory, except that a forked child leaves it alone when it exits."""
-    with forks.postponed():  # tempfile takes a lock of its own.
-        folder = tempfile.mkdtemp(dir=parent)
-    try:
-        yield Path(folder)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def cached(build: Callable[[], bytes], *key: str) -> bytes:

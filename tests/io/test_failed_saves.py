@@ -136,3 +136,18 @@ def test_data_that_does_not_reach_the_disk_keeps_the_old_file(tmp_path, monkeypa
     with pytest.raises(OSError, match=os.strerror(code)):
         nn.save_checkpoint(path)
     assert path.read_text() == "old"
+
+
+@pytest.mark.parametrize("target", ["sys.argv[1]", "open(sys.argv[1], 'wb', buffering=0)"])
+def test_a_forked_child_that_exits_leaves_its_parents_save_alone(tmp_path, target):
+    script = f"""
+import os, sys
+from nnlayers.io.files import atomic_write
+with atomic_write({target}) as scratch:
+    scratch.write_text("whole")
+    if os.fork() == 0:
+        sys.exit()
+    os.wait()
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "file"], check=True)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "whole"}
