@@ -12,7 +12,7 @@ from nnlayers.graph import precision
 from nnlayers.graph.comparison import Comparison
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, NO_GRAD, RECOMPUTE
-from nnlayers.graph.formula_errors import is_ours
+from nnlayers.graph.formula_errors import PACKAGE_FOLDER
 from nnlayers.graph.function import Function, as_variable
 from nnlayers.graph.keys import Key
 from nnlayers.graph.ndarray import NdArray
@@ -25,8 +25,8 @@ from nnlayers.services import services
 
 
 def _users_line() -> tuple[str, int]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and is_ours(frame.f_code.co_filename):
+    frame: FrameType | None = sys._getframe(3)  # Past `_add_node` and `call`.
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
         frame = frame.f_back
     return ("", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 

@@ -15,6 +15,7 @@ from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.formula_errors import blaming
 from nnlayers.graph.function import BUILDER
 from nnlayers.graph.registry import OPERATIONS
+from nnlayers.graph.signature import Binder
 from nnlayers.ir.expression import (
     Expr,
     FormulaError,
@@ -107,7 +108,7 @@ class Formula:
             for p in parameters
             if p.kind is p.KEYWORD_ONLY or self._annotations[p.name].startswith(_SETTING_TYPES)
         }
-        self._variadic = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
+        self._binder = Binder(self._signature)
         # A user's body may read globals that change, so it is traced again at every call.
         self._kept_trace = functools.lru_cache(_KEPT_TRACES * _is_built_in(body))(self._trace_anew)
 
@@ -158,18 +159,17 @@ class Formula:
     ) -> tuple[list[str], list[Any], dict[str, Any]]:
         """The parameter that each input fills, the inputs, and the settings."""
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            bound = self._binder.bind(args, kwargs)
         except TypeError as error:
             raise TypeError(f"{self.__name__}: {error}") from None
-        bound.apply_defaults()
         inputs: list[Any] = []
         names, settings = [], {}
-        for name, value in bound.arguments.items():
+        for name, value in bound.items():
             if name in self._settings:
                 lone = isinstance(value, np.ndarray) and value.size == 1  # Such as a `loss.d`.
                 settings[name] = value.item() if lone else value
             else:
-                values = value if name == self._variadic else (value,)
+                values = value if name == self._binder.variadic else (value,)
                 names += [name] * len(values)
                 inputs += values
         return names, inputs, settings
@@ -204,9 +204,11 @@ class Formula:
         leaves = self._leaves(call)
         own = _private_leaves(leaves)
         values: dict[str, Any] = dict(zip(call.inputs + call.traced, own, strict=True))
-        if self._variadic is not None:
+        if self._binder.variadic is not None:
             pairs = zip(call.inputs, own, strict=False)
-            values[self._variadic] = tuple(x for name, x in pairs if name == self._variadic)
+            values[self._binder.variadic] = tuple(
+                x for name, x in pairs if name == self._binder.variadic
+            )
         bound = inspect.BoundArguments(self._signature, values | dict(call.fixed))
         with blaming(self.__name__):
             returned = self._body(*bound.args, **bound.kwargs)

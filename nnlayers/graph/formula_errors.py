@@ -11,12 +11,12 @@ from contextlib import contextmanager
 from nnlayers.graph.registry import OPERATIONS
 from nnlayers.ir.expression import Expr, FormulaError
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def is_ours(filename: str) -> bool:
     """Whether code in this file is the library's, and not the user's."""
-    return filename.startswith(_PACKAGE)
+    return filename.startswith(PACKAGE_FOLDER)
 
 
 @contextmanager

@@ -125,7 +125,7 @@ class Function:
         return f"{self.name}({', '.join(shown)})"
 
     def _identity(self) -> tuple[Any, ...]:
-        return (type(self), *vars(self).items())
+        return (type(self), *vars(self), *vars(self).values())
 
     def _copy(self, as_class: type[Function] | None = None) -> Self:
         copy: Any = object.__new__(as_class or type(self))

@@ -10,23 +10,23 @@ class Hooks:
     """Callbacks by key, in the order in which they were set."""
 
     def __init__(self) -> None:
-        self._by_key: dict[str, Callable[..., object]] = {}
+        self.by_key: dict[str, Callable[..., object]] = {}
 
     def set(self, key: str, hook: Callable[..., object]) -> None:
         if not callable(hook):
             raise TypeError(f"the hook for {key!r} must be callable, got {hook!r}")
-        self._by_key[key] = hook
+        self.by_key[key] = hook
 
     def unset(self, key: str) -> None:
-        self._by_key.pop(key, None)
+        self.by_key.pop(key, None)
 
     def before(self, hook: Callable[..., object] | None) -> Callable[..., object] | None:
         """These callbacks and then `hook`, as one; None if there are none."""
-        return _chained([*self._by_key.values(), hook]) if self._by_key else hook
+        return _chained([*self.by_key.values(), hook]) if self.by_key else hook
 
     def after(self, hook: Callable[..., object] | None) -> Callable[..., object] | None:
         """`hook` and then these callbacks."""
-        return _chained([hook, *self._by_key.values()]) if self._by_key else hook
+        return _chained([hook, *self.by_key.values()]) if self.by_key else hook
 
 
 def _chained(hooks: list[Callable[..., object] | None]) -> Callable[..., None]:

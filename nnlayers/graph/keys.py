@@ -49,16 +49,15 @@ class Key:
         return isinstance(other, Key) and other._parts == self._parts
 
     def _freeze(self, value: Any) -> object:
-        if type(value) in _COMMONEST:
-            return value
-        if type(value) is tuple:
-            return tuple([x if type(x) in _COMMONEST else self._freeze(x) for x in value])
+        if type(value) is not tuple and hasattr(type(value), "_identity"):
+            value = value._identity()
+        if isinstance(value, tuple):
+            parts = []
+            for x in value:  # Not a comprehension, which would be one more call.
+                parts.append(x if type(x) in _COMMONEST else self._freeze(x))
+            return tuple(parts)
         if isinstance(value, (float, bool, np.generic)):
             return (type(value), repr(value))
-        if hasattr(value, "_identity") and not isinstance(value, type):
-            return self._freeze(value._identity())
-        if isinstance(value, tuple):
-            return tuple(map(self._freeze, value))
         if isinstance(value, _PLAIN):
             return value
         if isinstance(value, slice):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import typing
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,6 +15,7 @@ from nnlayers.graph.function import BUILDER, Variables
 from nnlayers.graph.keys import immutable
 from nnlayers.graph.random import Seed
 from nnlayers.graph.registry import OPERATIONS
+from nnlayers.graph.signature import Binder, input_parameters
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.tracer import Tracer
 from nnlayers.ir.expression import Expr
@@ -25,14 +27,12 @@ R = TypeVar("R")
 class _Definition:
     def __init__(self, body: Callable[..., Any], type_name: str) -> None:
         self.body, self.type_name = body, type_name
-        self.signature = inspect.signature(body)
-        parameters = self.signature.parameters.values()
-        self.inputs = {p.name for p in parameters if "Variable" in str(p.annotation)}
-        self.optional = {p.name for p in parameters if "None" in str(p.annotation)}
-        self.numbers = {p.name for p in parameters if p.annotation in ("float", float)}
-        self.variadic = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
-        returned = str(self.signature.return_annotation)
-        self.always_tuple = returned.startswith(("tuple[", "Variables"))
+        self.binder = Binder(inspect.signature(body))
+        #: The inputs, each with whether it may be None.
+        self.inputs = input_parameters(body)
+        hints = typing.get_type_hints(body)
+        self.always_tuple = typing.get_origin(hints.pop("return", None)) is tuple
+        self.numbers = {name for name, hint in hints.items() if hint is float}
 
     def _identity(self) -> tuple[Any, ...]:
         return (self.body,)
@@ -55,11 +55,11 @@ class Operation(Composite):
         return dict(self.settings)
 
     def expand(self, inputs: Variables) -> Variables:
-        definition = self.definition
+        definition, starred = self.definition, self.definition.binder.variadic
         pairs = list(zip(self.given, inputs, strict=True))
-        variadic = [x for name, x in pairs if name == definition.variadic]
-        named = dict.fromkeys(definition.inputs - {definition.variadic})
-        named.update((name, x) for name, x in pairs if name != definition.variadic)
+        variadic = [x for name, x in pairs if name == starred]
+        named = dict.fromkeys(definition.inputs.keys() - {starred})
+        named.update((name, x) for name, x in pairs if name != starred)
         result = definition.body(*variadic, **named, **dict(self.settings))
         outputs = tuple(result) if isinstance(result, (tuple, list)) else (result,)
         # An input that is only moved still comes out in the compute type.
@@ -76,23 +76,25 @@ def operation(
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make each call of the function one node named `type_name`, which a plan expands.
 
-    The parameters annotated `Variable` are the node's inputs, and the rest its arguments. The
+    The parameters of type `Variable` are the node's inputs, and the rest its arguments. The
     body sees shapes but no values, and runs again for each plan. Errors that it raises are
     prefixed with the function's name. Several results come back as a tuple. Called inside a
     formula, it is `in_formula` instead.
     """
 
     def decorate(body: Callable[P, R]) -> Callable[P, R]:
-        definition = _Definition(body, type_name)
+        # Evaluating every operation's annotations at once would slow the import.
+        define = functools.cache(lambda: _Definition(body, type_name))
 
         @functools.wraps(body)
         def call(*args: P.args, **kwargs: P.kwargs) -> Any:
             if in_formula and any(isinstance(x, Expr) for x in (*args, *kwargs.values())):
                 return in_formula(*args, **kwargs)
-            nested = isinstance(BUILDER.get(), Tracer)
+            definition, builder = define(), BUILDER.get()
+            nested = isinstance(builder, Tracer)
             try:
                 function, inputs = _bind(definition, args, kwargs, nested)
-                outputs = BUILDER.get().call(function, inputs)
+                outputs = builder.call(function, inputs)
             except (ValueError, TypeError) as error:
                 prefix = f"{body.__name__.lstrip('_')}: "
                 if not nested and error.args and not str(error).startswith(prefix):
@@ -110,17 +112,16 @@ def operation(
 def _bind(
     definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any], nested: bool
 ) -> tuple[Operation, list[Any]]:
-    bound = definition.signature.bind(*args, **kwargs)
-    bound.apply_defaults()
+    binder = definition.binder
     given, inputs, settings = [], [], []
-    for name, value in bound.arguments.items():
+    for name, value in binder.bind(args, kwargs).items():
         if name not in definition.inputs:
             if name in definition.numbers and isinstance(value, (list, tuple)):
                 raise TypeError(f"{name} must be a number, got {value}")
             fresh_seed = name == "seed" and not nested and value != -1
             settings.append((name, Seed(value) if fresh_seed else immutable(value)))
             continue
-        for x in value if name == definition.variadic else (value,):
+        for x in value if name == binder.variadic else (value,):
             if isinstance(x, Expr):
                 raise TypeError(
                     "a formula can call only elementwise functions: apply this one outside it"
@@ -128,6 +129,6 @@ def _bind(
             if x is not None:
                 given.append(name)
                 inputs.append(x)
-            elif name not in definition.optional:
+            elif not definition.inputs[name]:
                 raise TypeError(f"{name} must be a Variable, got None")
     return Operation(definition, tuple(given), tuple(settings)), inputs

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.storage import Storage, tick
 
 #: Graphs that auto_forward has left alive keep at most this many old values of one array.
 _MOST_SHARED = 4
+_LENT, _VIEW = attrgetter("lent"), attrgetter("view")
 
 
 class Snapshot:
@@ -35,8 +37,8 @@ class Snapshot:
         # Copies go into the same arrays each time, so that backward can be replayed.
         self._spares, self.copies = self.copies, {}
         self.time, self.waiting = time, waiting
-        for storage in self.storages:
-            if (storage.lent or storage.view) and storage.is_viewed:  # No write would tell us.
+        for storage in (*filter(_LENT, self.storages), *filter(_VIEW, self.storages)):
+            if storage.is_viewed:  # No write would tell us.
                 self.save(storage)
 
     def save(self, storage: Storage) -> None:

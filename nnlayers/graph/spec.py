@@ -91,8 +91,8 @@ def is_float(dtype: DType) -> bool:
 
 def as_shape(sizes: Any, name: str = "shape") -> Shape:
     """A tuple of sizes from a number or a sequence. Floats truncate, as in nnabla."""
-    shape = tuple(int(n) for n in (sizes if np.iterable(sizes) else (sizes,)))
-    if any(n < 0 for n in shape):
+    shape = tuple(map(int, sizes if np.iterable(sizes) else (sizes,)))
+    if min(shape, default=0) < 0:
         raise ValueError(f"{name} must not be negative, got {shape}")
     return shape
 

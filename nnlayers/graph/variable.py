@@ -281,7 +281,8 @@ class Variable(Operand):
             clear_buffer: keep no intermediate values, except persistent ones.
             clear_no_need_grad: keep those only for `backward`.
         """
-        forward_all([self], clear_buffer, clear_no_need_grad, function_pre_hook, function_post_hook)
+        hooks = (FUNCTION_PRE.before(function_pre_hook), FUNCTION_POST.after(function_post_hook))
+        services.executor.forward((self,), clear_buffer, clear_no_need_grad, hooks)
 
     def backward(
         self,

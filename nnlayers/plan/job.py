@@ -9,7 +9,7 @@ from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.variable import Variable
 
 
-class Keep(enum.Enum):
+class Keep(enum.IntEnum):
     """Which intermediates stay readable. Roots, persistent and shared ones always do."""
 
     ALL = enum.auto()
@@ -17,7 +17,7 @@ class Keep(enum.Enum):
     NONE = enum.auto()
 
 
-class Leaves(enum.Enum):
+class Leaves(enum.IntEnum):
     """What backward does with the gradients that the leaves already hold."""
 
     AS_FOUND = enum.auto()  # Adds to the touched ones; the plan is guarded on which those are.

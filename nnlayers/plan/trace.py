@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from nnlayers.graph.aliasing import Overlap, overlaps
@@ -13,6 +14,8 @@ from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Reshape
 from nnlayers.plan.job import Job, Keep, Leaves
+
+_DTYPE, _HAS_VALUE, _BLANK = map(attrgetter, ("dtype", "has_value", "blank"))
 
 
 def refresh_need_grad(nodes: Sequence[Node]) -> None:
@@ -177,15 +180,13 @@ class Guard:
         self._typed += [] if options.leaves is Leaves.OVERWRITE else grads
         #: Those that would change type when written, and so be cut off from their views.
         self.retyped = _retyped(trace)
-        self.state = self._read()
+        self.state = self.read()
 
-    def _read(self) -> tuple[Any, ...]:
+    def read(self) -> tuple[Any, ...]:
+        """The state as it is now. The plan holds while that equals `state`."""
         return (
-            *[storage.dtype for storage in self._typed],
-            *[storage.has_value for storage in self._saved],
-            *[storage.blank for storage in self._gradients],
+            *map(_DTYPE, self._typed),
+            *map(_HAS_VALUE, self._saved),
+            *map(_BLANK, self._gradients),
             *map(keeps_its_type, self.retyped),
         )
-
-    def holds(self) -> bool:
-        return self._read() == self.state

@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,9 @@ from nnlayers.graph.spec import Array
 from nnlayers.graph.storage import ClearedError, Storage, tick
 from nnlayers.plan.job import Keep
 from nnlayers.plan.ops import Phase
-from nnlayers.plan.stage import Buffer, Ref, Stage
+from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
+from nnlayers.runtime.executable import Call, Executable, Operand
 from nnlayers.runtime.interrupts import deferral
 from nnlayers.runtime.lockstep import Lockstep
 from nnlayers.runtime.plans import Plan
@@ -42,8 +44,7 @@ class Binding:
         self.storages = [*trace.slots, *plan.constants]
         self.gradients = [x.grad._storage for x in trace.trained]
         options = trace.job.options
-        arenas = _Arenas(plan)
-        numbered = list(enumerate(plan.stages))
+        arenas: dict[Memory, Array] = {}
         dropped = [
             (storage, _NOT_KEPT.format(node.name))
             for storage, node in trace.computed.items()
@@ -51,29 +52,21 @@ class Binding:
         ]
         gradients = trace.dropped_grads + ([] if options.keep_grads else trace.trained)
         dropped_grads = [(x.grad._storage, _GRADIENT_NOT_KEPT) for x in gradients]
-        loaded = {
-            self.storages[ref.buffer.slot]
-            for stage in plan.stages
-            if stage.phase is Phase.FORWARD
-            for ref in stage.inputs
-            if ref.buffer.slot is not None
-        }
+        loaded = map(self.storages.__getitem__, plan.forward_slots)
         #: The storages from which forward computes.
-        self.inputs = loaded & trace.given_storages
+        self.inputs = trace.given_storages.intersection(loaded)
         detached = _detached(plan, trace) if trace.overlaps else {}
         if options.split:
-            forward = [pair for pair in numbered if pair[1].phase is Phase.FORWARD]
+            forward, backward = plan.executables
             self.parts = [
-                Part(self.storages, arenas, forward, dropped, True, detached),
-                Part(
-                    self.storages, arenas, numbered[len(forward) :], dropped_grads, False, detached
-                ),
+                Part(forward, self.storages, arenas, detached, dropped, True),
+                Part(backward, self.storages, arenas, detached, dropped_grads, False),
             ]
         else:
+            (whole,) = plan.executables
             freed = dropped if options.forward or options.backward is Keep.NONE else []
-            stamps = bool(options.forward)
-            dropped = freed + dropped_grads
-            self.parts = [Part(self.storages, arenas, numbered, dropped, stamps, detached)]
+            dropped, stamps = freed + dropped_grads, bool(options.forward)
+            self.parts = [Part(whole, self.storages, arenas, detached, dropped, stamps)]
         self.recomputed = [] if options.forward else _recomputed_pairs(plan, trace)
 
     def check_recomputation(self) -> None:
@@ -131,77 +124,58 @@ def _detached(plan: Plan, trace: Trace) -> dict[Storage, _Detached]:
     }
 
 
-class _Arenas:
-    def __init__(self, plan: Plan) -> None:
-        self.allocation = plan.allocation
-        self._arrays: dict[Memory, Array] = {}
-
-    def __getitem__(self, memory: Memory) -> Array:
-        if memory not in self._arrays:
-            size = self.allocation.sizes[memory]
-            self._arrays[memory] = memory.allocate(size, np.dtype(np.uint8))
-        return self._arrays[memory]
-
-
-def _memory_of(buffer: Buffer) -> Memory:
-    assert buffer.memory is not None
-    return buffer.memory
-
-
 class Part:
-    """Stages that one call runs. They are recorded once they run twice on the same arrays."""
+    """An executable on one graph's storages. It is recorded once it runs twice on the same arrays.
+
+    With `stamps`, the storages that it drops count as computed by it.
+    """
 
     def __init__(
         self,
+        executable: Executable,
         storages: Sequence[Storage],
-        arenas: _Arenas,
-        stages: Sequence[tuple[int, Stage]],
+        arenas: dict[Memory, Array],
+        detached: Mapping[Storage, _Detached],
         dropped: Sequence[tuple[Storage, str]],
         stamps: bool,
-        detached: Mapping[Storage, _Detached],
     ) -> None:
-        self._arenas, self._stages, self._dropped, self._stamps = arenas, stages, dropped, stamps
-        self._updates = bool(stages) and stages[-1][1].phase is Phase.UPDATE
-        written = {r.buffer: None for _, s in stages for r in s.outputs}
-        read = {r.buffer: None for _, s in stages for r in s.inputs if r.buffer not in written}
-        self._reads: list[tuple[Storage | _Detached, Memory]] = [
-            (detached.get(storage, storage) if b.loaded else storage, _memory_of(b))
-            for b in read
-            if b.slot is not None and (storage := storages[b.slot])
+        self.executable = executable
+        self._arenas, self._dropped, self._stamps = arenas, dropped, stamps
+        self._sources: list[Storage | _Detached] = [
+            detached.get(storages[slot], storages[slot]) if buffer.loaded else storages[slot]
+            for buffer, slot in executable.reads.items()
         ]
+        self._targets = list(map(storages.__getitem__, executable.writes.values()))
+        self._readers = list(map(operator.attrgetter("read"), self._sources))
+        self._writers = list(map(operator.attrgetter("write"), self._targets))
         # The second part of a split plan goes on with the copies of the first.
-        self._detached = list(detached.values()) if not stages or stages[0][0] == 0 else []
-        self._writes = [
-            (storages[b.slot], _memory_of(b), b.dtype) for b in written if b.slot is not None
-        ]
+        self._detached = list(detached.values()) if executable.starts_plan else []
+        targets = zip(self._targets, executable.write_memories, strict=True)
         #: Shared memory that a device writes to a copy of.
-        self._copied_back = [s for s, memory, _ in self._writes if s.lent not in (None, memory)]
-        self._buffers = [b for b in (*read, *written) if b.slot is not None]
-        self._memories = {
-            _memory_of(r.buffer) for _, s in stages for r in s.outputs if r.buffer.slot is None
-        }
-        collectives = [stage for _, stage in stages if stage.is_collective]
-        self._lockstep = Lockstep.of(collectives) if collectives else None
-        self._arrays: list[Array] = [None] * len(self._buffers)
-        self._segments: list[tuple[Stage, list[Task]]] | None = None
+        self._copied_back = [s for s, memory in targets if s.lent not in (None, memory)]
+        self._lockstep = Lockstep.of(executable.collectives) if executable.collectives else None
+        #: Those of the last run: the sources', then the targets'.
+        self._arrays: list[Array] = [None] * (len(self._sources) + len(self._targets))
+        self._tasks: list[list[Task]] | None = None  # For each segment.
         self._replays: list[Callable[[], None]] | None = None
 
     def run(self, hot: bool = False, inspector: Inspector | None = None) -> int:
         """Returns the time with which everything that it computed is stamped."""
-        with deferral:
-            return self._run(hot, inspector)
-
-    def _run(self, hot: bool, inspector: Inspector | None) -> int:
+        executable = self.executable
+        if executable.updates and not deferral.depth:
+            with deferral:
+                return self.run(hot, inspector)
         for detached in self._detached:
             detached.refresh()
-        if self._segments is None:
+        if self._tasks is None:
             self._reserve()
-        arrays = [storage.read(memory) for storage, memory in self._reads]
+        # Every step pays for these two loops, so `map` runs them.
+        arrays = list(map(operator.call, self._readers, executable.read_memories))
         time = tick()
-        spares = self._arrays[len(arrays) :]
+        memories, dtypes = executable.write_memories, executable.write_dtypes
+        times, spares = itertools.repeat(time), self._arrays[len(arrays) :]
         try:
-            for (storage, memory, dtype), spare in zip(self._writes, spares, strict=True):
-                arrays.append(storage.write(memory, dtype, time, spare))
+            arrays += map(operator.call, self._writers, memories, dtypes, times, spares)
             self._launch(arrays, hot, inspector)
         except BaseException:
             self._undo_claims(arrays)
@@ -213,28 +187,34 @@ class Part:
                 storage.clear(reason)
             if self._stamps:
                 # Results are older than an update, so that no backward computes them again.
-                storage.written = time - self._updates
+                storage.written = time - executable.updates
         return time
 
     def _reserve(self) -> None:
         """Get all the memory before any storage changes, since this may fail."""
-        spares = self._arrays[len(self._reads) :]
+        executable = self.executable
+        spares = self._arrays[len(self._sources) :]
+        targets = zip(
+            self._targets, executable.write_memories, executable.write_dtypes, strict=True
+        )
         try:
-            for source, memory in self._reads:
-                source.read(memory)
-            for i, (storage, memory, dtype) in enumerate(self._writes):
+            for read, memory in zip(self._readers, executable.read_memories, strict=True):
+                read(memory)
+            for i, (storage, memory, dtype) in enumerate(targets):
                 if spares[i] is None and (memory not in storage.copies or storage.dtype != dtype):
                     spares[i] = memory.allocate(storage.size, dtype)
-            for memory in self._memories:
-                self._arenas[memory]
+            for memory in executable.arena_memories.difference(self._arenas):
+                size = executable.allocation.sizes[memory]
+                self._arenas[memory] = memory.allocate(size, np.dtype(np.uint8))
         except MemoryError as error:
             spares.clear()  # The traceback would hold them.
             raise MemoryError(self._needs(memory)) from error
-        self._arrays[len(self._reads) :] = spares
+        self._arrays[len(self._sources) :] = spares
 
     def _needs(self, memory: Memory) -> str:
-        temporaries = self._arenas.allocation.sizes.get(memory, 0)
-        stored = sum({b.slot: b.nbytes for b in self._buffers if b.memory is memory}.values())
+        temporaries = self.executable.allocation.sizes.get(memory, 0)
+        buffers = self.executable.reads | self.executable.writes
+        stored = sum({b.slot: b.nbytes for b in buffers if b.memory is memory}.values())
         return (
             f"this step needs {(stored + temporaries) / 2**20:,.1f} MiB of {memory.name} memory, "
             f"{temporaries / 2**20:,.1f} MiB of it for temporaries, and that much is not free: use "
@@ -243,8 +223,9 @@ class Part:
 
     def _undo_claims(self, arrays: list[Array]) -> None:
         """After an error, what was updated in place stays, and other outputs hold nothing."""
-        read = {s: (m, a) for (s, m), a in zip(self._reads, arrays, strict=False)}
-        for storage, _, _ in self._writes:
+        sources = zip(self._sources, self.executable.read_memories, arrays, strict=False)
+        read = {storage: (memory, array) for storage, memory, array in sources}
+        for storage in self._targets:
             if storage.lent:
                 continue  # Its memory stays shared.
             if storage in read:
@@ -257,70 +238,56 @@ class Part:
                 storage.clear(_FAILED)
 
     def _launch(self, arrays: list[Array], hot: bool, inspector: Inspector | None) -> None:
-        repeated = self._segments is not None and all(map(operator.is_, arrays, self._arrays))
+        repeated = self._tasks is not None and all(map(operator.is_, arrays, self._arrays))
         if not repeated:
-            self._arrays, self._segments, self._replays = arrays, None, None
+            self._arrays, self._tasks, self._replays = arrays, None, None
         if self._lockstep and not self._lockstep.agree(repeated and inspector is None):
             repeated, hot, self._replays = False, False, None
         if inspector is not None:
-            for _, stage in self._stages:
-                if stage.phase is Phase.UPDATE:
-                    deferral.begin()
-                call = self._call(stage, dict(zip(self._buffers, arrays, strict=True)))
-                runner = _unrecorded if stage.is_collective else _recorded
-                inspector(stage, runner(stage, [Task(call, ())]), call.args[1])
+            self._inspect(inspector)
             return
-        if self._segments is None:
-            self._segments = self._cut_into_segments()
-        if self._replays is None and (repeated or hot):
-            self._replays = [_recorded(stage, tasks) for stage, tasks in self._segments]
-        runs = self._replays or [_unrecorded(stage, tasks) for stage, tasks in self._segments]
-        if self._replays and len(runs) == 1 and self._segments[0][0].memory is not HOST:
-            runs[0]()  # Nothing can interrupt the launch of one graph.
+        segments, runs = self.executable.segments, self._replays
+        if runs is None:
+            if self._tasks is None:
+                self._tasks = [self._tasks_of(segment.calls) for segment in segments]
+            firsts = [segment.first for segment in segments]
+            runs = list(map(_recorded if repeated or hot else _unrecorded, firsts, self._tasks))
+            self._replays = runs if repeated or hot else None
+        # Nothing can interrupt the launch of one CUDA graph.
+        atomic = self._replays and len(runs) == 1 and not segments[0].on_host
+        if atomic or not self.executable.updates:
+            for run in runs:
+                run()
             return
-        for (first, _), run in zip(self._segments, runs, strict=True):
+        for (first, _, on_host), run in zip(segments, runs, strict=True):
             # A device's stages are only queued, so waiting for all of them costs little.
-            if self._updates and (first.phase is Phase.UPDATE or first.memory is not HOST):
+            if first.phase is Phase.UPDATE or not on_host:
                 deferral.begin()
             run()
 
-    def _call(self, stage: Stage, stored: dict[Buffer, Array]) -> functools.partial[None]:
-        def array(ref: Ref) -> Array:
-            buffer, memory = ref.buffer, _memory_of(ref.buffer)
-            start = ref.offset * buffer.dtype.itemsize
-            if buffer.slot is not None:
-                return memory.view(stored[buffer], start, ref.spec)
-            start += self._arenas.allocation.offsets[buffer]
-            return memory.view(self._arenas[memory], start, ref.spec)
+    def _inspect(self, inspector: Inspector) -> None:
+        calls = [call for segment in self.executable.segments for call in segment.calls]
+        for (stage, *_), task in zip(calls, self._tasks_of(calls), strict=True):
+            if stage.phase is Phase.UPDATE:
+                deferral.begin()
+            runner = _unrecorded if stage.is_collective else _recorded
+            forward: Any = task.run
+            inspector(stage, runner(stage, [Task(forward, ())]), forward.args[1])
 
-        inputs, outputs = tuple(map(array, stage.inputs)), tuple(map(array, stage.outputs))
-        return functools.partial(stage.function.forward, inputs, outputs)
+    def _tasks_of(self, calls: Sequence[Call]) -> list[Task]:
+        tasks = []
+        for stage, operands, after, compute_bound in calls:
+            arrays, count = self._views(operands), len(stage.inputs)
+            run = functools.partial(stage.function.forward, arrays[:count], arrays[count:])
+            tasks.append(Task(run, after, compute_bound))
+        return tasks
 
-    def _cut_into_segments(self) -> list[tuple[Stage, list[Task]]]:
-        def recorder(pair: tuple[int, Stage]) -> object:
-            stage = pair[1]
-            if stage.function.waits:
-                return stage
-            # The host's update stands apart, since Ctrl-C must wait for it and for nothing else.
-            on_host = (stage.extension, stage.phase is Phase.UPDATE)
-            return on_host if stage.memory is HOST else stage.memory
-
-        stored = dict(zip(self._buffers, self._arrays, strict=True))
-        after = self._arenas.allocation.after
-        segments = []
-        for _, group in itertools.groupby(self._stages, key=recorder):
-            stages = list(group)
-            first = stages[0][0]
-            tasks = [
-                Task(
-                    self._call(s, stored),
-                    tuple(sorted(j - first for j in after[i] if j >= first)),
-                    s.is_compute_bound,
-                )
-                for i, s in stages
-            ]
-            segments.append((stages[0][1], tasks))
-        return segments
+    def _views(self, operands: Sequence[Operand]) -> tuple[Array, ...]:
+        views = []
+        for memory, position, start, spec, _ in operands:
+            flat = self._arenas[memory] if position is None else self._arrays[position]
+            views.append(memory.view(flat, start, spec))
+        return tuple(views)
 
 
 def _unrecorded(first: Stage, tasks: list[Task]) -> Callable[[], None]:

@@ -24,18 +24,18 @@ from nnlayers.runtime import stepwise
 from nnlayers.runtime.history import History, history_of, joint_options
 from nnlayers.runtime.runner import Runner
 
-_EAGER = Options(forward=Keep.ALL)
+_KEEP_ALL, _KEEP_FOR_BACKWARD, _KEEP_NONE = map(Options, (Keep.ALL, Keep.FOR_BACKWARD, Keep.NONE))
 _Hooks = tuple[Hook | None, Hook | None]
 
 
 class Executor:
     def evaluate(self, outputs: Sequence[Variable], since: int) -> None:
         """Compute `outputs` through the nodes whose serial number is at least `since`."""
-        Runner().run_once(Job(tuple(outputs), _EAGER, since=since))
+        Runner().run_once(Job(tuple(outputs), _KEEP_ALL, since=since))
 
     def forward(
         self,
-        roots: Sequence[Variable],
+        roots: tuple[Variable, ...],
         clear_buffer: bool,
         clear_no_need_grad: bool,
         hooks: _Hooks,
@@ -49,16 +49,17 @@ class Executor:
         if any(hooks):
             stepwise.forward(roots, *hooks)
             return
-        keep = Keep.NONE if clear_buffer else Keep.FOR_BACKWARD if clear_no_need_grad else Keep.ALL
-        trains = keep is Keep.FOR_BACKWARD and len(roots) == 1
+        kept = _KEEP_FOR_BACKWARD if clear_no_need_grad else _KEEP_ALL
+        options = _KEEP_NONE if clear_buffer else kept
+        trains = options is _KEEP_FOR_BACKWARD and len(roots) == 1
         if trains and history.load is not History.last_load:
             history.catch_up(roots[0])
         joint = history.joint if trains else None
         if joint is None:
-            job = Job(tuple(roots), Options(forward=keep))
-            runner = history.runners.get((keep, *[history_of(y).serial for y in roots]), Runner)
+            job = Job(roots, options)
+            runner = history.runners.get((options, *map(_serial_of, roots[1:])), Runner)
         else:
-            job, runner = Job(tuple(roots), *joint), history.runners.get("joint", Runner)
+            job, runner = Job(roots, *joint), history.runners.get("joint", Runner)
         if runner.snapshot:
             runner.snapshot.waiting = 0
         time = runner.run(job)
@@ -95,6 +96,10 @@ class Executor:
                 _separate_backward(root, seed, clear_buffer, hooks, fresh, halfway)
         finally:
             history.release()
+
+
+def _serial_of(root: Variable) -> int:
+    return history_of(root).serial
 
 
 def _backward_after_changes(
@@ -192,7 +197,7 @@ def _was_watched(root: Variable, nodes: Sequence[Node]) -> bool:
     seen = {a._storage for node in nodes for a in node._arrays if a._storage.seen}
     if seen <= {own}:
         return False
-    trace = Trace(Job((root,), Options(forward=Keep.NONE)))
+    trace = Trace(Job((root,), _KEEP_NONE))
     return not seen <= trace.kept
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import signal
+# The wrappers in `signal` raise and catch an exception at each call, to look for an enum.
+import _signal as signal  # type: ignore[import-not-found]
 import threading
 from types import FrameType
 from typing import Any
@@ -12,27 +13,28 @@ class _Deferral(threading.local):
     """After `begin`, SIGINT is delivered only when the outermost `with` block ends."""
 
     def __init__(self) -> None:
-        self._depth = 0
+        self.depth = 0
         self._handler: Any = None
         self._arrived = False
 
     def __enter__(self) -> None:
-        self._depth += 1
+        self.depth += 1
 
     def begin(self) -> None:
         # Only the main thread is interrupted, and only by a handler in Python.
-        if self._handler is None and threading.current_thread() is threading.main_thread():
-            handler = signal.getsignal(signal.SIGINT)
-            if callable(handler):
-                signal.signal(signal.SIGINT, self._note)
-                self._handler = handler
+        handler = signal.getsignal(signal.SIGINT)
+        if self._handler is None and callable(handler):
+            try:
+                self._handler = signal.signal(signal.SIGINT, self._note)
+            except ValueError:  # This is another thread.
+                return
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._arrived = True
 
     def __exit__(self, *exception: object) -> None:
-        self._depth -= 1
-        if self._depth == 0 and self._handler is not None:
+        self.depth -= 1
+        if self.depth == 0 and self._handler is not None:
             handler, self._handler = self._handler, None
             signal.signal(signal.SIGINT, handler)
             arrived, self._arrived = self._arrived, False

@@ -14,10 +14,12 @@ from nnlayers.graph.extension import KernelsUnavailable
 from nnlayers.graph.storage import Storage
 from nnlayers.plan.allocate import Allocation, allocate
 from nnlayers.plan.decline import until_accepted
+from nnlayers.plan.ops import Phase
 from nnlayers.plan.pipeline import Observer, run_passes
 from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.cache import warn_in_one_line
+from nnlayers.runtime.executable import Executable, executables
 from nnlayers.runtime.prepare import set_up_kernels
 from nnlayers.runtime.recent import Recent
 
@@ -32,6 +34,9 @@ class Plan:
     constants: list[Storage]
     #: The user's nodes whose own work, not only their gradient, is among the stages.
     computed_nodes: frozenset[int]
+    executables: list[Executable]
+    #: The slots that its forward stages read.
+    forward_slots: set[int]
 
 
 @contextmanager
@@ -74,8 +79,12 @@ def make_plan(trace: Trace, native: bool, show: Observer | None = None) -> Plan:
 def _plan(trace: Trace, native: bool, show: Observer | None) -> Plan:
     stages, constants, computed_nodes = run_passes(trace, native, show)
     stages = set_up_kernels(stages)
-    allocation = allocate(stages, "reuse" not in trace.job.options.skip)
-    return Plan(stages, allocation, constants, computed_nodes)
+    options = trace.job.options
+    allocation = allocate(stages, "reuse" not in options.skip)
+    parts = executables(stages, allocation, options.split)
+    read = {ref.buffer.slot for s in stages if s.phase is Phase.FORWARD for ref in s.inputs}
+    slots = {slot for slot in read if slot is not None}
+    return Plan(stages, allocation, constants, computed_nodes, parts, slots)
 
 
 def _weight(plan: Plan) -> int:

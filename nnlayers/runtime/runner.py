@@ -36,7 +36,8 @@ class Runner:
         self.leaves: list[tuple[weakref.ref[Variable], NdArray]] = []
 
     def is_current(self, job: Job) -> bool:
-        return self._made_for == self._circumstances(job) and self._guard.holds()
+        same = self._made_for == self._circumstances(job)
+        return same and self._guard.read() == self._guard.state
 
     def fits(self, job: Job) -> bool:
         """Whether the binding does `job`. Edits may have been to other graphs."""
@@ -50,9 +51,7 @@ class Runner:
         self.prepare(job)
         if self.binding.recomputed:
             self.binding.check_recomputation()
-        return self.binding.parts[0].run(
-            job.options.hot, raise_on_nan if DEBUG_NANS.get() else None
-        )
+        return self.binding.parts[0].run(job.options.hot, self._inspector)
 
     def run_once(self, job: Job) -> None:
         """Run nodes that have just been built, and keep for backward what they read."""
@@ -76,6 +75,7 @@ class Runner:
     def _bind(self, job: Job) -> Trace:
         circumstances = self._circumstances(job)
         debugging = DEBUG_NANS.get()
+        self._inspector = raise_on_nan if debugging else None
         if debugging:
             job = job._replace(options=job.options._replace(skip=UNFUSED))
         trace = Trace(job)

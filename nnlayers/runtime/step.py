@@ -21,7 +21,7 @@ from nnlayers.plan.pipeline import OPTIONAL_PASSES
 from nnlayers.plan.trace import Trace, reached_by_backward, refresh_need_grad
 from nnlayers.runtime import report
 from nnlayers.runtime.interrupts import deferral
-from nnlayers.runtime.plans import make_plan
+from nnlayers.runtime.plans import Plan, make_plan
 from nnlayers.runtime.runner import Runner
 
 # Each plan has an arena. One step needs three: to start a sum, to add to it and to update.
@@ -87,11 +87,12 @@ class Step:
         job, runner = self._next()
         with deferral:
             runner.run(job)
-            self._finish()
+            if self._trainer is not None:
+                self._trainer.finish(self._call)
 
     def _refuse_hooks(self) -> None:
         for hooks in self._hooks:
-            if hooks.before(None) is not None:
+            if hooks.by_key:
                 kind = "function" if hooks in (FUNCTION_PRE, FUNCTION_POST) else "solver"
                 raise RuntimeError(
                     f"a compiled step is one plan, and cannot call the {kind} hooks that are set: "
@@ -114,10 +115,6 @@ class Step:
             self._edits_seen = edits.count
         return found
 
-    def _finish(self) -> None:
-        if self._trainer is not None:
-            self._trainer.finish(self._call)
-
     def _gradients(self) -> dict[Storage, Storage]:
         nodes = ordered_nodes(self._roots)
         refresh_need_grad(nodes)
@@ -132,6 +129,12 @@ class Step:
         update = self._trainer.graph(self._call, parent.context)
         return Job(self._roots, self._options, self._trainer.seed(), update)
 
+    def _plan(self) -> Plan:
+        """That of the next call."""
+        job, runner = self._next()
+        runner.prepare(job)
+        return runner.binding.plan
+
     def dump(self, format: Literal["text", "dot"] = "text", *, after: str | None = None) -> str:
         """The stages of the next call, as text or for Graphviz.
 
@@ -139,16 +142,14 @@ class Step:
         """
         if format not in ("text", "dot"):
             raise ValueError(f"dump: format must be 'text' or 'dot', got {format!r}")
-        job, runner = self._next()
         if after is not None:
             results: dict[str, Any] = {}
-            make_plan(Trace(job), True, results.__setitem__)
+            make_plan(Trace(self._next()[0]), True, results.__setitem__)
             if after not in results:
                 raise ValueError(f"dump: after must be one of {', '.join(results)}, got {after!r}")
             result = results[after]
             return report.listing(result) if isinstance(result, list) else str(result)
-        runner.prepare(job)
-        plan = runner.binding.plan
+        plan = self._plan()
         return report.describe(plan) if format == "text" else report.graphviz(plan)
 
     def profile(self) -> report.Profile:
@@ -159,7 +160,8 @@ class Step:
         profile = report.Profile()
         with deferral:
             runner.binding.parts[0].run(inspector=profile._measure)
-            self._finish()
+            if self._trainer is not None:
+                self._trainer.finish(self._call)
         return profile
 
 

@@ -70,7 +70,7 @@ def logged_stages(monkeypatch):
     log, run = [], binding.Part.run
 
     def logged(part, *arguments):
-        log.extend((stage.extension, stage.function.name) for _, stage in part._stages)
+        log.extend((stage.extension, stage.function.name) for stage in part.executable.stages)
         return run(part, *arguments)
 
     with monkeypatch.context() as patch:

@@ -4,7 +4,6 @@ Every buffer gets an allocation of its own, of exactly its size.
 """
 
 import ctypes
-import functools
 import weakref
 
 import numpy as np
@@ -37,19 +36,18 @@ def in_turn(gpu, tasks):
     return lambda: [task.run() for task in tasks]
 
 
-def call(part, stage, stored):
-    own = vars(part._arenas).setdefault("own", {})
+def views(part, operands):
+    own = part._arenas.setdefault("own", {})
 
-    def array(ref):
-        buffer = ref.buffer
-        if buffer.slot is None and buffer not in own:
-            own[buffer] = buffer.memory.allocate(buffer.size, buffer.dtype)
-        flat = own[buffer] if buffer.slot is None else stored[buffer]
-        return buffer.memory.view(flat, ref.offset * buffer.dtype.itemsize, ref.spec)
+    def view(memory, position, start, spec, buffer):
+        if position is not None:
+            return memory.view(part._arrays[position], start, spec)
+        if buffer not in own:
+            own[buffer] = memory.allocate(buffer.size, buffer.dtype)
+        return memory.view(own[buffer], start - part.executable.allocation.offsets[buffer], spec)
 
-    inputs, outputs = tuple(map(array, stage.inputs)), tuple(map(array, stage.outputs))
-    return functools.partial(stage.function.forward, inputs, outputs)
+    return tuple(view(*operand) for operand in operands)
 
 
-HOST.allocate, Part._call = allocate, call
+HOST.allocate, Part._views = allocate, views
 Gpu.allocate, Gpu.capture = allocate_on_gpu, in_turn

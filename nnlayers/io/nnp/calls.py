@@ -15,6 +15,7 @@ from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.formula import Formula
 from nnlayers.graph.node import Node
 from nnlayers.graph.registry import OPERATIONS
+from nnlayers.graph.signature import input_parameters
 from nnlayers.graph.variable import Variable
 from nnlayers.io.schema.catalog import (
     PYTHON_NAMES,
@@ -44,16 +45,14 @@ class _Signature(NamedTuple):
 @functools.cache
 def _signature(operation: Callable[..., Any]) -> _Signature:
     parameters = inspect.signature(operation).parameters.values()
-
-    def is_input(parameter: inspect.Parameter) -> bool:
-        if isinstance(operation, Formula):
-            return parameter.name not in operation._settings
-        return "Variable" in str(parameter.annotation)
-
+    if isinstance(operation, Formula):
+        inputs = [p.name for p in parameters if p.name not in operation._settings]
+    else:
+        inputs = list(input_parameters(operation))
     return _Signature(
-        tuple(p.name for p in parameters if is_input(p)),
+        tuple(p.name for p in parameters if p.name in inputs),
         any(p.kind is p.VAR_POSITIONAL for p in parameters),
-        {p.name: p.default for p in parameters if not is_input(p)},
+        {p.name: p.default for p in parameters if p.name not in inputs},
     )
 
 

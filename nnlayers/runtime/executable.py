@@ -1,0 +1,94 @@
+"""Executable: what one call runs, worked out once for all the graphs that share its plan."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nnlayers.graph.memory import HOST, Memory
+from nnlayers.graph.spec import Spec
+from nnlayers.plan.allocate import Allocation
+from nnlayers.plan.ops import Phase
+from nnlayers.plan.stage import Buffer, Ref, Stage
+
+
+class Operand(NamedTuple):
+    memory: Memory
+    #: Which of the executable's reads and then writes it lies in, or None for the arena.
+    position: int | None
+    start: int  # In bytes.
+    spec: Spec
+    buffer: Buffer
+
+
+class Call(NamedTuple):
+    stage: Stage
+    operands: list[Operand]  # The inputs, then the outputs.
+    after: tuple[int, ...]  # The calls of its segment that it must wait for.
+    compute_bound: bool
+
+
+class Segment(NamedTuple):
+    """Calls that one extension runs, or records, together."""
+
+    first: Stage
+    calls: list[Call]
+    on_host: bool
+
+
+class Executable:
+    def __init__(self, stages: Sequence[Stage], span: range, allocation: Allocation) -> None:
+        self.allocation = allocation
+        self.stages = own = stages[span.start : span.stop]
+        self.starts_plan = span.start == 0
+        self.updates = bool(own) and own[-1].phase is Phase.UPDATE
+        self.collectives = [stage for stage in own if stage.is_collective]
+        written = {ref.buffer: None for stage in own for ref in stage.outputs}
+        read = {r.buffer: None for stage in own for r in stage.inputs if r.buffer not in written}
+        #: The slots of the buffers that it only reads, and of those that it writes.
+        self.reads = {buffer: buffer.slot for buffer in read if buffer.slot is not None}
+        self.writes = {buffer: buffer.slot for buffer in written if buffer.slot is not None}
+        self._positions = {buffer: i for i, buffer in enumerate(self.reads | self.writes)}
+        self.read_memories = list(map(_memory_of, self.reads))
+        self.write_memories = list(map(_memory_of, self.writes))
+        self.write_dtypes = [buffer.dtype for buffer in self.writes]
+        self.arena_memories = {_memory_of(b) for b in read | written if b.slot is None}
+        groups = itertools.groupby(span, key=lambda i: _recorder(stages[i]))
+        self.segments = [self._segment(stages, list(group)) for _, group in groups]
+
+    def _segment(self, stages: Sequence[Stage], positions: list[int]) -> Segment:
+        first, calls = positions[0], []
+        for i in positions:
+            stage = stages[i]
+            operands = list(map(self._operand, stage.inputs + stage.outputs))
+            after = tuple(sorted(j - first for j in self.allocation.after[i] if j >= first))
+            calls.append(Call(stage, operands, after, stage.is_compute_bound))
+        return Segment(stages[first], calls, stages[first].memory is HOST)
+
+    def _operand(self, ref: Ref) -> Operand:
+        buffer = ref.buffer
+        start = ref.offset * buffer.dtype.itemsize
+        if buffer.slot is None:
+            start += self.allocation.offsets[buffer]
+        return Operand(_memory_of(buffer), self._positions.get(buffer), start, ref.spec, buffer)
+
+
+def executables(stages: Sequence[Stage], allocation: Allocation, split: bool) -> list[Executable]:
+    """If `split`, one for forward and one for the rest."""
+    middle = [sum(stage.phase is Phase.FORWARD for stage in stages)] if split else []
+    ends = itertools.pairwise([0, *middle, len(stages)])
+    return [Executable(stages, range(*span), allocation) for span in ends]
+
+
+def _recorder(stage: Stage) -> object:
+    """Neighbouring stages with the same recorder share a segment."""
+    if stage.function.waits:
+        return stage
+    # The host's update stands apart, since Ctrl-C must wait for it and for nothing else.
+    return (stage.extension, stage.phase is Phase.UPDATE) if stage.memory is HOST else stage.memory
+
+
+def _memory_of(buffer: Buffer) -> Memory:
+    assert buffer.memory is not None
+    return buffer.memory
