@@ -1,6 +1,5 @@
 import importlib
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import nnlayers as nn
 from nnlayers.cli.main import main
 from nnlayers.ext_utils import get_extension_context
 from tests.support.case import assert_close
+from tests.support.plans import stages
 from tests.support.random_nests import for_seeds, random_nest
 
 ROOT = Path(__file__).parents[2]
@@ -48,14 +48,15 @@ def outputs_of(function, arrays, **arguments):
     outputs = returned if isinstance(returned, tuple) else (returned,)
     step = nn.compile(list(outputs))
     step()
-    return [y.d for y in outputs], step.dump()
+    return [y.d for y in outputs], stages(step)
 
 
 def assert_kernel_matches(function, definition, arrays, **arguments):
     expected, _ = outputs_of(definition, arrays, **arguments)
     with nn.context_scope(get_extension_context("cuda", fallback=False)):
         actual, plan = outputs_of(function, arrays, **arguments)
-    assert re.search(rf"cuda +{function.__name__.title().replace('_', '')}", plan)
+    name = function.__name__.title().replace("_", "")
+    assert ("cuda", name) in [(stage.extension, stage.function.name) for stage in plan]
     for have, want in zip(actual, expected, strict=True):
         assert_close(have, want)
 

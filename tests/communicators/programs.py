@@ -16,6 +16,7 @@ import nnlayers.solvers as S
 from nnlayers.communicators import group, watchdog
 from nnlayers.ext_utils import get_extension_context
 from tests.support.case import assert_close
+from tests.support.plans import function_names, node_names, stages
 
 BATCH = 8
 array = nn.NdArray.from_numpy_array
@@ -92,9 +93,11 @@ def overlap(comm):
     loss = network(nn.Variable((2, 2, 6, 6)), nn.Variable((2, 1)), None)
     solver = S.Sgd(0.1)
     solver.set_parameters(nn.get_parameters())
-    text = nn.compile(loss, solver=solver, communicator=comm).dump()
-    assert text.index("StartAllReduce") < text.index("(Convolution)", text.index("backward"))
-    assert text.rindex("(Convolution)") < text.index("FinishAllReduce") < text.index("update")
+    backward = stages(nn.compile(loss, solver=solver, communicator=comm), "backward")
+    convolutions = [i for i, s in enumerate(backward) if node_names([s]) == ["Convolution"]]
+    names = function_names(backward)
+    assert names.index("StartAllReduce") < convolutions[0]
+    assert convolutions[-1] < names.index("FinishAllReduce")
 
 
 def second_order(comm):

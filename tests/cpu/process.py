@@ -13,6 +13,9 @@ import numpy as np
 import nnlayers as nn
 import nnlayers.functions as F
 
+def is_native(step):
+    return any(stage.extension == "cpu" for stage in step._plan().stages)
+
 def sum_of_squares(size):
     '''A compiled step, and a function that runs and checks it.'''
     x = nn.Variable.from_numpy_array(np.full(size, 3, np.float32), need_grad=True)

@@ -10,7 +10,7 @@ TWO_PLANS = """
     for size in (5, 7):
         step, run = sum_of_squares(size)
         run()
-    print("native" if " cpu " in step.dump() else "numpy")
+    print("native" if is_native(step) else "numpy")
 """
 WITHOUT_ZIG = "\n    sys.modules['ziglang'] = None"
 

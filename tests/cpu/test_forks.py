@@ -43,7 +43,7 @@ def test_both_processes_finish_a_compile_that_the_fork_interrupts(tmp_path):
         in_child(lambda: sum_of_squares(5)[1]())
         os.mkdir("{resume}")
         thread.join()
-        print(" cpu " in step.dump())
+        print(is_native(step))
     """
     assert run(script, CC=cc, NNLAYERS_CACHE=tmp_path / "cache") == (["0", "True"], [])
 

@@ -6,6 +6,7 @@ import nnlayers.functions as F
 from nnlayers.ext_utils import get_extension_context
 from tests.cuda.kernel_cases import GRAPHS, convolution
 from tests.support.compare import assert_matches_reference
+from tests.support.plans import function_names, stages
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -40,7 +41,8 @@ def test_on_a_gpu(name, scale, type_config, gpu):
 )
 def test_cudnn_convolution(shapes, options, type_config, cudnn):
     leaves = [nn.Variable(shape) for shape in shapes]
-    assert "cudnn  Convolution" in nn.compile(convolution(**options)(*leaves)).dump()
+    planned = stages(nn.compile(convolution(**options)(*leaves)))
+    assert any(s.extension == "cudnn" and "Convolution" in s.function.name for s in planned)
     assert_matches_reference(convolution(**options), shapes, type_config)
 
 
@@ -51,7 +53,8 @@ def test_cudnn_attention_reads_packed_heads(causal, cudnn):
         return F.scaled_dot_product_attention(q, k, v, causal=causal)
 
     with nn.context_scope(cudnn.replace(type_config="bfloat16")):
-        assert "Flash" in nn.compile(attend(nn.Variable((2, 128, 3, 3, 64)))).dump()
+        planned = stages(nn.compile(attend(nn.Variable((2, 128, 3, 3, 64)))))
+    assert any("Flash" in name for name in function_names(planned))
     assert_matches_reference(attend, [(2, 128, 3, 3, 64)], "bfloat16")
 
 

@@ -15,6 +15,7 @@ from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.spec import Spec
 from nnlayers.plan.decline import Declined
 from tests.cuda.mock_libraries import NOTES, CublasError
+from tests.support import plans
 
 IMAGES = [(2, 16, 6, 6), (16, 8, 3, 3)]
 HEADS = [(1, 2, 64, 16)] * 3
@@ -29,9 +30,7 @@ def stages(build, shapes, type_config, **options):
     with nn.context_scope(get_extension_context("cudnn", type_config=type_config, **options)):
         y = build(*(nn.Variable(shape, need_grad=True) for shape in shapes))
         step = nn.compile(F.sum(y), backward=True)
-        step.dump()
-    ((_, runner),) = step._jobs.values()
-    return {type(stage.function).__name__: stage.function for stage in runner.binding.plan.stages}
+    return {type(stage.function).__name__: stage.function for stage in plans.stages(step)}
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import nnlayers.functions as F
 from tests.cases.nests import l1_convolution
 from tests.support.case import assert_close
 from tests.support.compare import assert_matches_reference
+from tests.support.plans import function_names, is_generated, stages
 
 L1 = "y[n, o, r, c] += -abs(x[n, i, r + p, c + q] - w[o, i, p, q])"
 RNG = np.random.default_rng(0)
@@ -71,8 +72,8 @@ def test_a_plain_contraction_is_a_matrix_product():
     step = nn.compile([F.sum(y * y), y], backward=True)
     step()
     assert_close(y.d, np.einsum("ibk,kbj->bji", *arrays))
-    assert "MatMul" in step.dump()
-    assert "RunNest" not in step.dump()
+    assert "MatMul" in function_names(stages(step))
+    assert not any(is_generated(s) and s.function.kernels[0].is_contraction for s in stages(step))
 
 
 def test_numpy_temporaries_are_bounded():

@@ -6,6 +6,7 @@ import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
 from nnlayers.ext_utils import get_extension_context
 from tests.support.case import assert_close
+from tests.support.plans import function_names, uncompiled_stages
 
 
 def random(*shape):
@@ -17,8 +18,9 @@ def stage_counts(layer, states, steps):
     nn.clear_parameters()
     with nn.context_scope(get_extension_context("cpu")):
         y, *_ = layer(random(steps, 8, 16), *(random(1, 1, 8, 24) for _ in range(states)))
-        text = nn.compile(F.sum(y * y), backward=True).dump(after="fuse")
-    return np.array([text.count("MatMul"), text.count("Generated")])
+        step = nn.compile(F.sum(y * y), backward=True, skip=["epilogue", "bundle"])
+    names = function_names(uncompiled_stages(step))
+    return np.array([names.count("MatMul"), names.count("Generated")])
 
 
 @pytest.mark.parametrize(("layer", "states"), [(PF.rnn, 1), (PF.lstm, 2), (PF.gru, 1)])

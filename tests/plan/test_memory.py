@@ -7,7 +7,8 @@ import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.solvers as S
 from tests.support.case import assert_close
-from tests.support.models import Net, arena_bytes, assert_as_stepwise, stages
+from tests.support.models import Net, assert_as_stepwise
+from tests.support.plans import arena_bytes, stages
 from tests.support.variables import leaf
 
 ROWS, WIDTH = 512, 8

@@ -8,7 +8,7 @@ import nnlayers.parametric_functions as PF
 import nnlayers.solvers as S
 from nnlayers.ext_utils import get_extension_context
 from tests.support.emulator import CollectingGpu, standing_in
-from tests.support.models import stages
+from tests.support.plans import arena_bytes, is_generated, node_names, stages
 
 
 @pytest.fixture(autouse=True)
@@ -26,20 +26,20 @@ def variable(*shape):
 def test_work_that_nothing_reads_is_dropped():
     x, w = nn.Variable((8, 8)), variable(8, 8)
     step = nn.compile(F.sum(F.affine(F.sin(x), w)), backward=True)
-    assert "Sin" not in "".join(stages(step, "backward"))
+    assert "Sin" not in node_names(stages(step, "backward"))
 
 
-def test_constants_fold_into_the_loop_that_reads_them():
+def test_constants_fold_into_the_kernel_that_reads_them():
     step = nn.compile(variable(8, 8) * F.exp(F.constant(2, (8, 8))))
     assert len(stages(step)) == 1
-    assert "arena: empty" in step.dump()
+    assert arena_bytes(step) == 0
 
 
 def test_a_repeated_call_is_computed_once_but_two_dropouts_are_two():
     x, w = variable(8, 8), variable(8, 8)
 
     def products(y, **options):
-        return "".join(stages(nn.compile(y, **options))).count("Affine")
+        return node_names(stages(nn.compile(y, **options))).count("Affine")
 
     twice = F.affine(x, w) * F.affine(x, w)
     assert (products(twice), products(twice, skip=["simplify"])) == (1, 2)
@@ -48,10 +48,11 @@ def test_a_repeated_call_is_computed_once_but_two_dropouts_are_two():
 
 def test_reshapes_slices_and_transposes_copy_nothing():
     view = F.transpose(F.reshape(variable(4, 6), (2, 2, 6)), (2, 0, 1))[::2, ::-1]
-    assert stages(nn.compile(F.sin(view), skip=["fuse"])) == ["Generated(Sin)"]
+    (stage,) = stages(nn.compile(F.sin(view), skip=["fuse"]))
+    assert is_generated(stage) and node_names([stage]) == ["Sin"]
 
 
-def test_a_chain_of_formulas_with_broadcasting_is_one_loop():
+def test_a_chain_of_formulas_with_broadcasting_is_one_kernel():
     y = F.tanh(variable(8, 16) * variable(1, 16) + variable(8, 1)) / 2
     assert len(stages(nn.compile(y))) == 1
     assert len(stages(nn.compile(y, skip=["fuse"]))) == 4
@@ -75,9 +76,9 @@ def test_formulas_join_the_reductions_they_feed(build):
 )
 def test_bias_and_activation_join_the_layer(layer):
     y = F.max(F.max_pooling(F.relu(layer(variable(8, 4, 6, 6))), (2, 2)))
-    for skip, in_a_loop in (((), False), (["epilogue"], True)):
-        (title,) = (title for title in stages(nn.compile(y, skip=skip)) if "ReLU" in title)
-        assert title.startswith("Generated") == in_a_loop
+    for skip, on_its_own in (((), False), (["epilogue"], True)):
+        (stage,) = (s for s in stages(nn.compile(y, skip=skip)) if "ReLU" in node_names([s]))
+        assert is_generated(stage) == on_its_own
 
 
 def trained(depth, solver, **options):

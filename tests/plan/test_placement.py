@@ -12,6 +12,7 @@ from nnlayers.ext_utils import get_extension_context
 from nnlayers.plan import transfer
 from nnlayers.runtime import runner, warm_up
 from tests.support.case import assert_close
+from tests.support.plans import extensions, function_names, node_names, stages
 from tests.support.variables import leaf
 
 
@@ -42,7 +43,7 @@ def test_a_gpu_step_warns_once_and_runs_the_function_on_the_host(cuda, monkeypat
             assert_close(x.g, 2 * x.d * [3, 2, 1])
         y.forward()
     assert len(caught) == 1
-    assert step.dump().count("Transfer") == 4
+    assert function_names(stages(step)).count("Transfer") == 4
 
 
 def test_the_cpu_falls_back_in_silence():
@@ -72,9 +73,8 @@ def test_a_graph_mixes_extensions_and_types_without_a_warning(backend):
             step()
             assert_close(y.d, 2 * np.log(x.d) * x.d)
             assert_close(x.g, 2 * np.log(x.d) + 2)
-    places = {line.split()[2] for line in step.dump().splitlines() if "Log" in line}
-    assert places == {"numpy"}
-    assert backend.extension in step.dump()
+    assert extensions(s for s in stages(step) if "Log" in node_names([s])) == {"numpy"}
+    assert backend.extension in extensions(stages(step))
 
 
 @pytest.mark.parametrize(("size", "first_native"), [(1 << 19, 3), (1 << 16, 8)])

@@ -11,7 +11,8 @@ import nnlayers.functions as F
 import nnlayers.solvers as S
 from nnlayers.plan.pipeline import OPTIONAL_PASSES
 from tests.support.case import assert_close
-from tests.support.models import Net, assert_as_stepwise, stages
+from tests.support.models import Net, assert_as_stepwise
+from tests.support.plans import stages
 from tests.support.variables import leaf
 
 
@@ -176,7 +177,7 @@ def test_profile_counts_time_bytes_and_flops(context):
     (row,) = profile = step.profile()
     assert (row.bytes, row.flops) == (4 * (12 + 15 + 20), 2 * 4 * 3 * 5)
     assert row.seconds > 0
-    assert row.name == stages(step)[0] and row.name in str(profile)
+    assert row.name == f"{stages(step)[0].function.name}(Affine)" and row.name in str(profile)
 
 
 def test_a_profiled_call_is_one_step(context):

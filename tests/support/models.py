@@ -1,7 +1,5 @@
 """Small networks that the planner's tests share, so that they share compiled kernels too."""
 
-import re
-
 import numpy as np
 
 import nnlayers as nn
@@ -69,12 +67,3 @@ def assert_as_stepwise(script, how, **options):
         script(reference)
     for have, want in zip(net.observe(), reference.observe(), strict=True):
         assert_close(have, want)
-
-
-def stages(step, phase="(?:forward|backward|update)"):
-    """The title of each stage in the step's dump, or of those in one phase."""
-    return re.findall(rf"^ *\d+ {phase} +\w+ +(.*)", step.dump(), re.MULTILINE)
-
-
-def arena_bytes(step):
-    return int(step.dump().split("arena: ")[1].split()[0].replace(",", "").replace("empty", "0"))
