@@ -61,6 +61,7 @@ from nnlayers.parameter import (
     get_parameters,
     parameter_scope,
 )
+from nnlayers.pytorch import to_torch
 from nnlayers.random import seed
 from nnlayers.runtime.debug import debug_nans
 from nnlayers.runtime.kernel_source import kernel_source
@@ -141,6 +142,7 @@ __all__ = [
     "set_solver_pre_hook",
     "solvers",
     "summary",
+    "to_torch",
     "unset_function_post_hook",
     "unset_function_pre_hook",
     "unset_solver_post_hook",

@@ -1,0 +1,183 @@
+"""Executable: the plan of a layer's graph, which runs on whatever addresses each call brings."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnlayers import forks
+from nnlayers.cpu.kernel import Native
+from nnlayers.cpu.launches import LaunchList
+from nnlayers.graph.memory import HOST
+from nnlayers.graph.spec import ALIGNMENT, Array, Spec
+from nnlayers.plan.job import Job, Keep, Options
+from nnlayers.plan.kernel_call import KernelCall
+from nnlayers.plan.stage import Ref, Stage
+from nnlayers.plan.trace import Trace
+from nnlayers.pytorch.layer_graph import LayerGraph
+from nnlayers.runtime.plans import plan_for
+
+#: The address of each input and output, then of the workspace, and last a zero, which is the base
+#: of what stays in place.
+Bases = Sequence[int]
+Step = Callable[[Bases], None]
+
+_OPTIONS = Options(forward=Keep.NONE, hot=True, saves_state=False)
+_WORKSPACE, _FIXED = -2, -1
+#: A made-up address, at which launches are recorded and never run.
+_PROBE = 1 << 40
+
+
+class Executable:
+    """It owns no memory that a call writes, so calls on different streams may overlap.
+
+    `offsets` are the inputs' addresses modulo `ALIGNMENT`. Outputs must be aligned on a GPU.
+    """
+
+    def __init__(self, graph: LayerGraph, offsets: Sequence[int]) -> None:
+        leaves, roots = graph.instantiate(offsets)
+        trace = Trace(Job(roots, _OPTIONS))
+        self._plan = plan = plan_for(trace, True)
+        self._memory: Any = graph.context.memory
+        for stage in plan.stages:
+            if stage.memory is not self._memory or stage.is_collective:
+                raise NotImplementedError(
+                    f"{graph.name} calls {stage.function.name}, which needs more than the "
+                    f"{self._memory.name} memory, so nn.to_torch cannot run it there"
+                )
+
+        starts = [-offset for offset in offsets] + [0] * len(roots)
+        places = {x._data._storage: (i, starts[i]) for i, x in enumerate(leaves + roots)}
+        storages = [*trace.slots, *plan.constants]
+        used = {ref.buffer.slot for s in plan.stages for ref in s.inputs + s.outputs}
+        self._constants = {
+            slot: storage.read(self._memory)
+            for slot, storage in enumerate(storages)
+            if slot in used and storage not in places
+        }
+        #: For each slot, the position of its base and its distance from that.
+        self._places = {slot: places[s] for slot, s in enumerate(storages) if s in places}
+        self._places |= {
+            slot: (_FIXED, self._memory.address(array)) for slot, array in self._constants.items()
+        }
+
+        # Two sets of bases that tell, by how far a word moves, which base it belongs to.
+        count = len(places) + 1
+        self._probes = [[_PROBE] * count + [0], [_PROBE * (i + 2) for i in range(count)] + [0]]
+        self._arena_bytes = self._used_bytes = plan.allocation.sizes.get(self._memory, 0)
+        self._steps: list[Step] = []
+        for native, group in itertools.groupby(plan.stages, key=_is_native):
+            stages = list(group)
+            self._steps += [self._launch_list(stages)] if native else map(self._step, stages)
+        self._lock = forks.lock()
+        #: With room to align it.
+        self.workspace_bytes = self._used_bytes + ALIGNMENT if self._used_bytes else 0
+
+    def run(self, addresses: Sequence[int], workspace: int) -> None:
+        """Compute the outputs, whose addresses follow the inputs'. A GPU must be current."""
+        bases = [*addresses, workspace + -workspace % ALIGNMENT, 0]
+        if counters := self._used_bytes - self._arena_bytes:
+            self._memory.memset(bases[_WORKSPACE] + self._arena_bytes, 0, counters)
+        with self._lock:
+            for step in self._steps:
+                step(bases)
+
+    def _arrays(self, stage: Stage, bases: Bases) -> list[tuple[Array, ...]]:
+        sides = (stage.inputs, stage.outputs)
+        return [tuple(self._array(ref, bases) for ref in refs) for refs in sides]
+
+    def _array(self, ref: Ref, bases: Bases) -> Array:
+        buffer = ref.buffer
+        if buffer.slot is None:
+            base, distance = _WORKSPACE, self._plan.allocation.offsets[buffer]
+        else:
+            base, distance = self._places[buffer.slot]
+        flat = self._bytes_at(bases[base] + distance, buffer.nbytes)
+        return self._memory.view(flat, ref.offset * buffer.dtype.itemsize, ref.spec)
+
+    def _bytes_at(self, address: int, nbytes: int) -> Array:
+        address = address or ALIGNMENT  # An empty tensor has none.
+        cupy = getattr(self._memory, "_cupy", None)
+        if cupy is None:
+            return np.asarray((ctypes.c_uint8 * nbytes).from_address(address))
+        block = cupy.cuda.UnownedMemory(address, nbytes, None, self._memory.dlpack_device[1])
+        return cupy.ndarray((nbytes,), np.uint8, cupy.cuda.MemoryPointer(block, 0))
+
+    def _step(self, stage: Stage) -> Step:
+        if isinstance(stage.function, KernelCall) and self._memory is not HOST:
+            return self._launches(stage)
+        return functools.partial(self._forward, stage)
+
+    def _forward(self, stage: Stage, bases: Bases) -> None:
+        with np.errstate(all="ignore"):  # inf and NaN are values, as in generated code.
+            stage.function.forward(*self._arrays(stage, bases))
+
+    def _launch_list(self, stages: Sequence[Stage]) -> Step:
+        """CPU kernels, as one call of the thread pool."""
+
+        def list_at(bases: Bases) -> LaunchList:
+            natives: list[Any] = [stage.function for stage in stages]
+            arrays = [self._arrays(stage, bases) for stage in stages]
+            return LaunchList(f.launches(*own) for f, own in zip(natives, arrays, strict=True))
+
+        lists = list(map(list_at, self._probes))
+        tables = (np.frombuffer(each._pointers, np.uint64) for each in lists)
+        return _relocating(lists[0], *tables)
+
+    def _launches(self, stage: Stage) -> Step:
+        """Generated GPU kernels. Their counters move to the workspace, which each call clears."""
+        function: Any = stage.function
+        start, counters = self._used_bytes, Spec(function._counters.shape, function._counters.dtype)
+        self._used_bytes += counters.nbytes
+
+        def record(bases: Bases) -> list[tuple[Any, ...]]:
+            flat = self._bytes_at(bases[_WORKSPACE] + start, counters.nbytes)
+            recorded: list[tuple[Any, ...]] = []
+            recorder = function._copy()
+            recorder._counters = self._memory.view(flat, 0, counters)
+            recorder._launches = [
+                launch._replace(kernel=lambda *words, k=launch.kernel: recorded.append((k, *words)))
+                for launch in function._launches
+            ]
+            recorder.forward(*self._arrays(stage, bases))
+            return recorded
+
+        steps = [
+            _relocating(functools.partial(*first), _words(first[1]), _words(second[1]))
+            for first, second in zip(*map(record, self._probes), strict=True)
+        ]
+        return steps[0] if len(steps) == 1 else functools.partial(_in_turn, steps)
+
+
+def _is_native(stage: Stage) -> bool:
+    """A user's subclass of a CPU kernel may have a `forward` in Python."""
+    return getattr(stage.function.forward, "__func__", None) is Native.forward
+
+
+def _words(argument: np.ndarray) -> np.ndarray:
+    return argument.view(np.uint64).reshape(-1)
+
+
+def _in_turn(steps: Sequence[Step], bases: Bases) -> None:
+    for step in steps:
+        step(bases)
+
+
+def _relocating(launch: Callable[[], None], words: np.ndarray, moved: np.ndarray) -> Step:
+    """`launch` reads `words`, which are for the first probe. `moved` are for the second."""
+    pairs = []
+    for word, other in zip(words.tolist(), moved.tolist(), strict=True):
+        steps, rest = divmod(other - word, _PROBE)
+        assert not rest, "a launch has a word that is neither an address nor a constant"
+        pairs.append((steps - 1, word - _PROBE) if steps else (_FIXED, word))
+
+    def step(bases: Bases) -> None:
+        words[:] = [bases[base] + distance for base, distance in pairs]
+        launch()
+
+    return step
