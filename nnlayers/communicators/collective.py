@@ -70,7 +70,7 @@ def average(*gradients: Variable, group: ProcessGroup, bucket_bytes: int) -> Var
 
 
 def _buckets(gradients: Sequence[Variable], bucket_bytes: int) -> list[list[int]]:
-    """Filled from the end, where they are smallest: nothing hides the last one's journey."""
+    """The last buckets are the smallest, since no computation is left to overlap with them."""
     buckets: list[list[int]] = []
     room, capacity = 0, bucket_bytes // 16
     for position in reversed([i for i, gradient in enumerate(gradients) if gradient.size]):

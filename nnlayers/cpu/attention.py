@@ -31,7 +31,7 @@ class _AttentionGradient(Function):
         return tuple(Spec(x.shape, x.dtype) for x in inputs[1:])
 
 
-class _EitherWay(WritesAnywhere, Native):
+class _AttentionKernel(WritesAnywhere, Native):
     causal: bool
     scale: float
     #: How many matrix products it makes, and the kernel's names for its inputs and its results.
@@ -88,7 +88,7 @@ class _EitherWay(WritesAnywhere, Native):
         return (*outputs, Spec((thread_count(), own), q.dtype))
 
 
-class AttentionCpu(_EitherWay, Attention, extension="cpu", dtypes=FLOATS):
+class AttentionCpu(_AttentionKernel, Attention, extension="cpu", dtypes=FLOATS):
     _products, _inputs, _results = 2, ("Q", "K", "V"), ("Y",)
 
     def accepts(self, inputs: Specs) -> bool:
@@ -103,7 +103,7 @@ class AttentionCpu(_EitherWay, Attention, extension="cpu", dtypes=FLOATS):
         return fused(grads, inputs, (None,))
 
 
-class AttentionGradientCpu(_EitherWay, _AttentionGradient, extension="cpu", dtypes=FLOATS):
+class AttentionGradientCpu(_AttentionKernel, _AttentionGradient, extension="cpu", dtypes=FLOATS):
     _products, _inputs, _results = 5, ("DY", "Q", "K", "V"), ("DQ", "DK", "DV")
 
     def setup(self, inputs: Specs) -> Specs:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from nnlayers.cpu.epilogue import Absorbing
+from nnlayers.cpu.epilogue import AppliesEpilogue
 from nnlayers.cpu.kernel import FLOATS, CpuKernel, Native, ceil_div, task_count
 from nnlayers.cpu.machine import thread_count
 from nnlayers.cpu.tiles import choose_tile
@@ -64,7 +64,9 @@ def _block_count(pixels: int, panels: int, work: int) -> int:
     return ceil_div(pixels, _BLOCK_PIXELS * step) * step
 
 
-class ConvolutionForwardCpu(Direct, Absorbing, ConvolutionForward, extension="cpu", dtypes=FLOATS):
+class ConvolutionForwardCpu(
+    Direct, AppliesEpilogue, ConvolutionForward, extension="cpu", dtypes=FLOATS
+):
     def layouts(self, inputs: Specs) -> Layouts:
         x, w = inputs
         return Layouts([order_of_x(x), tuple(range(w.ndim))], [channels_last(x.ndim)])
@@ -98,7 +100,7 @@ def _divisor(size: int, most: int) -> int:
 
 
 class ConvolutionInputGradCpu(
-    Direct, Absorbing, ConvolutionInputGrad, extension="cpu", dtypes=FLOATS
+    Direct, AppliesEpilogue, ConvolutionInputGrad, extension="cpu", dtypes=FLOATS
 ):
     def layouts(self, inputs: Specs) -> Layouts:
         ndim = inputs[0].ndim

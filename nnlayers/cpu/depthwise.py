@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nnlayers.cpu.epilogue import Absorbing
+from nnlayers.cpu.epilogue import AppliesEpilogue
 from nnlayers.cpu.kernel import FLOATS, CpuKernel, Native, task_count
 from nnlayers.cpu.windows import MAX_SPATIAL_AXES, window_constants
 from nnlayers.functions.convolutions.convolution import (
@@ -35,7 +35,7 @@ def _lines(images: Spec) -> int:
     return images.size // (images.shape[1] * images.shape[-1])
 
 
-class _EitherWay(Absorbing):
+class _ForwardOrInputGrad(AppliesEpilogue):
     accepts = _accepts
 
     def layouts(self, inputs: Specs) -> Layouts:
@@ -57,12 +57,14 @@ class _EitherWay(Absorbing):
         return (y,)
 
 
-class DepthwiseForward(_EitherWay, ConvolutionForward, extension="cpu", dtypes=FLOATS, priority=1):
+class DepthwiseForward(
+    _ForwardOrInputGrad, ConvolutionForward, extension="cpu", dtypes=FLOATS, priority=1
+):
     pass
 
 
 class DepthwiseInputGrad(
-    _EitherWay, ConvolutionInputGrad, extension="cpu", dtypes=FLOATS, priority=1
+    _ForwardOrInputGrad, ConvolutionInputGrad, extension="cpu", dtypes=FLOATS, priority=1
 ):
     pass
 

@@ -18,7 +18,7 @@ from nnlayers.plan.epilogue import TakesEpilogue
 _SIGNATURE = "INLINE void finish(void *const *arrays, real *y, long row, long column, long count)"
 
 
-class Absorbing(Native, TakesEpilogue):
+class AppliesEpilogue(Native, TakesEpilogue):
     """A Native whose kernel calls `finish`, and finds its output at `arrays[OUTPUT]`.
 
     `finish` sees the output as a matrix whose columns are its innermost axis, and is given

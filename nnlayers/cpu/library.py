@@ -1,6 +1,6 @@
 """Units of C source, compiled together, cached on disk and loaded into the process.
 
-Starting a compiler costs more than a small loop does, so several units may share a library. The
+Starting a compiler costs more than a small kernel does, so several units may share a library. The
 cache then holds the library, and for each unit an entry that names it.
 """
 
@@ -39,7 +39,7 @@ class Unit:
         return hashlib.sha256(key.encode()).hexdigest()[:24]
 
 
-# A library is unloaded once neither a recent unit nor a living program needs it.
+# A library is unloaded once neither a recent unit nor a living LaunchList needs it.
 _recent: OrderedDict[Unit, ctypes.CDLL] = OrderedDict()
 _by_name: weakref.WeakValueDictionary[str, ctypes.CDLL] = weakref.WeakValueDictionary()
 _loading = forks.lock()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from nnlayers.cpu.epilogue import Absorbing
+from nnlayers.cpu.epilogue import AppliesEpilogue
 from nnlayers.cpu.kernel import FLOATS, CpuKernel, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import thread_count
 from nnlayers.cpu.tiles import choose_tile
@@ -22,7 +22,7 @@ _MOST_BLOCK_ROWS = 512
 _NEAR_BYTES = 512
 
 
-class MatMulCpu(Absorbing, MatMul, extension="cpu", dtypes=FLOATS):
+class MatMulCpu(AppliesEpilogue, MatMul, extension="cpu", dtypes=FLOATS):
     def setup(self, inputs: Specs) -> Specs:
         (y,), (a, b) = super().setup(inputs), inputs
         batch, (rows, columns), depth = math.prod(y.shape[:-2]), y.shape[-2:], a.shape[-1]

@@ -18,7 +18,7 @@ from nnlayers.cpu.convolutions import (
     Direct,
     order_of_x,
 )
-from nnlayers.cpu.epilogue import Absorbing
+from nnlayers.cpu.epilogue import AppliesEpilogue
 from nnlayers.cpu.kernel import CpuKernel, Native, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import instruction_set, thread_count
 from nnlayers.cpu.windows import window_constants
@@ -35,7 +35,7 @@ _CHUNK = 32
 
 
 def from_pooled(pool: Windows, reader: Function, shape: Shape, position: int) -> Function | None:
-    """A `reader` that takes the pooled gradient and the taps in place of its input at `position`.
+    """`reader`, with the pooled gradient and the taps in place of its operand at `position`.
 
     That input has `shape`, and the windows of `pool` must lie inside it.
     """
@@ -78,7 +78,7 @@ class PooledWeightGrad(PooledGradient):
         return inputs[0], outputs[0], inputs[1]
 
 
-class PooledInputGradCpu(Absorbing, PooledInputGrad, extension="cpu"):
+class PooledInputGradCpu(AppliesEpilogue, PooledInputGrad, extension="cpu"):
     def layouts(self, inputs: Specs) -> Layouts:
         last = channels_last(inputs[0].ndim)
         return Layouts([last, last, tuple(range(len(last)))], [last])

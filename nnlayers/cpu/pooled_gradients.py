@@ -66,7 +66,7 @@ def _dependence(result: Expr, gradients: Collection[int]) -> _Dependence:
 
 
 def skip_zeros(graph: Graph) -> Graph:
-    """The result holds ops that nothing reads."""
+    """The rewritten graph. It still holds dead ops, which the caller removes."""
     if not any(isinstance(op.function, SpreadToTapsCpu) for op in graph.ops):
         return graph
     return replace(graph, ops=tuple(_Rewriter(graph).ops))

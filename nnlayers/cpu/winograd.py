@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nnlayers.cpu.epilogue import Absorbing
+from nnlayers.cpu.epilogue import AppliesEpilogue
 from nnlayers.cpu.kernel import CpuKernel, Native, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import instruction_set, thread_count
 from nnlayers.cpu.tiles import choose_tile
@@ -22,7 +22,7 @@ from nnlayers.graph.spec import Spec, channels_last
 from nnlayers.plan.layout import Layouts
 
 _POINTS = 36
-#: With fewer channels or pixels, the maps take longer than the multiplications that they save.
+#: With fewer channels or pixels, the transforms cost more than the multiplications they save.
 _FEWEST_CHANNELS = 16
 _FEWEST_PIXELS = 64
 #: Tiles that are mapped and multiplied together: when filters are shared, when patches are, and
@@ -63,7 +63,7 @@ def _even(total: int, most: int, step: int) -> int:
     return round_up(ceil_div(total, ceil_div(total, most)), step)
 
 
-class _EitherWay(Absorbing):
+class _ForwardOrInputGrad(AppliesEpilogue):
     accepts = _accepts
 
     def layouts(self, inputs: Specs) -> Layouts:
@@ -112,13 +112,13 @@ class _EitherWay(Absorbing):
 
 
 class WinogradForward(
-    _EitherWay, ConvolutionForward, extension="cpu", dtypes=[np.float32], priority=2
+    _ForwardOrInputGrad, ConvolutionForward, extension="cpu", dtypes=[np.float32], priority=2
 ):
     pass
 
 
 class WinogradInputGrad(
-    _EitherWay, ConvolutionInputGrad, extension="cpu", dtypes=[np.float32], priority=2
+    _ForwardOrInputGrad, ConvolutionInputGrad, extension="cpu", dtypes=[np.float32], priority=2
 ):
     pass
 

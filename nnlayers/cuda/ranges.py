@@ -33,7 +33,7 @@ def formula_over(
     outputs: Sequence[Array],
     numbers: dict[str, Any],
 ) -> Callable[[], None]:
-    """What queues `outputs = formula(*inputs, **numbers)`, in float64 if any array is."""
+    """A call that queues `outputs = formula(*inputs, **numbers)`, in float64 if any array is."""
     gpu = device.gpu_of(context)
     check_on_gpu(gpu, "transform", *inputs, *outputs)
     if not inputs:

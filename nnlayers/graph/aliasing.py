@@ -17,7 +17,7 @@ class Overlap(NamedTuple):
 
 
 def overlaps(storages: Collection[Storage]) -> dict[Storage, list[Overlap]]:
-    """For each of `storages` whose writes reach others among them, those others."""
+    """Maps each of `storages` to the others among them that writing it would change."""
     extents: dict[Memory | Storage, list[tuple[int, int, Storage]]] = defaultdict(list)
     for storage in storages:
         for place, start in _starts(storage) if storage.size else ():

@@ -52,27 +52,27 @@ def _opcode(frame: FrameType) -> int:
 
 
 def compare(
-    asker: FrameType, by_identity: bool, elementwise: Callable[[], Any], is_between_arrays: bool
+    caller: FrameType, by_identity: bool, elementwise: Callable[[], Any], is_between_arrays: bool
 ) -> Any:
-    """The result of `==` or `!=` in the frame `asker`."""
-    if _opcode(asker) == _CONTAINS:
+    """The result of `==` or `!=` in the frame `caller`."""
+    if _opcode(caller) == _CONTAINS:
         return by_identity
     try:
         result = elementwise()
     except (ValueError, TypeError, ClearedError) as error:
         return _NoElements(by_identity, error)
-    result._array._comparison = Comparison(by_identity, _place(asker), is_between_arrays)
+    result._array._comparison = Comparison(by_identity, _place(caller), is_between_arrays)
     return result
 
 
-def truth(x: Any, is_result: bool, asker: FrameType) -> bool:
+def truth(x: Any, is_result: bool, caller: FrameType) -> bool:
     """`bool(x)`. Only truth values are read: any other array counts as "is not None"."""
     array = x._array
-    if array.dtype != bool or is_ours(asker.f_code.co_filename):
+    if array.dtype != bool or is_ours(caller.f_code.co_filename):
         return True
     found: Comparison | None = array._comparison
     if found is not None and found.by_identity is not None:
-        by_container = found.place == _place(asker) and _opcode(asker) != _COMPARE
+        by_container = found.place == _place(caller) and _opcode(caller) != _COMPARE
         # Two whole arrays have no one truth value, so this can only mean what it does in nnabla.
         if by_container or (found.is_between_arrays and x.size != 1):
             return found.by_identity

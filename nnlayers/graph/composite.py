@@ -41,7 +41,7 @@ def overwrite(target: Variable, value: Variable) -> None:
     tracer.state[target] = Alias(blocks_gradient=True)(value)
 
 
-class _Trace(NamedTuple):
+class _Expansion(NamedTuple):
     outputs: Specs
     writes: tuple[int, ...]
     state: Variables
@@ -73,7 +73,7 @@ class Composite(Function):
         self._writes, self._state, self._usage = trace.writes, trace.state, trace.usage
         return trace.outputs
 
-    def _trace(self, inputs: Specs) -> _Trace:
+    def _trace(self, inputs: Specs) -> _Expansion:
         placeholders = tuple(Variable._symbol(spec.shape, spec.dtype) for spec in inputs)
         tracer = Tracer()
         with BUILDER.scope(tracer), CONTEXT.scope(self.context):
@@ -83,7 +83,7 @@ class Composite(Function):
         positions.update({x: len(inputs) + i for i, x in enumerate(state)})
         specs = tuple(Spec(y.shape, y.dtype) for y in outputs)
         usage = usage_of_expansion(placeholders, outputs) if is_narrow(self.context.dtype) else None
-        return _Trace(specs, tuple(positions[target] for target in tracer.state), state, usage)
+        return _Expansion(specs, tuple(positions[target] for target in tracer.state), state, usage)
 
     def _expand_on(self, sources: Variables) -> tuple[Variables, Variables]:
         """The outputs and the written values, from the inputs followed by the global state."""
@@ -129,7 +129,7 @@ class _Traceable:
 
 
 @functools.lru_cache(maxsize=2048)
-def _cached_trace(traceable: _Traceable, inputs: Specs, context: Context) -> _Trace:
+def _cached_trace(traceable: _Traceable, inputs: Specs, context: Context) -> _Expansion:
     return traceable.function._trace(inputs)
 
 

@@ -97,7 +97,7 @@ def pull_back(
 
 
 def _saved_state(nodes: Sequence[Node]) -> dict[Node, dict[Storage, Variable]]:
-    """For each node, its operands that a later one overwrites, as that one saved them."""
+    """For each node, the saved old values of the operands that a later node overwrites."""
     latest: dict[Storage, Variable] = {}
     found = {}
     for node in reversed(nodes):

@@ -169,7 +169,7 @@ def _derive(
 
 
 class Arange(Generated):
-    """0, 1, ... `size` - 1 as int64. Inside a fused loop it takes no memory."""
+    """0, 1, ... `size` - 1 as int64. Inside a fused kernel it takes no memory."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -186,7 +186,7 @@ def copier(source: DType, target: DType) -> Elementwise:
     """The function that copies `source` values to `target`, exactly where that is possible."""
     if source == target:
         return Elementwise([argument(0, kind_of(source))], "Copy", dtype=target)
-    # A fused loop may keep more digits of a real than `target` has, but no more bits of an integer.
+    # A fused kernel may skip rounding a real to `target`, but must still truncate an integer.
     value = argument(0) if is_float(target) else narrowed(argument(0, Kind.ANY), target)
     return Elementwise([value], "Cast", dtype=target)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnlayers.graph.context import Mode
 from nnlayers.graph.elementwise import Elementwise
-from nnlayers.graph.formula_errors import blaming
+from nnlayers.graph.formula_errors import explaining_errors
 from nnlayers.graph.function import BUILDER
 from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.signature import Binder
@@ -96,7 +96,7 @@ class Formula:
         self._type_name = type_name or self.__name__
         self._gradient: Callable[..., Any] | None = None
         self._gradients: dict[_Call, _StatedGradient] = {}
-        #: Picks the few numbers that are worth a kernel of their own.
+        #: Whether a number is worth compiling into the kernel as a constant.
         self._fixes: Callable[[Any], bool] = lambda value: False
         self._signature = inspect.signature(body)
         parameters = self._signature.parameters.values()
@@ -210,7 +210,7 @@ class Formula:
                 x for name, x in pairs if name == self._binder.variadic
             )
         bound = inspect.BoundArguments(self._signature, values | dict(call.fixed))
-        with blaming(self.__name__):
+        with explaining_errors(self.__name__):
             returned = self._body(*bound.args, **bound.kwargs)
             parts = _as_tuple(returned)
             if not parts or any(part is None for part in parts):
@@ -245,7 +245,7 @@ class Formula:
         own = _private_leaves(gradient.leaves)
         count = len(own) - len(call.traced)
         settings = dict(zip(call.traced, own[count:], strict=True), **dict(call.fixed))
-        with blaming(f"the gradient of {self.__name__}"):
+        with explaining_errors(f"the gradient of {self.__name__}"):
             parts = _as_tuple(self._gradient(*own[:count], **settings))
             if len(parts) != len(call.inputs):
                 raise FormulaError(

@@ -20,11 +20,11 @@ def is_ours(filename: str) -> bool:
 
 
 @contextmanager
-def blaming(name: str) -> Iterator[None]:
+def explaining_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, AttributeError, NameError) as error:
-        if isinstance(error, FormulaError) and error._blamed:
+        if isinstance(error, FormulaError) and error._explained:
             raise
         frames = traceback.extract_tb(error.__traceback__)
         users = [frame for frame in frames if not is_ours(frame.filename)]
@@ -35,9 +35,9 @@ def blaming(name: str) -> Iterator[None]:
         for frame in users[:1] + users[1:][-1:]:
             message += f"\n  {frame.filename}, line {frame.lineno}"
             message += f": {frame.line}" if frame.line else ""
-        blamed = FormulaError(message)
-        blamed._blamed = True
-        raise blamed.with_traceback(error.__traceback__) from None
+        explained = FormulaError(message)
+        explained._explained = True
+        raise explained.with_traceback(error.__traceback__) from None
 
 
 def _with_fix(error: Exception) -> str:

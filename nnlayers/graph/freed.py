@@ -12,7 +12,7 @@ _FREED = "the gradient needs values that `clear()` has freed since forward: call
 
 
 def freed_since_forward(nodes: Iterable[Node]) -> list[Storage]:
-    """What was freed after all of `nodes` that use it had run. A later one did compute on zeros."""
+    """The storages that the user freed after the last of `nodes` that uses them had run."""
     afterwards: dict[Storage, bool] = {}
     for node in nodes:
         results = [array._storage for array in node._arrays]
@@ -24,7 +24,7 @@ def freed_since_forward(nodes: Iterable[Node]) -> list[Storage]:
 
 @contextmanager
 def withheld(storages: Sequence[Storage]) -> Iterator[None]:
-    """In the block they are as if a clear flag had freed them: computed again, or an error."""
+    """In the block, the storages count as cleared: they are computed again, or reading raises."""
     for storage in storages:
         storage.withhold(_FREED)
     try:

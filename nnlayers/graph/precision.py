@@ -26,7 +26,7 @@ class Usage(NamedTuple):
 
     #: It casts some to 16 bits by design, as a matrix product does.
     narrows: bool
-    #: It reduces or otherwise computes in float32, so that such a result is meant to stay so.
+    #: It computes in float32, as a reduction does, and its result should stay float32.
     widens: bool
     #: The positions of those that end up as indices or labels.
     indices: frozenset[int]

@@ -39,12 +39,12 @@ class _Operands(NamedTuple):
         return all(map(operator.is_, self.arrays, [x._data for x in node._sources]))
 
 
-#: What each node read that ran by itself, as under auto_forward.
+#: The operands of each node that ran on its own, as under auto_forward.
 _operands: weakref.WeakKeyDictionary[Node, _Operands] = weakref.WeakKeyDictionary()
 
 
 def needed_sources(nodes: Sequence[Node]) -> Iterator[tuple[Node, list[Variable]]]:
-    """Each node from the last, with its sources but those that it or a later one has saved."""
+    """Each node in reverse order, with the sources that neither it nor a later node overwrites."""
     saved: set[Storage] = set()
     for node in reversed(nodes):
         saved.update([node._sources[position]._data._storage for position in node._writes])
@@ -98,7 +98,7 @@ def rewound(
         if operands := _operands.get(node):
             pairs += zip(node._sources, operands.arrays, strict=True)
     with _on_former_arrays(pairs):
-        stand_ins = _stand_ins(nodes)
+        stand_ins = _replacements(nodes)
         if stand_ins:  # What backward writes, or starts from, stays as it is now.
             gradients = [x._grad for node in nodes for x in node._sources]
             for array in [*gradients, seed]:
@@ -121,8 +121,8 @@ def inputs_rewound(
         yield
 
 
-def _stand_ins(nodes: Sequence[Node]) -> dict[Storage, Storage]:
-    """What must take each storage's place."""
+def _replacements(nodes: Sequence[Node]) -> dict[Storage, Storage]:
+    """For each storage that has changed, one with the values that forward read."""
     reads = _reading_times(nodes)
     stand_ins: dict[Storage, Storage] = {}
     changed: set[Storage] = set()

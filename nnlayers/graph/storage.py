@@ -77,12 +77,12 @@ class Storage:
         self.lent: Memory | None = None
         #: The host array that all writable views are made from, for as long as one is alive.
         self.view: weakref.ref[np.ndarray] | None = None
-        #: Those of the forward calls that have used it.
+        #: The snapshots of the forward calls that have used it.
         self.snapshots: tuple[weakref.ref[Snapshot], ...] = ()
         #: When it was last written, and when a writable view was last handed out.
         self.written = 0
         self.exposed = 0
-        #: Two times between which views are known to have changed nothing.
+        #: The start and end of a period in which its views are known to have only read it.
         self.intact = (0, 0)
         #: When the user last freed it, and when the values that it then lost were written.
         self.freed = -1

@@ -16,7 +16,7 @@ class Tracer:
     """Inlines whatever has an expansion, and computes nothing."""
 
     def __init__(self) -> None:
-        #: What now stands for each piece of state.
+        #: The latest value of each Variable that has been overwritten.
         self.state: dict[Variable, Variable] = {}
 
     def call(self, function: Function, inputs: Sequence[Any]) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ _new_nodes: ContextVar[Iterator[int] | None] = ContextVar("new_nodes", default=N
 class FormulaError(TypeError, ValueError):
     """A formula or loop nest that cannot be turned into a kernel."""
 
-    _blamed = False  # Whether the message already names the formula and the line.
+    _explained = False  # Whether the message already names the formula and the line.
 
 
 def too_large() -> FormulaError:

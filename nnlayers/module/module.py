@@ -26,15 +26,15 @@ def _in_own_scope(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def scoped(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        # Not `self._books`, since the method may be `__getattribute__`.
-        books = object.__getattribute__(self, "_books")
+        # Not `self._module_state`, since the method may be `__getattribute__`.
+        state = object.__getattribute__(self, "_module_state")
         if takes_inputs:
             inputs = containers.find((Variable,), [("", args), ("", kwargs)])
-            books.inputs.update(x._data._storage for _, x in inputs if is_free(x))
-        with parameter.parameter_scope("", books.scope):
+            state.inputs.update(x._data._storage for _, x in inputs if is_free(x))
+        with parameter.parameter_scope("", state.scope):
             result = method(self, *args, **kwargs)
         if method.__name__ == "__init__":
-            self._look_into_attributes()
+            self._scan_attributes()
         return result
 
     return scoped
@@ -48,7 +48,7 @@ class Module:
     a place is the parameter `@attribute` or `@attribute.0`, unless it was an argument of `call`.
     """
 
-    _books: ModuleState
+    _module_state: ModuleState
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -59,35 +59,35 @@ class Module:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Not in `__init__`, which subclasses need not call.
         module = super().__new__(cls)
-        module._books = ModuleState(cls.__name__.lower())
+        module._module_state = ModuleState(cls.__name__.lower())
         return module
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if isinstance(value, Module):
-            self._books.children[name] = value
+            self._module_state.children[name] = value
             self._become_parent(name, value)
         else:
-            self._books.children.pop(name, None)
+            self._module_state.children.pop(name, None)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        self._books.children.pop(name, None)
+        self._module_state.children.pop(name, None)
 
     def _become_parent(self, name: str, child: Module) -> None:
         if not any(child is module for module in self._lineage()):
-            child._books.name, child._books.parent = name, weakref.ref(self)
+            child._module_state.name, child._module_state.parent = name, weakref.ref(self)
 
-    def _look_into_attributes(self) -> dict[str, Variable]:
+    def _scan_attributes(self) -> dict[str, Variable]:
         """Bring the children up to date, since containers change unseen.
 
         Returns the leaves that its attributes hold, by name.
         """
-        books = self._books
-        for name in books.contained:
-            books.children.pop(name, None)
-        books.contained = set()
-        assigned = {id(child) for child in books.children.values()}
+        state = self._module_state
+        for name in state.contained:
+            state.children.pop(name, None)
+        state.contained = set()
+        assigned = {id(child) for child in state.children.values()}
         found: dict[str, Module | Variable] = {}
         unnamed = []
         for place, value in containers.find((Module, Variable), vars(self).items()):
@@ -99,11 +99,11 @@ class Module:
                 raise ValueError(f"{self!r}: two dict keys give the one name {place!r}: change one")
         for name, value in found.items():
             if isinstance(value, Variable):
-                books.counts_as_parameter(value)
+                state.counts_as_parameter(value)
             elif id(value) not in assigned:
                 assigned.add(id(value))
-                books.children[name] = value
-                books.contained.add(name)
+                state.children[name] = value
+                state.contained.add(name)
                 if value.parent is None or value.parent is self:
                     self._become_parent(name, value)
         if any(isinstance(x, Module) and x.parent is None for x in unnamed):
@@ -113,8 +113,8 @@ class Module:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.update_parameter()
-        for name in self._books.contained:
-            self._become_parent(name, self._books.children[name])
+        for name in self._module_state.contained:
+            self._become_parent(name, self._module_state.children[name])
 
     def __repr__(self) -> str:
         return type(self).__name__
@@ -136,36 +136,36 @@ class Module:
     @property
     def name(self) -> str:
         """Its attribute in its parent, or else the name of its class in lower case."""
-        return self._books.name
+        return self._module_state.name
 
     @name.setter
     def name(self, value: str) -> None:
-        self._books.name = value
+        self._module_state.name = value
 
     @property
     def parent(self) -> Module | None:
-        return self._books.parent() if self._books.parent else None
+        return self._module_state.parent() if self._module_state.parent else None
 
     @property
     def submodules(self) -> OrderedDict[str, Module]:
         """Its children, by attribute."""
-        self._look_into_attributes()
-        return self._books.children
+        self._scan_attributes()
+        return self._module_state.children
 
     @property
     def parameter_scope(self) -> parameter.Scope:
         """Its own parameters, in nested dictionaries."""
-        return self._books.scope
+        return self._module_state.scope
 
     @property
     def training(self) -> bool:
         """A flag for `call` to read, at first True. Setting it also sets the children's."""
-        return self._books.training
+        return self._module_state.training
 
     @training.setter
     def training(self, value: bool) -> None:
         for _, module, _ in self._walk(set()):
-            module._books.training = value
+            module._module_state.training = value
 
     def train(self, mode: bool = True) -> Self:
         """Set `training`, for the graphs built from now on."""
@@ -204,9 +204,9 @@ class Module:
         def visit(prefix: str, module: Module) -> Iterator[tuple[str, Module, dict[str, Variable]]]:
             if id(module) not in seen:
                 seen.add(id(module))
-                leaves = module._look_into_attributes()
-                for name, child in list(module._books.children.items()):
-                    if name in module._books.contained:
+                leaves = module._scan_attributes()
+                for name, child in list(module._module_state.children.items()):
+                    if name in module._module_state.contained:
                         waiting.append((f"{prefix}@{name}/", child))
                     else:
                         yield from visit(f"{prefix}@{name}/", child)
@@ -225,8 +225,8 @@ class Module:
         seen = set() if memo is None else memo
         found = self._all_parameters(recursive, seen)
         root = self._lineage()[0]
-        root._books.model = root._books.model or Model(root)
-        root._books.model.hand_out(found.values())
+        root._module_state.model = root._module_state.model or Model(root)
+        root._module_state.model.hand_out(found.values())
         if grad_only:
             seen.difference_update(id(x) for x in found.values() if not x.need_grad)
         return OrderedDict((key, x) for key, x in found.items() if x.need_grad or not grad_only)
@@ -235,13 +235,13 @@ class Module:
         self, recursive: bool = True, seen: set[int] | None = None
     ) -> dict[str, Variable]:
         seen = set() if seen is None else seen
-        modules = self._walk(seen) if recursive else [("", self, self._look_into_attributes())]
+        modules = self._walk(seen) if recursive else [("", self, self._scan_attributes())]
         made: dict[str, Variable] = {}
         held: dict[str, Variable] = {}
         for prefix, module, leaves in modules:
-            books = module._books
-            made |= parameter.get_parameters(books.scope, prefix.rstrip("/"), grad_only=False)
-            held |= {f"{prefix}@{k}": x for k, x in leaves.items() if books.counts_as_parameter(x)}
+            state = module._module_state
+            made |= parameter.get_parameters(state.scope, prefix.rstrip("/"), grad_only=False)
+            held |= {f"{prefix}@{k}": x for k, x in leaves.items() if state.counts_as_parameter(x)}
         # An attribute often holds what a scope has too, perhaps as an unlinked twin.
         storages = {x._data._storage for x in made.values()}
         for key, x in held.items():
@@ -263,17 +263,17 @@ class Module:
             module, rest = self, key.strip("/")
             while rest.startswith("@") and rest[1:] not in leaves[id(module)]:
                 name, _, rest = rest[1:].partition("/")
-                if name not in module._books.children:
+                if name not in module._module_state.children:
                     if strict:
                         raise ValueError(
                             f"{module!r} has no child {name!r}: pass raise_if_missing=False to "
                             "skip its parameters"
                         )
                     break
-                module = module._books.children[name]
+                module = module._module_state.children[name]
             else:
                 leaf = leaves[id(module)][rest[1:]] if rest.startswith("@") else None
-                places[key] = Place(module._books, rest, leaf)
+                places[key] = Place(module._module_state, rest, leaf)
         return places
 
     def set_parameter(self, key: str, param: Variable, raise_if_missing: bool = False) -> None:

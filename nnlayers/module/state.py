@@ -22,7 +22,7 @@ class ModuleState:
         self.name = name
         self.scope: parameter.Scope = OrderedDict()
         self.children: OrderedDict[str, Module] = OrderedDict()
-        #: The names of the children that lay in containers at the last look.
+        #: The names of the children that were in containers at the last scan.
         self.contained: set[str] = set()
         #: The Variables that its attributes hold and that count as parameters, even if frozen
         #: since, and those that never do, since they came as arguments of `call`.

@@ -61,7 +61,7 @@ class _NestParser(_SizeParser):
         self._reads = {}
         if written.op != "element":
             raise self.error(target, "the left side must be an element of a result, such as y[i]")
-        with self.blaming(part):
+        with self.explaining_errors(part):
             term = self.expression(value)
             return Statement(written, term, reduction, accumulates, tuple(self._reads))
 

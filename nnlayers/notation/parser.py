@@ -109,7 +109,7 @@ class Parser:
         return self._error(message, part.lineno, *columns)
 
     @contextmanager
-    def blaming(self, part: ast.expr | ast.stmt) -> Iterator[None]:
+    def explaining_errors(self, part: ast.expr | ast.stmt) -> Iterator[None]:
         """Errors raised inside point at `part`, unless they point somewhere already."""
         try:
             yield
@@ -119,7 +119,7 @@ class Parser:
             raise self.error(part, str(error)) from None
 
     def expression(self, part: ast.expr) -> Expr:
-        with self.blaming(part):
+        with self.explaining_errors(part):
             match part:
                 case ast.Constant(value=int() | float() as value):
                     return constant(float(value) if abs(value) >= 2**63 else value)

@@ -167,7 +167,7 @@ class _Layout:
 
 
 def _prevailing_order(inputs: Sequence[Ref], ndim: int) -> Order | None:
-    """The order of the largest input that spans every axis. One in C order yields on a tie."""
+    """The order of the largest input that spans every axis. On a tie, C order loses."""
     whole = [ref for ref in inputs if len(ref.shape) == ndim and ref.size == math.prod(ref.shape)]
     if not whole or max(ref.size for ref in whole) < max(ref.size for ref in inputs):
         return None

@@ -32,7 +32,7 @@ def lower(trace: Trace, native: bool) -> tuple[Graph, list[Storage]]:
     lowering = _Lowering(trace, native)
     with BUILDER.scope(lowering.chooser):
         graph = lowering.run()
-    del lowering.chooser  # It holds one of the lowering's methods.
+    del lowering.chooser  # It refers back to the lowering, through a bound method.
     return graph, lowering.constants
 
 

@@ -14,7 +14,7 @@ from nnlayers.plan.stage import Collective, Stage, hazards, share_only_pieces
 
 
 def overlap_collectives(stages: Sequence[Stage]) -> list[Stage]:
-    """The exchanges keep their order, and take along the loops that prepare their inputs."""
+    """The exchanges keep their order, and take along the kernels that prepare their inputs."""
     update = next((i for i, s in enumerate(stages) if s.phase is Phase.UPDATE), len(stages))
     exchanges = [i for i in range(update, len(stages)) if stages[i].is_collective]
     if not exchanges:
@@ -58,7 +58,7 @@ def _halves(function: Function) -> tuple[Function, ...]:
 def _feeders(
     stages: Sequence[Stage], after: list[set[int]], exchange: int, moved: set[int]
 ) -> tuple[list[int], set[int]]:
-    """The stages behind `exchange` that can move up with it, and those that these wait for."""
+    """The stages behind `exchange` that can move up with it, and the others that they need."""
     feeders: set[int] = set()
     fixed: set[int] = set()
     stack = list(after[exchange])
@@ -67,8 +67,8 @@ def _feeders(
         if position in feeders or position in moved:
             continue
         stage = stages[position]
-        is_loop = isinstance(stage.function, (KernelCall, Elementwise))
-        if stage.phase is Phase.UPDATE or (stage.phase is Phase.BACKWARD and is_loop):
+        is_generated = isinstance(stage.function, (KernelCall, Elementwise))
+        if stage.phase is Phase.UPDATE or (stage.phase is Phase.BACKWARD and is_generated):
             feeders.add(position)
             stack += after[position]
         else:

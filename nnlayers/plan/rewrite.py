@@ -1,4 +1,4 @@
-"""Lets each extension rewrite its ops to read past those that feed them, where that saves work."""
+"""Lets each extension replace some of its ops by others that do less work."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ def reached_by_backward(root: Variable, nodes: Sequence[Node]) -> dict[Variable,
 
 
 class Trace:
-    """Two jobs with equal keys differ only in which storage stands at each slot."""
+    """A job's graph, numbered. Jobs with equal keys differ only in the storage at each slot."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -153,7 +153,7 @@ class Trace:
 
 
 def keeps_its_type(storage: Storage) -> bool:
-    """Shared memory always does. A view is worth that only where no digits are lost."""
+    """True of memory shared with another library, and of a 64-bit array that has a live view."""
     return storage.is_viewed and (storage.lent is not None or storage.dtype.itemsize == 8)
 
 
@@ -178,7 +178,7 @@ class Guard:
         self._typed = [x._data._storage for x in trace.given] + self._saved
         self._typed += [seed._storage] if seed else []
         self._typed += [] if options.leaves is Leaves.OVERWRITE else grads
-        #: Those that would change type when written, and so be cut off from their views.
+        #: The storages that would change type when written, and so lose their views.
         self.retyped = _retyped(trace)
         self.state = self.read()
 

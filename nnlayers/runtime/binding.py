@@ -18,7 +18,7 @@ from nnlayers.plan.job import Keep
 from nnlayers.plan.ops import Phase
 from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
-from nnlayers.runtime.executable import Call, Executable, Operand
+from nnlayers.runtime.executable import Executable, Location, StageCall
 from nnlayers.runtime.interrupts import deferral
 from nnlayers.runtime.lockstep import Lockstep
 from nnlayers.runtime.plans import Plan
@@ -154,7 +154,7 @@ class Part:
         #: Shared memory that a device writes to a copy of.
         self._copied_back = [s for s, memory in targets if s.lent not in (None, memory)]
         self._lockstep = Lockstep.of(executable.collectives) if executable.collectives else None
-        #: Those of the last run: the sources', then the targets'.
+        #: The arrays of the last run: those of the sources, then those of the targets.
         self._arrays: list[Array] = [None] * (len(self._sources) + len(self._targets))
         self._tasks: list[list[Task]] | None = None  # For each segment.
         self._replays: list[Callable[[], None]] | None = None
@@ -178,7 +178,7 @@ class Part:
             arrays += map(operator.call, self._writers, memories, dtypes, times, spares)
             self._launch(arrays, hot, inspector)
         except BaseException:
-            self._undo_claims(arrays)
+            self._undo_writes(arrays)
             raise
         for storage in self._copied_back:
             storage.read(storage.lent or HOST)
@@ -191,7 +191,7 @@ class Part:
         return time
 
     def _reserve(self) -> None:
-        """Get all the memory before any storage changes, since this may fail."""
+        """Allocate everything first, so that running out of memory changes no storage."""
         executable = self.executable
         spares = self._arrays[len(self._sources) :]
         targets = zip(
@@ -221,7 +221,7 @@ class Part:
             "a smaller batch, accumulate=, a 16-bit type_config or nn.recompute()"
         )
 
-    def _undo_claims(self, arrays: list[Array]) -> None:
+    def _undo_writes(self, arrays: list[Array]) -> None:
         """After an error, what was updated in place stays, and other outputs hold nothing."""
         sources = zip(self._sources, self.executable.read_memories, arrays, strict=False)
         read = {storage: (memory, array) for storage, memory, array in sources}
@@ -274,7 +274,7 @@ class Part:
             forward: Any = task.run
             inspector(stage, runner(stage, [Task(forward, ())]), forward.args[1])
 
-    def _tasks_of(self, calls: Sequence[Call]) -> list[Task]:
+    def _tasks_of(self, calls: Sequence[StageCall]) -> list[Task]:
         tasks = []
         for stage, operands, after, compute_bound in calls:
             arrays, count = self._views(operands), len(stage.inputs)
@@ -282,7 +282,7 @@ class Part:
             tasks.append(Task(run, after, compute_bound))
         return tasks
 
-    def _views(self, operands: Sequence[Operand]) -> tuple[Array, ...]:
+    def _views(self, operands: Sequence[Location]) -> tuple[Array, ...]:
         views = []
         for memory, position, start, spec, _ in operands:
             flat = self._arenas[memory] if position is None else self._arrays[position]

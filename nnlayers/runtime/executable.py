@@ -13,7 +13,7 @@ from nnlayers.plan.ops import Phase
 from nnlayers.plan.stage import Buffer, Ref, Stage
 
 
-class Operand(NamedTuple):
+class Location(NamedTuple):
     memory: Memory
     #: Which of the executable's reads and then writes it lies in, or None for the arena.
     position: int | None
@@ -22,9 +22,9 @@ class Operand(NamedTuple):
     buffer: Buffer
 
 
-class Call(NamedTuple):
+class StageCall(NamedTuple):
     stage: Stage
-    operands: list[Operand]  # The inputs, then the outputs.
+    operands: list[Location]  # The inputs, then the outputs.
     after: tuple[int, ...]  # The calls of its segment that it must wait for.
     compute_bound: bool
 
@@ -33,7 +33,7 @@ class Segment(NamedTuple):
     """Calls that one extension runs, or records, together."""
 
     first: Stage
-    calls: list[Call]
+    calls: list[StageCall]
     on_host: bool
 
 
@@ -63,15 +63,15 @@ class Executable:
             stage = stages[i]
             operands = list(map(self._operand, stage.inputs + stage.outputs))
             after = tuple(sorted(j - first for j in self.allocation.after[i] if j >= first))
-            calls.append(Call(stage, operands, after, stage.is_compute_bound))
+            calls.append(StageCall(stage, operands, after, stage.is_compute_bound))
         return Segment(stages[first], calls, stages[first].memory is HOST)
 
-    def _operand(self, ref: Ref) -> Operand:
+    def _operand(self, ref: Ref) -> Location:
         buffer = ref.buffer
         start = ref.offset * buffer.dtype.itemsize
         if buffer.slot is None:
             start += self.allocation.offsets[buffer]
-        return Operand(_memory_of(buffer), self._positions.get(buffer), start, ref.spec, buffer)
+        return Location(_memory_of(buffer), self._positions.get(buffer), start, ref.spec, buffer)
 
 
 def executables(stages: Sequence[Stage], allocation: Allocation, split: bool) -> list[Executable]:

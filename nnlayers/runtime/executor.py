@@ -43,7 +43,7 @@ class Executor:
         if not roots:
             return
         history = history_of(roots[0])
-        history.forward_time = history.halfway = None
+        history.forward_time = history.pending = None
         if history.snapshot:
             history.release()
         if any(hooks):
@@ -65,7 +65,7 @@ class Executor:
         time = runner.run(job)
         history.forward_time = time if trains else None
         if joint is not None:
-            history.halfway, history.repeated = runner, True
+            history.pending, history.repeated = runner, True
         if runner.snapshot and not clear_buffer:
             waiting = (
                 {history} if len(roots) == 1 else {history_of(y) for y in roots if y.need_grad}
@@ -81,19 +81,19 @@ class Executor:
         seed = _seed(root, grad, history)
         snapshot, time = history.snapshot, root._data._storage.written
         fresh = clear_buffer and history.forward_time == time and not any(hooks)
-        halfway, history.halfway, history.forward_time = history.halfway, None, None
+        pending, history.pending, history.forward_time = history.pending, None, None
         untouched = (
             snapshot is not None
             and snapshot.time == time
             and history.edits == edits.count
-            and history.whole_at == Storage.last_freed
+            and history.nothing_freed_at == Storage.last_freed
             and not (snapshot.copies and snapshot.changed())
         )
         try:
             if not untouched:
-                _backward_after_changes(root, seed, clear_buffer, hooks, fresh, halfway)
-            elif not (fresh and halfway and _finish_joint(root, seed, history, halfway)):
-                _separate_backward(root, seed, clear_buffer, hooks, fresh, halfway)
+                _backward_after_changes(root, seed, clear_buffer, hooks, fresh, pending)
+            elif not (fresh and pending and _finish_joint(root, seed, history, pending)):
+                _separate_backward(root, seed, clear_buffer, hooks, fresh, pending)
         finally:
             history.release()
 
@@ -108,29 +108,29 @@ def _backward_after_changes(
     clear_buffer: bool,
     hooks: _Hooks,
     fresh: bool,
-    halfway: Runner | None,
+    pending: Runner | None,
 ) -> None:
     history = history_of(root)
     leaves = history.former_leaves()
     with withheld([] if any(hooks) else _freed(root, history)):
-        if fresh and halfway and history.snapshot:
-            spared = [*halfway.binding.gradients, *([seed._storage] if seed else [])]
+        if fresh and pending and history.snapshot:
+            spared = [*pending.binding.gradients, *([seed._storage] if seed else [])]
             with inputs_rewound(history.snapshot, leaves, spared):
-                if _finish_joint(root, seed, history, halfway):
+                if _finish_joint(root, seed, history, pending):
                     return
         nodes = ordered_nodes([root])
         with rewound(nodes, leaves, seed):
-            _separate_backward(root, seed, clear_buffer, hooks, fresh, halfway)
+            _separate_backward(root, seed, clear_buffer, hooks, fresh, pending)
         release_operands(nodes, unless_read=not clear_buffer)
 
 
 def _freed(root: Variable, history: History) -> list[Storage]:
     last_freed = Storage.last_freed
-    if history.whole_at == last_freed:
+    if history.nothing_freed_at == last_freed:
         return []
     freed = freed_since_forward(ordered_nodes([root]))
     if not freed:
-        history.whole_at = last_freed
+        history.nothing_freed_at = last_freed
     return freed
 
 
@@ -140,7 +140,7 @@ def _separate_backward(
     clear_buffer: bool,
     hooks: _Hooks,
     fresh: bool,
-    halfway: Runner | None,
+    pending: Runner | None,
 ) -> None:
     history = history_of(root)
     if any(hooks):
@@ -151,7 +151,7 @@ def _separate_backward(
     joint = _joint_job(root, seed, history) if fresh else None
     options = Options(backward=Keep.NONE if clear_buffer else Keep.ALL)
     history.runners.get(options, Runner).run(Job((root,), options, seed))
-    if joint is not None and halfway is None:
+    if joint is not None and pending is None:
         history.drop_runners()  # Frees the separate plans' buffers.
     history.joint = joint
 

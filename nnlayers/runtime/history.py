@@ -43,10 +43,10 @@ class _Load(NamedTuple):
 
 
 class History:
-    """The root owns it."""
+    """What `forward` and `backward` remember about one root, which owns this."""
 
     last_load: ClassVar[_Load] = _Load(0, [])
-    #: Those that have run a forward for training since the last load, in that order.
+    #: The histories that have run a training forward since a checkpoint was loaded, in order.
     training: ClassVar[weakref.WeakKeyDictionary[History, None]] = weakref.WeakKeyDictionary()
 
     def __init__(self, root: Variable) -> None:
@@ -54,23 +54,24 @@ class History:
         self.serial = next_serial()
         self.drop_runners()
         self.seed: NdArray | None = None
-        #: Whether the last forward kept only what backward needs, and when it ran.
+        #: When the last forward ran, if it kept only what backward needs.
         self.forward_time: int | None = None
-        #: The options and seed of the joint plan, once a backward has followed such a forward.
+        #: The options and seed of the joint plan, which does both forward and backward. It is
+        #: used once a backward has followed such a forward.
         self.joint: tuple[Options, NdArray | None] | None = None
-        #: The joint plan whose first half has just run.
-        self.halfway: Runner | None = None
+        #: The joint plan whose forward has just run, and whose backward has not.
+        self.pending: Runner | None = None
         #: Whether a joint plan has ever run, which shows that the graph is not rebuilt each time.
         self.repeated = False
-        #: Set once something has looked, before backward, at a value that a joint plan would drop.
+        #: Set once the user has read, before backward, a value that a joint plan would drop.
         self.watched = False
         #: `Storage.last_freed` when the graph was last found to have nothing freed.
-        self.whole_at = 0
+        self.nothing_freed_at = 0
         #: Until a backward follows the last forward: its values and leaves, and `edits.count` then.
         self.snapshot: Snapshot | None = None
         self.leaves: Sequence[tuple[weakref.ref[Variable], NdArray]] = ()
         self.edits = 0
-        #: The load that it has caught up with.
+        #: The loaded checkpoint whose state it has last taken over.
         self.load: _Load | None = None
 
     def drop_runners(self) -> None:
@@ -88,7 +89,7 @@ class History:
             self.snapshot = None
 
     def catch_up(self, root: Variable) -> None:
-        """Go on as the same loop did in the run that the last checkpoint came from."""
+        """Take over the state that the last loaded checkpoint holds for this training loop."""
         self.load = load = History.last_load
         History.training[self] = None
         self.joint = None

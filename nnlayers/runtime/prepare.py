@@ -14,16 +14,16 @@ from nnlayers.plan.stage import Buffer, Ref, Stage
 
 
 def set_up_kernels(stages: Sequence[Stage]) -> list[Stage]:
-    # Loops first: they compile in the background while other kernels are tuned.
-    loops = {s: set_up(s) for s in stages if isinstance(s.function, KernelCall)}
-    stages = _set_up_all(stages, loops)
+    # Generated kernels go first, so that they compile in the background while others are tuned.
+    generated = {s: set_up(s) for s in stages if isinstance(s.function, KernelCall)}
+    stages = _set_up_all(stages, generated)
     for name in dict.fromkeys(stage.extension for stage in stages):
         load_extension(name).build([stage.function for stage in stages if stage.extension == name])
     return stages
 
 
 def _set_up_all(stages: Sequence[Stage], done: Mapping[Stage, Stage]) -> list[Stage]:
-    """It goes on past a stage that declines, so that one more plan settles them all."""
+    """Collects every stage that declines, so that planning has to be repeated only once."""
     ready: list[Stage] = []
     declined: list[Call] = []
     for stage in stages:
@@ -43,14 +43,14 @@ def _input_specs(stage: Stage) -> Specs:
 
 def set_up(stage: Stage) -> Stage:
     function, specs = stage.function, _input_specs(stage)
-    is_loop = isinstance(function, KernelCall)
-    if is_loop:
+    is_generated = isinstance(function, KernelCall)
+    if is_generated:
         candidates = function._candidates([stage.extension])
         function = next((f for f in candidates if f.accepts(specs)), function)
         stage = replace(stage, function=function, extension=function.extension)
         report_fallback(stage)
     if function.extension == "numpy":
         return stage
-    scratch = function.setup(specs)[0 if is_loop else len(stage.outputs) :]
+    scratch = function.setup(specs)[0 if is_generated else len(stage.outputs) :]
     refs = (Ref(Buffer(s.size, s.dtype, stage.memory), s.shape, s.strides) for s in scratch)
     return replace(stage, outputs=(*stage.outputs, *refs), scratch=len(scratch))

@@ -120,6 +120,6 @@ def _snapshot(trace: Trace, binding: Binding) -> Snapshot | None:
     inputs = {storage.base for storage in needed & binding.inputs}
     results = (trace.computed.keys() & trace.kept) - inputs
     saved_states = trace.kept - trace.given_storages - results
-    if job.options.split:  # The second half has its own copy.
+    if job.options.split:  # The plan's backward has its own copy.
         results.discard(job.roots[0]._data._storage)
     return Snapshot(inputs | saved_states, results)

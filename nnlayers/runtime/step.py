@@ -130,7 +130,7 @@ class Step:
         return Job(self._roots, self._options, self._trainer.seed(), update)
 
     def _plan(self) -> Plan:
-        """That of the next call."""
+        """The plan of the next call."""
         job, runner = self._next()
         runner.prepare(job)
         return runner.binding.plan

@@ -66,7 +66,7 @@ def backward(root: Variable, seed: NdArray | None, before: Hook | None, after: H
 
 
 def _operands_as_in_forward(nodes: Sequence[Node]) -> tuple[_Operands, _Operands]:
-    """Each node's sources and results, with what was overwritten as its next writer saved it."""
+    """Each node's sources and results, with saved old values in place of overwritten ones."""
     earlier: dict[Storage, Storage] = {}
 
     def as_it_was(x: Variable) -> Variable:
@@ -126,7 +126,7 @@ def _redirected(result: Variable, array: NdArray) -> Variable:
     return result
 
 
-class _Again(Composite):
+class _Recompute(Composite):
     """A node's outputs from the state that it saved, with nothing overwritten a second time."""
 
     def __init__(self, function: Composite) -> None:
@@ -153,7 +153,7 @@ def _restore_cleared(nodes: Sequence[Node], inputs: _Operands, outputs: _Operand
         sources_then = [Variable._on(x._data) for x in inputs[node]]
         call = node._call
         if isinstance(node.function, Composite) and node._writes:
-            call = _Again(node.function)
+            call = _Recompute(node.function)
         since = next_serial()
         with CONTEXT.scope(node.context):
             results = BUILDER.get().call(call, sources_then)

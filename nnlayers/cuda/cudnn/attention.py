@@ -83,7 +83,7 @@ class _Flash(_FlashPart):
 
 
 class _FlashGradient(_FlashPart):
-    """The gradients of q, k and v, from those, the result, its gradient and the logarithms."""
+    """The gradients of q, k and v, from q, k, v, the result, its gradient and the log-sum-exp."""
 
     roles = (Role.VALUE,) * 5 + (Role.STORED,)
 

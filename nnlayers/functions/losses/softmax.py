@@ -1,6 +1,6 @@
 """Softmax, its logarithm and its cross-entropy.
 
-`forward` is the reference. Other extensions fuse `expand` into one loop that holds a row at a time.
+`forward` is the reference. Other extensions fuse `expand` into one kernel that works row by row.
 """
 
 from __future__ import annotations

@@ -127,7 +127,7 @@ class Normalize(Function):
             sums = self._sum(shifted), self._sum(shifted**2)
             moments: Variables = _moments(shift, *sums, share=self._share)
             return moments
-        # Measuring from the first element keeps a large mean from eating the digits.
+        # Measuring from the first element avoids cancellation when the mean is large.
         first = views.window(x, *(slice(1 if i in self.axes else None) for i in range(x.ndim)))
         offset, squares = Moments(self.axes)(x - first)
         return first + offset, squares * self._share

@@ -24,7 +24,7 @@ from nnlayers.ir.expression import Expr, Int
 
 __all__ = ["rand", "rand_beta", "rand_binomial", "rand_gamma", "randint", "randn"]
 
-# Each succeeds 19 times in 20 or more, so all fail more rarely than any one uniform value comes up.
+# An attempt succeeds with probability 0.95 or more, so the chance that all fail is negligible.
 _GAMMA_ATTEMPTS = 6
 _MOST_TRIALS = 2**31 - 1
 

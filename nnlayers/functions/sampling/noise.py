@@ -60,7 +60,7 @@ def _checked_choice(index: Int, positive: Int, unusable: Int, *, needed: int, si
 
 @elementwise
 def _arrival(w: Expr, u: Expr) -> Expr:
-    """The logarithm of an exponential time of rate `w`. Earliest first is drawing in turn."""
+    """The logarithm of an exponential time of rate `w`. Sorting these samples by weight."""
     return s.log(-s.log(u)) - s.log(w)
 
 

@@ -132,7 +132,7 @@ def _rotated(x: Expr, partner: Expr, cosine: Expr, sine: Expr) -> Expr:
 
 
 class _Rotate(Composite):
-    """Turns the pairs along `axis`, of size 2. Its gradient turns them back, in one loop too."""
+    """Rotates the pairs along `axis`, of size 2. Its gradient, the inverse, is one kernel too."""
 
     def __init__(self, axis: int) -> None:
         self.axis = axis
