@@ -63,7 +63,7 @@ class _Lowering:
         #: For each user's Variable: what collects its gradient, and its storage's value then.
         self._lowered: dict[Variable, tuple[Variable, Variable | None]] = {}
         self._stores: dict[Storage, Store] = {}
-        self._fixed_types = {s for s in trace.guard.retyped if keeps_its_type(s)}
+        self._fixed_types = {s for s in trace.retyped if keeps_its_type(s)}
         self._saved_states: dict[Storage, deque[Variable]] = defaultdict(deque)
 
     def run(self) -> Graph:

@@ -1,9 +1,8 @@
-"""Reads a job's graph once: which storages it touches, what to keep, and the plan's cache key."""
+"""Reads a job's graph once: which storages it touches, what to keep, and its structure."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 from nnlayers.graph.aliasing import Overlap, overlaps
@@ -13,9 +12,7 @@ from nnlayers.graph.storage import Storage
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Reshape
-from nnlayers.plan.job import Job, Keep, Leaves
-
-_DTYPE, _HAS_VALUE, _BLANK = map(attrgetter, ("dtype", "has_value", "blank"))
+from nnlayers.plan.job import Job, Keep
 
 
 def refresh_need_grad(nodes: Sequence[Node]) -> None:
@@ -79,12 +76,13 @@ class Trace:
             for other, offset in others
         ]
 
-        self.guard = Guard(self)
+        #: The storages that would change type when written, and so lose their views.
+        self.retyped = _retyped(self)
         kept = tuple(map(self.kept.__contains__, self.slots))
         variables = tuple(self._variables)
-        retyped = [(self.slots[storage], storage.dtype) for storage in self.guard.retyped]
+        retyped = [(self.slots[storage], storage.dtype) for storage in self.retyped]
         self.structure = (job.options, wiring, variables, roots)
-        self.key = (self.structure, kept, gradients, *shared, *retyped, self.guard.state)
+        self.key = (self.structure, kept, gradients, *shared, *retyped)
         self.shareable = all(node._key.shareable for node in self.results)
 
     def slot(self, storage: Storage) -> int:
@@ -165,28 +163,3 @@ def _retyped(trace: Trace) -> list[Storage]:
     written = {node._sources[i]._data._storage for node in trace.results for i in node._writes}
     only_read = trace.given_storages - written - {x.grad._storage for x in trace.trained}
     return [s for s in unusual if s not in only_read and types != {s.dtype}]
-
-
-class Guard:
-    """The state of the storages on which a plan depends, apart from the graph's structure."""
-
-    def __init__(self, trace: Trace) -> None:
-        options, seed = trace.job.options, trace.job.seed
-        grads = [x.grad._storage for x in trace.trained]
-        self._saved = [] if options.forward else list(trace.computed)
-        self._gradients = grads if options.leaves is Leaves.AS_FOUND else []
-        self._typed = [x._data._storage for x in trace.given] + self._saved
-        self._typed += [seed._storage] if seed else []
-        self._typed += [] if options.leaves is Leaves.OVERWRITE else grads
-        #: The storages that would change type when written, and so lose their views.
-        self.retyped = _retyped(trace)
-        self.state = self.read()
-
-    def read(self) -> tuple[Any, ...]:
-        """The state as it is now. The plan holds while that equals `state`."""
-        return (
-            *map(_DTYPE, self._typed),
-            *map(_HAS_VALUE, self._saved),
-            *map(_BLANK, self._gradients),
-            *map(keeps_its_type, self.retyped),
-        )

@@ -20,6 +20,7 @@ from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Ref, Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.pytorch.layer_graph import LayerGraph
+from nnlayers.runtime.guard import Guard
 from nnlayers.runtime.plans import plan_for
 
 #: The address of each input and output, then of the workspace, and last a zero, which is the base
@@ -42,7 +43,7 @@ class Executable:
     def __init__(self, graph: LayerGraph, offsets: Sequence[int]) -> None:
         leaves, roots = graph.instantiate(offsets)
         trace = Trace(Job(roots, _OPTIONS))
-        self._plan = plan = plan_for(trace, True)
+        self._plan = plan = plan_for(trace, Guard(trace), True)
         self._memory: Any = graph.context.memory
         for stage in plan.stages:
             if stage.memory is not self._memory or stage.is_collective:

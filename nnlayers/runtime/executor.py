@@ -22,16 +22,14 @@ from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.trace import Trace, reached_by_backward
 from nnlayers.runtime import stepwise
 from nnlayers.runtime.history import History, history_of, joint_options
-from nnlayers.runtime.runner import Runner
+from nnlayers.runtime.runner import Runner, evaluate
 
 _KEEP_ALL, _KEEP_FOR_BACKWARD, _KEEP_NONE = map(Options, (Keep.ALL, Keep.FOR_BACKWARD, Keep.NONE))
 _Hooks = tuple[Hook | None, Hook | None]
 
 
 class Executor:
-    def evaluate(self, outputs: Sequence[Variable], since: int) -> None:
-        """Compute `outputs` through the nodes whose serial number is at least `since`."""
-        Runner().run_once(Job(tuple(outputs), _KEEP_ALL, since=since))
+    evaluate = staticmethod(evaluate)
 
     def forward(
         self,
@@ -78,22 +76,9 @@ class Executor:
 
     def backward(self, root: Variable, grad: Any, clear_buffer: bool, hooks: _Hooks) -> None:
         history = history_of(root)
-        seed = _seed(root, grad, history)
-        snapshot, time = history.snapshot, root._data._storage.written
-        fresh = clear_buffer and history.forward_time == time and not any(hooks)
-        pending, history.pending, history.forward_time = history.pending, None, None
-        untouched = (
-            snapshot is not None
-            and snapshot.time == time
-            and history.edits == edits.count
-            and history.nothing_freed_at == Storage.last_freed
-            and not (snapshot.copies and snapshot.changed())
-        )
+        call = _Backward(root, history, _seed(root, grad, history), clear_buffer, hooks)
         try:
-            if not untouched:
-                _backward_after_changes(root, seed, clear_buffer, hooks, fresh, pending)
-            elif not (fresh and pending and _finish_joint(root, seed, history, pending)):
-                _separate_backward(root, seed, clear_buffer, hooks, fresh, pending)
+            call.run()
         finally:
             history.release()
 
@@ -102,58 +87,98 @@ def _serial_of(root: Variable) -> int:
     return history_of(root).serial
 
 
-def _backward_after_changes(
-    root: Variable,
-    seed: NdArray | None,
-    clear_buffer: bool,
-    hooks: _Hooks,
-    fresh: bool,
-    pending: Runner | None,
-) -> None:
-    history = history_of(root)
-    leaves = history.former_leaves()
-    with withheld([] if any(hooks) else _freed(root, history)):
-        if fresh and pending and history.snapshot:
-            spared = [*pending.binding.gradients, *([seed._storage] if seed else [])]
-            with inputs_rewound(history.snapshot, leaves, spared):
-                if _finish_joint(root, seed, history, pending):
-                    return
-        nodes = ordered_nodes([root])
-        with rewound(nodes, leaves, seed):
-            _separate_backward(root, seed, clear_buffer, hooks, fresh, pending)
-        release_operands(nodes, unless_read=not clear_buffer)
+class _Backward:
+    """One call. It finishes the pending joint plan if it can, and else runs a plan of its own."""
 
+    def __init__(
+        self, root: Variable, history: History, seed: NdArray | None, clears: bool, hooks: _Hooks
+    ) -> None:
+        self.root, self.history, self.seed = root, history, seed
+        self.clears, self.hooks = clears, hooks
+        #: Whether one plan could have done both the last forward and this.
+        self.joinable = (
+            clears and history.forward_time == root._data._storage.written and not any(hooks)
+        )
+        self.pending, history.pending, history.forward_time = history.pending, None, None
 
-def _freed(root: Variable, history: History) -> list[Storage]:
-    last_freed = Storage.last_freed
-    if history.nothing_freed_at == last_freed:
-        return []
-    freed = freed_since_forward(ordered_nodes([root]))
-    if not freed:
-        history.nothing_freed_at = last_freed
-    return freed
+    def run(self) -> None:
+        history, snapshot = self.history, self.history.snapshot
+        untouched = (
+            snapshot is not None
+            and snapshot.time == self.root._data._storage.written
+            and history.edits == edits.count
+            and history.nothing_freed_at == Storage.last_freed
+            and not (snapshot.copies and snapshot.changed())
+        )
+        if not untouched:
+            self._run_on_old_values()
+        elif not (self.joinable and self.pending and self._finish_joint(self.pending)):
+            self._run_alone()
 
+    def _run_on_old_values(self) -> None:
+        snapshot, leaves, seed = self.history.snapshot, self.history.former_leaves(), self.seed
+        with withheld([] if any(self.hooks) else self._freed()):
+            if self.joinable and self.pending and snapshot:
+                spared = [*self.pending.binding.gradients, *([seed._storage] if seed else [])]
+                with inputs_rewound(snapshot, leaves, spared):
+                    if self._finish_joint(self.pending):
+                        return
+            nodes = ordered_nodes([self.root])
+            with rewound(nodes, leaves, seed):
+                self._run_alone()
+            release_operands(nodes, unless_read=not self.clears)
 
-def _separate_backward(
-    root: Variable,
-    seed: NdArray | None,
-    clear_buffer: bool,
-    hooks: _Hooks,
-    fresh: bool,
-    pending: Runner | None,
-) -> None:
-    history = history_of(root)
-    if any(hooks):
-        history.joint = None
-        history.release()  # What the hooks write is meant for this backward.
-        stepwise.backward(root, seed, *hooks)
-        return
-    joint = _joint_job(root, seed, history) if fresh else None
-    options = Options(backward=Keep.NONE if clear_buffer else Keep.ALL)
-    history.runners.get(options, Runner).run(Job((root,), options, seed))
-    if joint is not None and pending is None:
-        history.drop_runners()  # Frees the separate plans' buffers.
-    history.joint = joint
+    def _freed(self) -> list[Storage]:
+        last_freed = Storage.last_freed
+        if self.history.nothing_freed_at == last_freed:
+            return []
+        freed = freed_since_forward(ordered_nodes([self.root]))
+        if not freed:
+            self.history.nothing_freed_at = last_freed
+        return freed
+
+    def _run_alone(self) -> None:
+        history = self.history
+        if any(self.hooks):
+            history.joint = None
+            history.release()  # What the hooks write is meant for this backward.
+            stepwise.backward(self.root, self.seed, *self.hooks)
+            return
+        joint = self._next_joint() if self.joinable else None
+        options = Options(backward=Keep.NONE if self.clears else Keep.ALL)
+        history.runners.get(options, Runner).run(Job((self.root,), options, self.seed))
+        if joint is not None and self.pending is None:
+            history.drop_runners()  # Frees the separate plans' buffers.
+        history.joint = joint
+
+    def _next_joint(self) -> tuple[Options, NdArray | None] | None:
+        history, nodes = self.history, ordered_nodes([self.root])
+        history.watched = history.watched or _was_watched(self.root, nodes)
+        if history.watched:
+            return None
+        reached = reached_by_backward(self.root, nodes)
+        always_blank = all(x.grad._storage.blank for x in reached if x._parent is None) and (
+            history.joint is None or history.joint[0].leaves is Leaves.OVERWRITE
+        )
+        return joint_options(Leaves.OVERWRITE if always_blank else Leaves.ADD), self.seed
+
+    def _finish_joint(self, runner: Runner) -> bool:
+        """Run the joint plan's backward, if it still does what is asked."""
+        assert self.history.joint is not None
+        options = self.history.joint[0]
+        if not runner.fits(Job((self.root,), options, self.seed)):
+            return False
+        gradients = runner.binding.gradients
+        for storage in gradients:
+            if storage.cleared is not None:
+                storage.fill(0)
+        if options.leaves is Leaves.ADD or all(storage.blank for storage in gradients):
+            runner.run_part(1)
+        else:
+            self.history.joint = options._replace(leaves=Leaves.ADD), self.seed
+            with _adding_to(gradients, self.root):
+                runner.run_part(1)
+        return True
 
 
 def _seed(root: Variable, grad: Any, history: History) -> NdArray | None:
@@ -176,21 +201,6 @@ def _seed(root: Variable, grad: Any, history: History) -> NdArray | None:
     return history.seed
 
 
-def _joint_job(
-    root: Variable, seed: NdArray | None, history: History
-) -> tuple[Options, Any] | None:
-    nodes = ordered_nodes([root])
-    history.watched = history.watched or _was_watched(root, nodes)
-    if history.watched:
-        return None
-    reached = reached_by_backward(root, nodes)
-    always_blank = all(x.grad._storage.blank for x in reached if x._parent is None) and (
-        history.joint is None or history.joint[0].leaves is Leaves.OVERWRITE
-    )
-    leaves = Leaves.OVERWRITE if always_blank else Leaves.ADD
-    return joint_options(leaves), seed
-
-
 def _was_watched(root: Variable, nodes: Sequence[Node]) -> bool:
     """Whether a value that nothing marks as kept was read since the forward of `root`."""
     own = root._data._storage
@@ -199,25 +209,6 @@ def _was_watched(root: Variable, nodes: Sequence[Node]) -> bool:
         return False
     trace = Trace(Job((root,), _KEEP_NONE))
     return not seen <= trace.kept
-
-
-def _finish_joint(root: Variable, seed: NdArray | None, history: History, runner: Runner) -> bool:
-    """Run the joint plan's backward, if it still does what is asked."""
-    assert history.joint is not None
-    options = history.joint[0]
-    if not runner.fits(Job((root,), options, seed)):
-        return False
-    gradients = runner.binding.gradients
-    for storage in gradients:
-        if storage.cleared is not None:
-            storage.fill(0)
-    if options.leaves is Leaves.ADD or all(storage.blank for storage in gradients):
-        runner.run_part(1)
-    else:
-        history.joint = options._replace(leaves=Leaves.ADD), seed
-        with _adding_to(gradients, root):
-            runner.run_part(1)
-    return True
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.cache import warn_in_one_line
 from nnlayers.runtime.executable import Executable, executables
+from nnlayers.runtime.guard import Guard
 from nnlayers.runtime.prepare import set_up_kernels
 from nnlayers.runtime.recent import Recent
 
@@ -95,7 +96,7 @@ def _weight(plan: Plan) -> int:
 _plans: Recent[Plan] = Recent(1024, _weight)
 
 
-def plan_for(trace: Trace, native: bool) -> Plan:
+def plan_for(trace: Trace, guard: Guard, native: bool) -> Plan:
     if not trace.shareable:
         return make_plan(trace, native)
-    return _plans.get((trace.key, native), lambda: make_plan(trace, native))
+    return _plans.get((guard.key, native), lambda: make_plan(trace, native))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 
 from nnlayers.graph.edits import edits
 from nnlayers.graph.extension import load_extension
@@ -10,16 +11,18 @@ from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.rewind import keep_operands, needed_sources, release_operands
 from nnlayers.graph.snapshot import Snapshot
 from nnlayers.graph.variable import Variable
-from nnlayers.plan.job import Job, Keep
-from nnlayers.plan.trace import Guard, Trace
+from nnlayers.plan.job import Job, Keep, Options
+from nnlayers.plan.trace import Trace
 from nnlayers.runtime.binding import Binding
 from nnlayers.runtime.debug import DEBUG_NANS, UNFUSED, raise_on_nan
+from nnlayers.runtime.guard import Guard
 from nnlayers.runtime.plans import make_plan, plan_for
 from nnlayers.runtime.warm_up import RunCount, run_count
 
 # Work goes native after this many runs, once it has computed this many elements in all.
 _WARM_RUNS = 3
 _WARM_ELEMENTS = 1 << 20
+_EAGER = Options(forward=Keep.ALL)
 
 
 class Runner:
@@ -44,7 +47,8 @@ class Runner:
         if self.is_current(job):
             return True
         trace = Trace(job)
-        return self._key in [(trace.key, native, list(trace.slots)) for native in (False, True)]
+        key = Guard(trace).key
+        return self._key in [(key, native, list(trace.slots)) for native in (False, True)]
 
     def run(self, job: Job) -> int:
         """Run the job, or the first part of a split one."""
@@ -52,14 +56,6 @@ class Runner:
         if self.binding.recomputed:
             self.binding.check_recomputation()
         return self.binding.parts[0].run(job.options.hot, self._inspector)
-
-    def run_once(self, job: Job) -> None:
-        """Run nodes that have just been built, and keep for backward what they read."""
-        trace = self._bind(job)
-        self.run_part(0)
-        keep_operands(
-            [n for n in trace.nodes if trace.results[n][0]._inherits_grad], self.binding.inputs
-        )
 
     def run_part(self, part: int) -> int:
         return self.binding.parts[part].run(False, raise_on_nan if DEBUG_NANS.get() else None)
@@ -79,19 +75,19 @@ class Runner:
         if debugging:
             job = job._replace(options=job.options._replace(skip=UNFUSED))
         trace = Trace(job)
-        native = self._is_warm(trace)
-        key = (trace.key, native, list(trace.slots))
+        guard, native = Guard(trace), self._is_warm(trace)
+        key = (guard.key, native, list(trace.slots))
         if key != self._key:
             # The old arena goes first, so that both are never held at once.
             vars(self).pop("binding", None)
             self._made_for = self._key = None
             # A shared plan would name the lines of the first graph that it was made for.
-            plan = make_plan(trace, native) if debugging else plan_for(trace, native)
+            plan = make_plan(trace, native) if debugging else plan_for(trace, guard, native)
             self.binding = Binding(plan, trace)
             self.snapshot = None if job.since else _snapshot(trace, self.binding)
         if self.snapshot:
             self.leaves = [(weakref.ref(x), x._data) for x in trace.given]
-        self._made_for, self._key, self._guard = circumstances, key, trace.guard
+        self._made_for, self._key, self._guard = circumstances, key, guard
         return trace
 
     def _is_warm(self, trace: Trace) -> bool:
@@ -107,6 +103,15 @@ class Runner:
             return True
         self._count = count
         return False
+
+
+def evaluate(outputs: Sequence[Variable], since: int) -> None:
+    """Compute `outputs` through the nodes from serial number `since` on, ready for a backward."""
+    runner = Runner()
+    trace = runner._bind(Job(tuple(outputs), _EAGER, since=since))
+    runner.run_part(0)
+    nodes = [node for node in trace.nodes if trace.results[node][0]._inherits_grad]
+    keep_operands(nodes, runner.binding.inputs)
 
 
 def _snapshot(trace: Trace, binding: Binding) -> Snapshot | None:

@@ -20,7 +20,7 @@ from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast
 from nnlayers.plan.trace import reached_by_backward, refresh_need_grad
 from nnlayers.runtime.binding import check_unchanged
-from nnlayers.services import services
+from nnlayers.runtime.runner import evaluate
 
 _Operands = dict[Node, Variables]
 
@@ -29,7 +29,7 @@ def forward(roots: Sequence[Variable], before: Hook | None, after: Hook | None) 
     for node in ordered_nodes(roots):
         if before is not None:
             before(node)
-        services.executor.evaluate(node._all_results(), node._serial)
+        evaluate(node._all_results(), node._serial)
         if after is not None:
             after(node)
 
@@ -114,7 +114,7 @@ def _store(parts: Sequence[tuple[Variable, Variable]], since: int, written: set[
         context = CONTEXT.get()
         result = copier(total.dtype, context.dtype if x._parent else context.wide_dtype)(total)
         results.append(_redirected(result, x.grad))
-    services.executor.evaluate(results, since)
+    evaluate(results, since)
     written.update(totals)
 
 
@@ -157,4 +157,4 @@ def _restore_cleared(nodes: Sequence[Node], inputs: _Operands, outputs: _Operand
         since = next_serial()
         with CONTEXT.scope(node.context):
             results = BUILDER.get().call(call, sources_then)
-        services.executor.evaluate(list(map(_redirected, results, node._arrays)), since)
+        evaluate(list(map(_redirected, results, node._arrays)), since)

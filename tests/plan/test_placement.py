@@ -83,8 +83,8 @@ def test_the_cpu_goes_native_as_work_repeats(size, first_native, rebuilt, monkey
     nn.set_default_context(get_extension_context("cpu"))
     plan_for, extensions = runner.plan_for, []
 
-    def watched(trace, native):
-        plan = plan_for(trace, native)
+    def watched(*arguments):
+        plan = plan_for(*arguments)
         extensions.append(plan.stages[0].extension)
         return plan
 
