@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from nnlayers.cuda import device
 from nnlayers.graph.context import COMPUTE_TYPES
@@ -22,7 +22,7 @@ _operations: Recent[Operation] = Recent(512)
 
 class CudnnCall(Function):
     #: How many of cuDNN's best guesses to time.
-    candidates: ClassVar[int] = 1
+    candidates = 1
 
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
         """Add the operation to a cuDNN graph, and return its outputs."""
@@ -36,7 +36,8 @@ class CudnnCall(Function):
         make = functools.partial(
             Operation, self.context, name, self.describe, inputs, outputs, self.candidates
         )
-        self._operation = _operations.get(Key((self.context, name, inputs, outputs)), make)
+        key = Key((self.context, name, inputs, outputs, self.candidates))
+        self._operation = _operations.get(key, make)
         return Spec((max(self._operation.workspace_bytes, 1),), "uint8")
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:

@@ -12,12 +12,14 @@ from nnlayers.functions.convolutions import convolution
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.context import Context
 from nnlayers.graph.function import Specs
-from nnlayers.graph.spec import Spec, channels_last, dense_strides
+from nnlayers.graph.spec import Shape, Spec, channels_last, dense_strides
+from nnlayers.plan.decline import Declined
 from nnlayers.plan.layout import Layouts
 from nnlayers.plan.stage import ComputeBound
 
 # Below this many multiplications the own kernel, which fuses its neighbours, is faster.
 _SMALL_PRODUCTS = 1 << 27
+_TRIAL_CANDIDATES = 4
 _LARGEST_ARRAY = 2**31 - 1
 
 
@@ -42,6 +44,18 @@ class CudnnConvolution(ComputeBound, CudnnCall, convolution.ConvolutionPart):
         outputs = super().setup(inputs)
         images = tuple(map(_as_image, inputs)), tuple(map(_as_image, outputs))
         return (*outputs, self._prepare(*images, self.windows))
+
+    @classmethod
+    def seconds(cls, context: Context, windows: Windows, *shapes: Shape) -> float:
+        """The time of the best of cuDNN's first few guesses, or infinity if it has no plan."""
+        trial = cls(windows, 1)
+        trial.context, trial.candidates = context, _TRIAL_CANDIDATES
+        order = channels_last(len(shapes[0]))
+        try:
+            trial.setup(tuple(Spec(s, context.dtype, dense_strides(s, order)) for s in shapes))
+        except Declined:
+            return math.inf
+        return trial._operation.seconds()
 
     def _geometry(self) -> dict[str, list[int]]:
         windows, keep = self.windows.in_3d(), max(len(self.windows.kernel), 2)

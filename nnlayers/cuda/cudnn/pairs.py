@@ -1,16 +1,17 @@
 """Convolutions to few channels, rewritten to make two neighbouring pixels at once.
 
-Hopper's tensor cores run at full rate only from 128 output channels. With 64, one more column of
-taps and twice the filters cost a third more arithmetic, and still take less time.
+A tile of tensor cores is 128 output channels wide. With fewer, one more column of taps and twice
+the filters cost more arithmetic, and may still take less time. A timing of both decides.
 """
 
 from __future__ import annotations
 
-import math
-
-from nnlayers.cuda import device
 from nnlayers.cuda.cudnn.call import HALF_TYPES
-from nnlayers.cuda.cudnn.convolutions import CudnnConvolution
+from nnlayers.cuda.cudnn.convolutions import (
+    ConvolutionForwardCudnn,
+    ConvolutionInputGradCudnn,
+    CudnnConvolution,
+)
 from nnlayers.functions.convolutions.convolution import (
     ConvolutionForward,
     ConvolutionInputGrad,
@@ -22,8 +23,9 @@ from nnlayers.graph.function import Specs, Variables
 from nnlayers.graph.spec import channels_last
 from nnlayers.graph.variable import Variable
 
-_NARROW_MAPS = range(40, 65, 8)
-_MANY_PIXELS = 1 << 16
+_TILE_MAPS = 128
+# Pairs must also pay for the kernel that lays out their filters.
+_FILTERS_SECONDS = 5e-6
 
 
 def convolve_pairs(x: Variable, w: Variable, windows: Windows) -> Variable:
@@ -32,13 +34,16 @@ def convolve_pairs(x: Variable, w: Variable, windows: Windows) -> Variable:
     whole = tuple(map(range, w.shape[1:-1]))
     regions = [(range(i * maps, (i + 1) * maps), *whole, range(i, i + taps)) for i in range(2)]
     filters = views.Assemble((2 * maps, *w.shape[1:-1], taps + 1), regions, order=order)(w, w)
-    doubled = windows._replace(
+    pairs = views.transpose(ConvolutionForward(_doubled(windows), 1)(x, filters), order)
+    return channels_first(views.reshape(pairs, (x.shape[0], *windows.output, maps)))
+
+
+def _doubled(windows: Windows) -> Windows:
+    return windows._replace(
         output=(*windows.output[:-1], windows.output[-1] // 2),
-        kernel=filters.shape[2:],
+        kernel=(*windows.kernel[:-1], windows.kernel[-1] + 1),
         stride=(*windows.stride[:-1], 2),
     )
-    pairs = views.transpose(ConvolutionForward(doubled, 1)(x, filters), order)
-    return channels_first(views.reshape(pairs, (x.shape[0], *windows.output, maps)))
 
 
 def backwards(windows: Windows) -> Windows:
@@ -53,18 +58,24 @@ def flipped(w: Variable) -> Variable:
     return views.transpose(mirrored, (1, 0, *range(2, w.ndim)))
 
 
-def _gains(part: ConvolutionPart, inputs: Specs, windows: Windows, maps: int) -> bool:
-    batch, channels = inputs[0].shape[:2]
-    narrow = part.groups == 1 and maps in _NARROW_MAPS and channels % 8 == 0
+def _gains(
+    part: ConvolutionPart, plain: type[CudnnConvolution], inputs: Specs, windows: Windows, maps: int
+) -> bool:
+    """Whether pairs that convolve `inputs[0]` through `windows` take less time than `plain`."""
+    (x, w), context = (spec.shape for spec in inputs), part.context
+    narrow = part.groups == 1 and maps < _TILE_MAPS and maps % 8 == x[1] % 8 == 0
     dense = windows.stride[-1] == windows.dilation[-1] == 1 and windows.kernel[-1] >= 3
-    many = windows.output[-1] % 2 == 0 and batch * math.prod(windows.output) >= _MANY_PIXELS
-    fits = narrow and dense and many and CudnnConvolution.suits(part, inputs)
-    return fits and device.gpu_of(part.context).capability == 90
+    possible = narrow and dense and windows.output[-1] % 2 == 0
+    if context.deterministic or not (possible and CudnnConvolution.suits(part, inputs)):
+        return False
+    doubled = _doubled(windows)
+    paired = ConvolutionForwardCudnn.seconds(context, doubled, x, (2 * maps, x[1], *doubled.kernel))
+    return paired + _FILTERS_SECONDS < plain.seconds(context, part.windows, x, w)
 
 
 class _Forward(ConvolutionForward, extension="cudnn", dtypes=HALF_TYPES, priority=2):
     def accepts(self, inputs: Specs) -> bool:
-        return _gains(self, inputs, self.windows, inputs[1].shape[0])
+        return _gains(self, ConvolutionForwardCudnn, inputs, self.windows, inputs[1].shape[0])
 
     def expand(self, inputs: Variables) -> Variables:
         return (convolve_pairs(inputs[0], inputs[1], self.windows),)
@@ -74,7 +85,8 @@ class _InputGrad(ConvolutionInputGrad, extension="cudnn", dtypes=HALF_TYPES, pri
     def accepts(self, inputs: Specs) -> bool:
         windows = backwards(self.windows)
         reversible = set(windows.stride) == {1} and min(windows.pad) >= 0
-        return reversible and _gains(self, inputs, windows, inputs[1].shape[1])
+        plain, maps = ConvolutionInputGradCudnn, inputs[1].shape[1]
+        return reversible and _gains(self, plain, inputs, windows, maps)
 
     def expand(self, inputs: Variables) -> Variables:
         return (convolve_pairs(inputs[0], flipped(inputs[1]), backwards(self.windows)),)

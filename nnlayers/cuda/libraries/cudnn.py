@@ -74,10 +74,12 @@ class Operation:
         candidates: int,
     ) -> None:
         self._gpu = device.gpu_of(context)
-        operands = [*inputs, *outputs]
+        operands = self._operands = [*inputs, *outputs]
         # A plan that is faster only by a large workspace would raise the step's peak memory.
         self._limit = max(_MIN_WORKSPACE_LIMIT, sum(spec.nbytes for spec in operands))
         barred = _barred_notes(context)
+        version = f"cuDNN {cudnn.backend_version()} {context.type_config} {candidates}"
+        self._key = (version, str(barred), name, *(f"{x} {x.strides}" for x in operands))
         with self._gpu.current():
             try:
                 self._build(context, describe, inputs, outputs)
@@ -91,16 +93,17 @@ class Operation:
             if candidates > 1 and count > 1 and not context.deterministic:
                 self._wanted, self._tried = candidates, 0
                 self._deadline = time.monotonic() + _TUNING_SECONDS
-                key = (f"{x} {x.strides}" for x in operands)
-                version = f"cuDNN {cudnn.backend_version()} {context.type_config} {candidates}"
-                chosen = tuning.fastest(
-                    self._gpu, count, self._candidate, operands, version, str(barred), name, *key
-                )
+                chosen = tuning.fastest(self._gpu, count, self._candidate, operands, *self._key)
             indices = range(count) if chosen < 0 else [chosen, *range(count)]
             prepared = next(filter(None, map(self._prepared, indices)), None)
         if prepared is None:
             raise Declined(f"cuDNN has no plan for {name} of {inputs}")
         self.run, self.workspace_bytes = prepared
+
+    def seconds(self) -> float:
+        with self._gpu.current():
+            timed = self.run, self.workspace_bytes
+            return tuning.seconds(self._gpu, *timed, self._operands, *self._key)
 
     def _build(
         self, context: Context, describe: Describe, inputs: Sequence[Spec], outputs: Sequence[Spec]

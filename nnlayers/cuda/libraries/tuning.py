@@ -42,6 +42,19 @@ def fastest(gpu: Gpu, count: int, candidate: Candidate, operands: Sequence[Spec]
     return int(json.loads(cache.cached(measure, gpu.model, str(count), *key)))
 
 
+def seconds(gpu: Gpu, run: Run, workspace_bytes: int, operands: Sequence[Spec], *key: str) -> float:
+    """The time of one algorithm, for a choice between different problems."""
+
+    def measure() -> bytes:
+        arrays = [_noise(gpu, spec) for spec in operands]
+        taken = _seconds(gpu, run, workspace_bytes, [gpu.address(array) for array in arrays])
+        del arrays
+        gpu.release_unused()
+        return json.dumps(taken).encode()
+
+    return float(json.loads(cache.cached(measure, gpu.model, "seconds", *key)))
+
+
 def _seconds(gpu: Gpu, run: Run, workspace_bytes: int, addresses: list[int]) -> float:
     workspace = gpu.allocate(max(workspace_bytes, 1), np.dtype(np.uint8))
 
@@ -50,7 +63,7 @@ def _seconds(gpu: Gpu, run: Run, workspace_bytes: int, addresses: list[int]) -> 
             run([*addresses, gpu.address(workspace)])
 
     run([*addresses, gpu.address(workspace)])
-    return min(gpu.timed(repeat) for _ in range(_TIMINGS))
+    return min(gpu.timed(repeat) for _ in range(_TIMINGS)) / _RUNS_PER_TIMING
 
 
 def _noise(gpu: Gpu, spec: Spec) -> Array:
