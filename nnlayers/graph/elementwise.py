@@ -116,7 +116,8 @@ class Elementwise(Generated):
         seeded = tuple(grad is not None for grad in grads)
         operands = (*inputs, *outputs, *grads)
         gradients: list[Variable | None] = []
-        for derived in _derive(Trees(self.results), len(inputs), seeded):
+        smaller = tuple(i for i, x in enumerate(inputs) if x.size < outputs[0].size)
+        for derived in _derive(Trees(self.results), len(inputs), seeded, smaller):
             if derived is None:
                 gradients.append(None)
                 continue
@@ -140,7 +141,7 @@ def _values(results: Trees, kinds: tuple[Kind, ...]) -> tuple[Expr, ...]:
 
 @functools.lru_cache(maxsize=2048)
 def _derive(
-    results: Trees, input_count: int, seeded: tuple[bool, ...]
+    results: Trees, input_count: int, seeded: tuple[bool, ...], smaller: tuple[int, ...]
 ) -> list[tuple[Expr, list[int]] | None]:
     """Each input's gradient, and which of the inputs, outputs and gradients it reads."""
     incoming = [
@@ -156,7 +157,7 @@ def _derive(
     smooth = {e.payload: e for e in arguments_of(results) if e.kind >= Kind.FLOAT}
     inputs = [smooth.get(i, argument(i)) for i in range(input_count)]
     derived: list[tuple[Expr, list[int]] | None] = []
-    for tree in derivatives.gradients(results, incoming, inputs):
+    for tree in derivatives.gradients(results, incoming, inputs, smaller):
         if tree is None:
             derived.append(None)
             continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Kind, Scalar, convert, is_constant, walk, wrap
@@ -50,13 +50,22 @@ _RULES: dict[str, Callable[..., Sequence[Scalar | None]]] = {
 
 
 def gradients(
-    outputs: Sequence[Expr], incoming: Sequence[Expr], inputs: Sequence[Expr]
+    outputs: Sequence[Expr],
+    incoming: Sequence[Expr],
+    inputs: Sequence[Expr],
+    broadcast: Container[int] = (),
 ) -> list[Expr | None]:
     """The gradient of each of `inputs`, or None where no output depends on it smoothly.
 
-    Values of kind ANY have one, even if they turn out to be integers.
+    Values of kind ANY have one, even if they turn out to be integers. The arguments
+    numbered in `broadcast` are the same at many points, which share one reciprocal of a divisor.
     """
     totals: dict[Expr, Expr] = {}
+    order = walk(outputs)
+    shared: set[Expr] = set()
+    for e in order if broadcast else ():
+        if e.payload in broadcast if e.op == "argument" else shared.issuperset(e.args):
+            shared.add(e)
 
     def credit(target: Expr, gradient: Expr) -> None:
         if target.kind >= Kind.FLOAT and not is_constant(gradient, 0):
@@ -64,14 +73,14 @@ def gradients(
 
     for output, gradient in zip(outputs, incoming, strict=True):
         credit(output, gradient)
-    for current in reversed(walk(outputs)):
+    for current in reversed(order):
         if current in totals:
-            for operand, gradient in _pull_back(current, totals[current]):
+            for operand, gradient in _pull_back(current, totals[current], shared):
                 credit(operand, gradient)
     return [totals.get(leaf) for leaf in inputs]
 
 
-def _pull_back(result: Expr, gradient: Expr) -> list[tuple[Expr, Expr]]:
+def _pull_back(result: Expr, gradient: Expr, shared: Container[Expr]) -> list[tuple[Expr, Expr]]:
     # A mask stays outermost, so that an unselected branch's inf or NaN is never multiplied by 0.
     masks = []
     while gradient.op == "where" and any(is_constant(arg, 0) for arg in gradient.args[1:]):
@@ -93,6 +102,8 @@ def _pull_back(result: Expr, gradient: Expr) -> list[tuple[Expr, Expr]]:
     for operand, part in zip(operands, parts, strict=True):
         if part is not None:
             masked = convert(part, max(wrap(part).kind, Kind.FLOAT))
+            if masked.op == "div" and masked.args[1] in shared:
+                masked = masked.args[0] * (1 / masked.args[1])
             for condition, selected in reversed(masks):
                 masked = s.where(condition, *((masked, 0) if selected else (0, masked)))
             pulled.append((operand, masked))
