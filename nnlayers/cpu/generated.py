@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -40,6 +41,10 @@ class _Function(NamedTuple):
     numbers: np.ndarray
 
 
+#: The equal kernels of a plan are one object, and so are scheduled once.
+_done: WeakKeyDictionary[KernelIR, tuple[list[_Function], int]] = WeakKeyDictionary()
+
+
 def _schedule(kernel: KernelIR) -> Schedule:
     if kernel.axes[-1] is Axis.SCAN:  # Lanes lie across a scan, so it needs one more axis.
         return LoopSchedule(kernel.with_unit_axis())
@@ -62,17 +67,22 @@ def _compiled(schedule: Schedule, optimised: bool) -> _Function:
     )
 
 
+def _scheduled(kernel: KernelIR) -> tuple[list[_Function], int]:
+    """The functions that run `kernel`, and their bytes of scratch."""
+    if kernel not in _done:
+        schedules, nbytes = [whole := _schedule(kernel)], 0
+        if (parts := whole.wanted_parts()) > 1:
+            partial, merge, nbytes = split(kernel, parts, len(kernel.loads + kernel.stores))
+            schedules = [type(whole)(partial), _schedule(merge)]
+        _done[kernel] = [_compiled(s, kernel.work >= _TINY_WORK) for s in schedules], nbytes
+    return _done[kernel]
+
+
 class KernelCallCpu(Native, KernelCall, extension="cpu"):
     def setup(self, inputs: Specs) -> Specs:
-        self._functions: list[list[_Function]] = []
-        scratch = 0  # The kernels run one after another, so they share it.
-        for kernel in self.kernels:
-            schedules = [whole := _schedule(kernel)]
-            if (parts := whole.wanted_parts()) > 1:
-                partial, merge, nbytes = split(kernel, parts, len(kernel.loads + kernel.stores))
-                schedules, scratch = [type(whole)(partial), _schedule(merge)], max(scratch, nbytes)
-            self._functions.append([_compiled(s, kernel.work >= _TINY_WORK) for s in schedules])
-        self._scratch = (Spec((scratch,), np.uint8),) if scratch else ()
+        self._functions, sizes = zip(*map(_scheduled, self.kernels), strict=True)
+        # The kernels run one after another, so they share their scratch.
+        self._scratch = (Spec((max(sizes),), np.uint8),) if any(sizes) else ()
         return self._scratch
 
     def units(self) -> list[Unit]:

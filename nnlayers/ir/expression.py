@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import numbers
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -17,6 +19,8 @@ from nnlayers.ir.limits import FormulaError as FormulaError
 from nnlayers.ir.operators import OPERATORS, Signature
 
 _LARGEST_UNROLLED_POWER = 4
+#: A large graph repeats a few formulas many times over.
+_REMEMBERED_TREES = 1024
 
 
 class Kind(enum.IntEnum):
@@ -166,7 +170,7 @@ class Trees(tuple[Expr, ...]):
     __hash__ = tuple.__hash__
 
     def __eq__(self, other: Any) -> bool:
-        return list(map(id, self)) == list(map(id, other))
+        return len(self) == len(other) and all(map(operator.is_, self, other))
 
     def __ne__(self, other: Any) -> bool:
         return not self == other
@@ -388,6 +392,15 @@ def substitute(
     roots: Sequence[Expr], replacements: Mapping[Expr, Expr], *, keep_gradients: bool = True
 ) -> tuple[Expr, ...]:
     """`roots` with some nodes replaced, and optionally with stated gradients taken out."""
+    if not replacements and keep_gradients:
+        return tuple(roots)
+    pairs = Trees(replacements), Trees(replacements.values())
+    return _substituted(Trees(roots), *pairs, keep_gradients)
+
+
+@functools.lru_cache(_REMEMBERED_TREES)
+def _substituted(roots: Trees, keys: Trees, values: Trees, keep_gradients: bool) -> tuple[Expr, ...]:
+    replacements = dict(zip(keys, values, strict=True))
     new: dict[Expr, Expr] = {}
     for old in walk(roots, stop=replacements.__contains__):
         if old in replacements:
@@ -434,4 +447,9 @@ def typed(roots: Sequence[Expr], inputs: Mapping[Expr, Expr]) -> tuple[Expr, ...
 
 def arguments_of(roots: Iterable[Expr]) -> list[Expr]:
     """The argument leaves in use, by position."""
+    return list(_arguments_of(Trees(roots)))
+
+
+@functools.lru_cache(_REMEMBERED_TREES)
+def _arguments_of(roots: Trees) -> list[Expr]:
     return sorted((e for e in walk(roots) if e.op == "argument"), key=lambda e: e.payload)

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from nnlayers.ir.kernel import Axis
+from nnlayers.ir.kernel import Axis, KernelIR
 from nnlayers.plan.domain import align
 from nnlayers.plan.group import Group, Use
 from nnlayers.plan.kernels import as_groups
@@ -25,8 +25,9 @@ _MIN_SHARED_LOAD = 64
 
 @dataclass(eq=False)
 class _Task:
-    """A group, or a stage that has a kernel of its own."""
+    """A group, a stage that has a kernel of its own, or a join, which only waits for others."""
 
+    #: Its place in the program. A join's is negative, so that it is done as soon as it can be.
     first: int
     stage: Stage
     group: Group | None
@@ -75,7 +76,11 @@ def fuse(stages: Sequence[Stage], *, merge: bool, rematerialize: bool, split: bo
         needed.append(group)
 
     in_memory = live | {r.buffer for s in stages for r in s.outputs if r.buffer.slot is not None}
-    return [x.as_stage(live, in_memory) if isinstance(x, Group) else x for x in reversed(needed)]
+    kernels: dict[Hashable, KernelIR] = {}
+    return [
+        x.as_stage(live, in_memory, kernels) if isinstance(x, Group) else x
+        for x in reversed(needed)
+    ]
 
 
 def _same_place(a: Stage, b: Stage) -> bool:
@@ -108,9 +113,7 @@ class _Fuser:
         writes = [ref.buffer for ref in stage.outputs]
         barriers = [w for b in writes if b in self._fills for w in self._writers.get(b, [])[:1]]
         for buffer in self._pieced.intersection(reads):
-            # Many pieces come from few groups, and may have many readers.
-            self._writers[buffer] = list(dict.fromkeys(w.current() for w in self._writers[buffer]))
-            barriers += self._writers[buffer]
+            barriers.append(self._join(self._writers[buffer]))
         producers = [w for b in reads if b not in self._pieced for w in self._writers.get(b, ())]
         if stage.is_collective:
             barriers += self._collectives[-1:]
@@ -133,6 +136,16 @@ class _Fuser:
             task.close()
         for buffer in writes:
             self._writers.setdefault(buffer, []).append(task)
+
+    def _join(self, writers: list[_Task]) -> _Task:
+        """Puts one task in place of a buffer's `writers`, since it may have as many readers."""
+        if len(writers) > 1:
+            last = writers[-1]
+            levels = {task.current(): task.current().close() for task in writers}
+            level = max(n for task, n in levels.items() if task.stage.phase is last.stage.phase)
+            writers[:] = [_Task(-len(self._tasks), last.stage, None, set(writers), level)]
+            self._tasks += writers
+        return writers[0]
 
     def _merge(
         self, task: _Task, producers: list[_Task], siblings: list[_Task], barriers: set[_Task]
@@ -219,7 +232,7 @@ class _Fuser:
         assert len(order) == len(tasks)
         for task in self._tasks:
             task.after.clear()  # Merging made cycles, which would keep the users' Functions alive.
-        return order
+        return [task for task in order if task.first >= 0]
 
 
 def _on_one_domain(earlier: Group, later: Group) -> tuple[Group, Group, tuple[Axis, ...]] | None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nnlayers.graph.spec import DType, Shape, order_of
 from nnlayers.ir.expression import (
     Expr,
+    Trees,
     argument,
     arguments_of,
     convert,
@@ -124,8 +125,13 @@ class Group:
                     values[use] = narrowed(values[use], use.buffer.dtype)
         return {outside[e.payload]: e for e in arguments_of(stored.values())}, stored
 
-    def as_stage(self, live: Collection[Buffer], in_memory: Collection[Buffer]) -> Stage:
-        """The kernel that stores what is `live`."""
+    def as_stage(
+        self,
+        live: Collection[Buffer],
+        in_memory: Collection[Buffer],
+        kernels: dict[Hashable, KernelIR],
+    ) -> Stage:
+        """The kernel that stores what is `live`. It is one of `kernels`, if an equal one is."""
         read, stored = self.resolve(live, in_memory)
         loads = [x for x in read if isinstance(x, Use)]
         positions = [x for x in read if isinstance(x, Position)]
@@ -134,8 +140,8 @@ class Group:
             list(stored.values()), {e: argument(i, e.kind) for i, e in enumerate(leaves)}
         )
         # A reduction may be dead, and then leave a plain map.
-        is_map = all(all(use.strides) for use in stored) and all(
-            e.op != "reduce" for e in walk(results)
+        is_map = not any(self.reduced) or (
+            all(all(use.strides) for use in stored) and all(e.op != "reduce" for e in walk(results))
         )
         axes = (Axis.MAP,) * len(self.shape) if is_map else self.axes
         order = self._best_order(loads, list(stored))
@@ -150,18 +156,18 @@ class Group:
             ),
             strict=True,
         )
-        kernel = KernelIR(
+        fields = (
             mapping.shape,
             mapping.kinds(axes),
             self.real,
             accesses[: len(loads)],
             tuple(map(mapping.position, positions)),
             accesses[len(loads) :],
-            results,
+            Trees(results),
+            # One flat map serves arrays of any length, as in the updates of many parameters.
+            (0,) if mapping.kinds(axes) == (Axis.MAP,) and not self.sealed else (),
         )
-        # One flat map serves arrays of any length, as in the updates of many parameters.
-        if kernel.axes == (Axis.MAP,) and not self.sealed:
-            kernel = replace(kernel, launch_axes=(0,))
+        kernel = kernels.get(fields) or kernels.setdefault(fields, KernelIR(*fields))
         own = [m.stage for m in sorted(self.members, key=lambda m: m.order) if m.stores]
         function = KernelCall([kernel])
         function.context = own[0].function.context

@@ -35,6 +35,11 @@ def _total(op: str, parts: Sequence[Variable]) -> Variable:
 
 
 @elementwise
+def _squares(g: Expr) -> tuple[Expr, Expr]:
+    return g**2, (g * _SHRINK) ** 2
+
+
+@elementwise
 def _clip_factor(squares: Expr, shrunk_squares: Expr, limit: Expr) -> Expr:
     plain = limit / s.sqrt(squares)
     return s.minimum(
@@ -44,7 +49,7 @@ def _clip_factor(squares: Expr, shrunk_squares: Expr, limit: Expr) -> Expr:
 
 @operation("ClipFactor")
 def _joint_factor(*gradients: Variable, limit: Variable) -> Variable:
-    sums = (_total("sum", [(g * scale) ** 2 for g in gradients]) for scale in (1, _SHRINK))
+    sums = (_total("sum", squares) for squares in zip(*map(_squares, gradients), strict=True))
     factor: Variable = _clip_factor(*sums, limit)
     return factor
 
