@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 from nnlayers.cpu.kernel import ceil_div
@@ -28,8 +29,12 @@ class Tile(NamedTuple):
 
 def choose_tile(rows: int, columns: int, real: DType, most_vectors: int = _MOST_VECTORS) -> Tile:
     """The tile that covers a result of `rows` by `columns` in the fewest issue slots."""
-    registers, lanes = instruction_set().registers, instruction_set().lanes(real)
+    machine = instruction_set()
+    return _best_tile(rows, columns, most_vectors, machine.registers, machine.lanes(real))
 
+
+@functools.lru_cache(1024)
+def _best_tile(rows: int, columns: int, most_vectors: int, registers: int, lanes: int) -> Tile:
     def slots(tile: Tile) -> float:
         # A vector of the panel comes from further away than a row's scalar does.
         loads = tile.rows + 2 * tile.vectors

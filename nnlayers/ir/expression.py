@@ -208,6 +208,7 @@ def node(op: str, args: tuple[Expr, ...], kind: Kind, payload: Hashable = None) 
         return found
 
 
+@functools.lru_cache(_REMEMBERED_TREES)
 def argument(position: int, kind: Kind = Kind.FLOAT) -> Expr:
     return node("argument", (), kind, position)
 
@@ -392,15 +393,6 @@ def substitute(
     roots: Sequence[Expr], replacements: Mapping[Expr, Expr], *, keep_gradients: bool = True
 ) -> tuple[Expr, ...]:
     """`roots` with some nodes replaced, and optionally with stated gradients taken out."""
-    if not replacements and keep_gradients:
-        return tuple(roots)
-    pairs = Trees(replacements), Trees(replacements.values())
-    return _substituted(Trees(roots), *pairs, keep_gradients)
-
-
-@functools.lru_cache(_REMEMBERED_TREES)
-def _substituted(roots: Trees, keys: Trees, values: Trees, keep_gradients: bool) -> tuple[Expr, ...]:
-    replacements = dict(zip(keys, values, strict=True))
     new: dict[Expr, Expr] = {}
     for old in walk(roots, stop=replacements.__contains__):
         if old in replacements:
@@ -419,6 +411,22 @@ def _substituted(roots: Trees, keys: Trees, values: Trees, keep_gradients: bool)
         else:
             new[old] = node(old.op, args, old.kind, old.payload)
     return tuple(new[root] for root in roots)
+
+
+def applied(roots: Sequence[Expr], operands: Sequence[Expr]) -> tuple[Expr, ...]:
+    """`roots` with `operands[i]` in place of `argument(i)`."""
+    return _applied(Trees(roots), Trees(operands))
+
+
+@functools.lru_cache(_REMEMBERED_TREES)
+def _applied(roots: Trees, operands: Trees) -> tuple[Expr, ...]:
+    return substitute(roots, {e: operands[e.payload] for e in arguments_of(roots)})
+
+
+@functools.lru_cache(_REMEMBERED_TREES)
+def renumbered(roots: Trees, leaves: Trees) -> tuple[Expr, ...]:
+    """`roots` with `argument(i)` in place of `leaves[i]`."""
+    return substitute(roots, {e: argument(i, e.kind) for i, e in enumerate(leaves)})
 
 
 def with_operator(roots: Sequence[Expr], old: str, new: str) -> tuple[Expr, ...]:

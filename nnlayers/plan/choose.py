@@ -77,10 +77,12 @@ class Chooser(Tracer):
 
     def apply(self, call: Function, inputs: Variables) -> Variables:
         context = CONTEXT.get()
+        if isinstance(call, Alias):
+            alias = call._copy()
+            alias.context = context
+            return self.standing_for(alias, inputs, inputs)
         function, input_specs, specs = call._prepared(context, inputs)
         inputs = tuple(cast(x, spec.dtype) for x, spec in zip(inputs, input_specs, strict=True))
-        if isinstance(function, Alias):
-            return self.standing_for(function, inputs, inputs)
         if isinstance(function, _GENERATED):
             extension = self.generating_extension(context)
             # An extension's subclass may ask for other layouts.

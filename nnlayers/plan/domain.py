@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -29,6 +30,7 @@ class Mapping(NamedTuple):
 _Part = tuple[int, tuple[int, int], tuple[int, int] | None]
 
 
+@functools.lru_cache(1024)
 def align(a: Shape, a_strides: Shape, b: Shape, b_strides: Shape) -> tuple[Mapping, Mapping] | None:
     """One domain, in `a`'s order, on which two dense accesses to a buffer are the same access.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,12 +12,13 @@ from nnlayers.graph.spec import DType, Shape, order_of
 from nnlayers.ir.expression import (
     Expr,
     Trees,
+    applied,
     argument,
     arguments_of,
     convert,
     kind_of,
     narrowed,
-    substitute,
+    renumbered,
     walk,
 )
 from nnlayers.ir.kernel import Access, Axis, KernelIR, Position
@@ -58,8 +59,20 @@ class Member(NamedTuple):
             writes=tuple(use.mapped(mapping) for use in self.writes),
         )
 
+    def moved_to(self, order: int, stage: Stage) -> Member:
+        """The same kernel on the buffers of a stage that is like its own."""
+        pairs = zip(
+            self.stage.inputs + self.stage.outputs, stage.inputs + stage.outputs, strict=True
+        )
+        buffers = {old.buffer: new.buffer for old, new in pairs}
+        reads, writes = (
+            tuple(Use(buffers[use.buffer], *use[1:]) for use in uses)
+            for uses in (self.reads, self.writes)
+        )
+        return Member(order, stage, self.results, reads, self.positions, writes)
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False, slots=True)
 class Group:
     """No axis has size 1, so a single element has shape ()."""
 
@@ -87,6 +100,9 @@ class Group:
 
     def reach(self, use: Use) -> int:
         return math.prod(n for n, step in zip(self.shape, use.strides, strict=True) if step)
+
+    def with_members(self, members: Iterable[Member]) -> Group:
+        return Group(self.shape, self.axes, self.real, tuple(members), self.rowwise, self.sealed)
 
     def mapped(self, mapping: Mapping) -> Group:
         if mapping.sources == tuple((axis, 1) for axis in range(len(self.shape))):
@@ -116,8 +132,8 @@ class Group:
                     kind = x.kind if isinstance(x, Position) else kind_of(x.buffer.dtype)
                     values[x] = argument(len(outside), kind)
                     outside.append(x)
-            known = {e: values[operands[e.payload]] for e in arguments_of(member.results)}
-            for use, result in zip(member.writes, substitute(member.results, known), strict=True):
+            results = applied(member.results, [values[x] for x in operands])
+            for use, result in zip(member.writes, results, strict=True):
                 values[use] = convert(result, kind_of(use.buffer.dtype))
                 if member.stores and (use.buffer in live or use.buffer.slot is not None):
                     stored[use] = values[use]
@@ -136,9 +152,7 @@ class Group:
         loads = [x for x in read if isinstance(x, Use)]
         positions = [x for x in read if isinstance(x, Position)]
         leaves = [read[use] for use in loads] + [read[position] for position in positions]
-        results = substitute(
-            list(stored.values()), {e: argument(i, e.kind) for i, e in enumerate(leaves)}
-        )
+        results = renumbered(Trees(stored.values()), Trees(leaves))
         # A reduction may be dead, and then leave a plain map.
         is_map = not any(self.reduced) or (
             all(all(use.strides) for use in stored) and all(e.op != "reduce" for e in walk(results))

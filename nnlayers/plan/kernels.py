@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.generated import Generated
+from nnlayers.graph.keys import Key
 from nnlayers.graph.spec import order_of
 from nnlayers.ir.expression import (
     Expr,
@@ -47,8 +48,32 @@ class _Lowering:
         #: Buffers that hold one known value, and those that hold 0, 1, 2, ...
         self._constants: dict[Buffer, Expr] = {}
         self._counters: set[Buffer] = set()
+        self._first_of_kind: dict[Hashable, Group] = {}
 
     def group(self, order: int, stage: Stage, function: Generated) -> Group:
+        """Stages that differ only in their buffers are worked out once."""
+        refs = stage.inputs + stage.outputs
+        places = {ref.buffer: i for i, ref in enumerate(refs)}
+        key = (
+            Key(function),
+            *((*ref[1:], places[ref.buffer], self._facts(ref.buffer)) for ref in refs),
+        )
+        first = self._first_of_kind.get(key)
+        if first is None:
+            group = self._first_of_kind[key] = self._lowered(order, stage, function)
+        else:
+            group = first.with_members([first.members[0].moved_to(order, stage)])
+        (member,) = group.members
+        is_known = not (member.reads or group.sealed or any(group.reduced))
+        if is_known and group.real == function.context.wide_dtype:
+            self._note_known(member)
+        return group
+
+    def _facts(self, buffer: Buffer) -> Hashable:
+        constant = id(self._constants.get(buffer))
+        return buffer.dtype, constant, buffer in self._counters, self._reads[buffer] > 1
+
+    def _lowered(self, order: int, stage: Stage, function: Generated) -> Group:
         refs = stage.inputs + stage.outputs
         kernel = function.kernel([ref.spec for ref in refs])
 
@@ -84,8 +109,6 @@ class _Lowering:
             row = kernel.count(kernel.swept)
             parallel = row <= _LONGEST_SINGLE_ROW or kernel.size // row >= _ENOUGH_ROWS
             return replace(group, rowwise=group.reduced[-1] and parallel and not sealed)
-        if not reads and not sealed and kernel.real == function.context.wide_dtype:
-            self._note_known(member)
         return group
 
     def _note_known(self, member: Member) -> None:

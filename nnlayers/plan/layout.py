@@ -104,8 +104,8 @@ class _Layout:
 
     def _output(self, op: Op, value: Value, order: Order | None) -> Ref:
         ref = self._refs[value] = self._fresh(op, value, order)
-        if ref.spec.has_order():
-            ref.buffer.slot = self._slots.get(value)
+        if value in self._slots and ref.spec.has_order():
+            ref.buffer.slot = self._slots[value]
         return ref
 
     def _in_order(self, op: Op, ref: Ref, order: Order | None) -> Ref:
@@ -129,7 +129,7 @@ class _Layout:
             self._place_view(op, function, inputs[0])
         elif isinstance(function, Assemble):
             self._place_pieces(op, function, inputs)
-        elif isinstance(function, Generated) and not isinstance(function, ChoosesLayouts):
+        elif isinstance(function, Generated) and not issubclass(type(function), ChoosesLayouts):
             stored = any(y in self._slots for y in op.outputs)
             order = None if stored else _prevailing_order(inputs, len(op.outputs[0].shape))
             self._emit(op, inputs, [self._output(op, y, order) for y in op.outputs])
@@ -168,6 +168,8 @@ class _Layout:
 
 def _prevailing_order(inputs: Sequence[Ref], ndim: int) -> Order | None:
     """The order of the largest input that spans every axis. On a tie, C order loses."""
+    if ndim < 2:
+        return None
     whole = [ref for ref in inputs if len(ref.shape) == ndim and ref.size == math.prod(ref.shape)]
     if not whole or max(ref.size for ref in whole) < max(ref.size for ref in inputs):
         return None

@@ -147,7 +147,8 @@ class _Lowering:
         collector, then = self._lowered[x]
         if now is then:
             return collector
-        alias, _, _ = Alias()._prepared(CONTEXT.get(), (collector,))
+        alias = Alias()
+        alias.context = CONTEXT.get()
         return self.chooser.standing_for(alias, (collector,), (reshape(now, x.shape),))[0]
 
     def _rewind_state(self) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from nnlayers.plan.domain import align
@@ -50,7 +49,9 @@ class Rematerializer:
         }
 
     def improve(self, group: Group, live: Collection[Buffer]) -> Group:
-        for _ in range(0 if group.sealed else _ROUNDS):
+        reads = {use.buffer for m in group.members for use in m.reads if all(use.strides)}
+        reads.difference_update(use.buffer for m in group.members for use in m.writes)
+        for _ in range(0 if group.sealed or self._formulas.keys().isdisjoint(reads) else _ROUNDS):
             before = group
             loads = [
                 use for use in group.resolve(live)[0] if isinstance(use, Use) and all(use.strides)
@@ -124,5 +125,5 @@ class Rematerializer:
             if mappings is not None:
                 group = group.mapped(mappings[0])
                 repeated = formula.mapped(mappings[1]).members[0]._replace(stores=False)
-                group = replace(group, members=(*group.members, repeated))
+                group = group.with_members([*group.members, repeated])
         return group

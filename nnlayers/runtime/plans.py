@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-from nnlayers import forks
 from nnlayers.graph.extension import KernelsUnavailable
 from nnlayers.graph.storage import Storage
 from nnlayers.plan.allocate import Allocation, allocate
@@ -19,13 +14,13 @@ from nnlayers.plan.pipeline import Observer, run_passes
 from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.cache import warn_in_one_line
+from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.executable import Executable, executables
 from nnlayers.runtime.guard import Guard
 from nnlayers.runtime.prepare import set_up_kernels
 from nnlayers.runtime.recent import Recent
 
 _fallbacks = itertools.count()
-_paused: set[int] = set()  # The threads that have paused the collector.
 
 
 @dataclass(frozen=True)
@@ -40,31 +35,6 @@ class Plan:
     forward_slots: set[int]
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The passes make many long-lived objects, which each collection would walk again."""
-    if not gc.isenabled():
-        yield
-        return
-    _paused.add(threading.get_ident())
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-        _paused.discard(threading.get_ident())
-
-
-def _resume_collector() -> None:
-    """In a forked child, which lacks the thread that would do it."""
-    if _paused:
-        _paused.clear()
-        gc.enable()
-
-
-forks.in_child(_resume_collector)
-
-
 def make_plan(trace: Trace, native: bool, show: Observer | None = None) -> Plan:
     try:
         return until_accepted(lambda: _plan(trace, native, show))
@@ -76,7 +46,7 @@ def make_plan(trace: Trace, native: bool, show: Observer | None = None) -> Plan:
     return _plan(trace, False, show)
 
 
-@_collector_paused()
+@collector_paused()
 def _plan(trace: Trace, native: bool, show: Observer | None) -> Plan:
     stages, constants, computed_nodes = run_passes(trace, native, show)
     stages = set_up_kernels(stages)

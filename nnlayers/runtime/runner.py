@@ -14,6 +14,7 @@ from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Options
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.binding import Binding
+from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.debug import DEBUG_NANS, UNFUSED, raise_on_nan
 from nnlayers.runtime.guard import Guard
 from nnlayers.runtime.plans import make_plan, plan_for
@@ -62,7 +63,8 @@ class Runner:
 
     def prepare(self, job: Job) -> None:
         if not self.is_current(job) or (self._count and self._count.add() > self._runs_needed):
-            self._bind(job)
+            with collector_paused():
+                self._bind(job)
 
     @staticmethod
     def _circumstances(job: Job) -> object:

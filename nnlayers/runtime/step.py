@@ -20,6 +20,7 @@ from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.pipeline import OPTIONAL_PASSES
 from nnlayers.plan.trace import Trace, reached_by_backward, refresh_need_grad
 from nnlayers.runtime import report
+from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.interrupts import deferral
 from nnlayers.runtime.plans import Plan, make_plan
 from nnlayers.runtime.runner import Runner
@@ -121,6 +122,7 @@ class Step:
         reached = reached_by_backward(self._roots[0], nodes)
         return {x.grad._storage: x._data._storage for x in reached if x._parent is None}
 
+    @collector_paused()
     def _job(self) -> Job:
         if self._trainer is None:
             return Job(self._roots, self._options)

@@ -7,13 +7,19 @@ from collections.abc import Sequence
 
 import nnlayers.functions as F
 from nnlayers.graph.composite import overwrite
+from nnlayers.graph.elementwise import full
 from nnlayers.graph.formula import elementwise
+from nnlayers.graph.function import Specs
+from nnlayers.graph.generated import Generated, broadcasting_kernel
 from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce
+from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import reshape
 from nnlayers.ir import scalar as s
-from nnlayers.ir.expression import Expr
+from nnlayers.ir.expression import Expr, argument
+from nnlayers.ir.kernel import KernelIR
+from nnlayers.ir.reducers import REDUCERS, reduced
 
 INITIAL_LOSS_SCALE = 2.0**15
 _LARGEST_LOSS_SCALE = 2.0**24
@@ -30,13 +36,20 @@ def store(target: Variable, gradient: Variable) -> Variable:
 
 
 def _total(op: str, parts: Sequence[Variable]) -> Variable:
-    each = [reshape(reduce(op, x, tuple(range(x.ndim))), (1,)) for x in parts]
-    return reshape(reduce(op, F.concatenate(*each), (0,)), ())
+    """`op` over `parts`, which each have shape (1,)."""
+    return reshape(reduce(op, F.concatenate(*parts), (0,)), ())
 
 
-@elementwise
-def _squares(g: Expr) -> tuple[Expr, Expr]:
-    return g**2, (g * _SHRINK) ** 2
+class _SumsOfSquares(Generated):
+    """That of the input as it is, and that of the input times `_SHRINK`."""
+
+    def setup(self, inputs: Specs) -> Specs:
+        return (Spec((1,), self.context.wide_dtype),) * 2
+
+    def kernel(self, arrays: Sequence[Spec]) -> KernelIR:
+        x, shape, real = argument(0), arrays[0].shape or (1,), self.context.wide_dtype
+        sums = [reduced(REDUCERS["sum"], term**2)[0] for term in (x, x * _SHRINK)]
+        return broadcasting_kernel(shape, arrays, sums, real, range(len(shape)))
 
 
 @elementwise
@@ -49,8 +62,10 @@ def _clip_factor(squares: Expr, shrunk_squares: Expr, limit: Expr) -> Expr:
 
 @operation("ClipFactor")
 def _joint_factor(*gradients: Variable, limit: Variable) -> Variable:
-    sums = (_total("sum", squares) for squares in zip(*map(_squares, gradients), strict=True))
-    factor: Variable = _clip_factor(*sums, limit)
+    each = [_SumsOfSquares()(g) for g in gradients if g.size] or [(full((1,), 0),) * 2]
+    factor: Variable = _clip_factor(
+        *(_total("sum", sums) for sums in zip(*each, strict=True)), limit
+    )
     return factor
 
 
@@ -68,7 +83,8 @@ def _is_special(g: Expr, *, inf: bool, nan: bool) -> Expr:
 @operation("HasSpecialValue")
 def has_special(*gradients: Variable, inf: bool, nan: bool) -> Variable:
     """1 if any gradient holds an infinity or a NaN, of those asked for, and else 0."""
-    return _total("max", [_is_special(g, inf=inf, nan=nan) for g in gradients])
+    flags = (_is_special(g, inf=inf, nan=nan) for g in gradients)
+    return _total("max", [reshape(reduce("max", x, tuple(range(x.ndim))), (1,)) for x in flags])
 
 
 @elementwise

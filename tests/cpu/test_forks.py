@@ -105,7 +105,7 @@ def test_a_child_starts_its_own_threads_for_nvrtc(tmp_path):
     [
         "expression._interning",
         "plans._plans._lock",
-        "plans._collector_paused()",
+        "plans.collector_paused()",
         "importing_the_extension()",
     ],
 )
