@@ -71,7 +71,12 @@ def lenet_gradients(image, label):
 
 @pytest.mark.parametrize(
     ("context", "batch"),
-    [("numpy", 3), pytest.param("cpu", 128, marks=pytest.mark.slow), ("cuda", 128), ("cudnn", 128)],
+    [
+        ("numpy", 3),
+        ("cuda", 3),
+        ("cudnn", 128),
+        *(pytest.param(name, 128, marks=pytest.mark.slow) for name in ("cpu", "cuda")),
+    ],
     indirect=["context"],
 )
 def test_per_sample_gradients_equal_a_loops(context, batch):
@@ -140,6 +145,12 @@ def test_each_sample_and_each_forward_draws_anew(seed):
     y = nn.vmap(nn.vmap(lambda x: F.rand(shape=(4,), seed=seed)))(random(2, 3))
     drawn = np.stack([values(y), values(y)])
     assert len(np.unique(drawn)) == drawn.size
+
+
+def test_draws_on_a_shared_ndarray_differ_too():
+    ones = nn.NdArray.from_numpy_array(np.ones(64, np.float32))
+    masks = nn.vmap(lambda x: F.dropout(ones * 2))(random(3))
+    assert len(np.unique(values(masks), axis=0)) == 3
 
 
 def test_gradients_see_the_draws_of_forward():
