@@ -10,8 +10,9 @@ import torch
 
 from nnlayers.graph.spec import ALIGNMENT
 from nnlayers.pytorch.executable import Executable
-from nnlayers.pytorch.layer_graph import KEY, LayerGraph
+from nnlayers.pytorch.layer_graph import LayerGraph
 from nnlayers.pytorch.signature import TORCH_TYPES
+from nnlayers.pytorch.tracing import KEY
 
 Tensors = Sequence[Any]
 Positions = tuple[int, ...]
@@ -23,11 +24,13 @@ class Computation:
     def __init__(self, graph: LayerGraph) -> None:
         self.graph = graph
         self._on_gpu = graph.context.extension != "cpu"
-        self.results = [(y.shape, TORCH_TYPES[y.dtype]) for y in graph.outputs]
+        self.results = [(y.shape, TORCH_TYPES[y.dtype]) for y in graph.results]
         self._operands = [(x.shape, TORCH_TYPES[x.dtype], self._on_gpu) for x in graph.inputs]
         kept = functools.lru_cache(_KEPT_VARIANTS)
         #: As `LayerGraph.gradient`.
         self.gradient: Callable[..., Computation] = kept(functools.partial(_gradient, graph))
+        #: Takes whether each input needs a gradient, and gives what saves values for those.
+        self.saving: Callable[..., Computation] = kept(functools.partial(_saving, graph))
         self._executable = kept(functools.partial(_executable, graph))
         # Kernels on the CPU take any address.
         self._alignment = ALIGNMENT if self._on_gpu else 1
@@ -63,6 +66,10 @@ def _gradient(graph: LayerGraph, seeded: Positions, wanted: Positions) -> Comput
     return Computation(graph.gradient(seeded, wanted))
 
 
+def _saving(graph: LayerGraph, needed: Sequence[bool]) -> Computation:
+    return Computation(graph.saving([i for i, need in enumerate(needed) if need]))
+
+
 def _executable(graph: LayerGraph, *offsets: int) -> Any:
     if graph.context.extension == "cpu":
         return Executable(graph, offsets)
@@ -89,7 +96,7 @@ def pull_back(
     """Each input's gradient or None. `run` computes what `LayerGraph.gradient` describes."""
     seeded = tuple([i for i, g in enumerate(grads) if g is not None and g.is_floating_point()])
     wanted = tuple([i for i, need in enumerate(needed) if need])
-    gradients = [None] * len(inputs)
+    gradients = [None] * len(needed)
     if seeded and wanted:
         results = run(seeded, wanted, [*inputs, *[grads[i] for i in seeded]])
         for i, gradient in zip(wanted, results, strict=True):
@@ -98,21 +105,30 @@ def pull_back(
 
 
 class Differentiable(torch.autograd.Function):  # type: ignore[misc]
-    """`apply(computation, *tensors)` costs a fraction of a call through PyTorch's dispatcher."""
+    """It costs a fraction of a call through PyTorch's dispatcher.
+
+    With `saves`, forward keeps values that spare a first-order backward some work.
+    """
 
     @staticmethod
-    def forward(ctx: Any, computation: Computation, *tensors: Any) -> tuple[Any, ...]:
-        ctx.computation = computation
+    def forward(ctx: Any, computation: Computation, saves: bool, *tensors: Any) -> tuple[Any, ...]:
+        ctx.computation, needed = computation, ctx.needs_input_grad[2:]
+        ctx.saving = computation.saving(needed) if saves and True in needed else computation
+        results, count = ctx.saving.run(tensors), len(computation.results)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
-        return tuple(computation.run(tensors))
+        ctx.save_for_backward(*tensors, *results[count:])
+        return tuple(results[:count])
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        def run(seeded: Positions, wanted: Positions, tensors: list[Any]) -> Any:
-            gradient = ctx.computation.gradient(seeded, wanted)
-            if torch.is_grad_enabled():
-                return Differentiable.apply(gradient, *tensors)
-            return gradient.run(tensors)
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        # A gradient that is differentiated again must depend on the inputs alone.
+        again = torch.is_grad_enabled()
 
-        return None, *pull_back(ctx.saved_tensors, ctx.needs_input_grad[1:], grads, run)
+        def run(seeded: Positions, wanted: Positions, operands: list[Any]) -> Any:
+            if not again:
+                return ctx.saving.gradient(seeded, wanted).run(operands)
+            return Differentiable.apply(ctx.computation.gradient(seeded, wanted), False, *operands)
+
+        inputs = tensors[: len(needed)] if again else tensors
+        return None, None, *pull_back(inputs, needed, grads, run)

@@ -20,8 +20,7 @@ from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Ref, Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.pytorch.layer_graph import LayerGraph
-from nnlayers.runtime.guard import Guard
-from nnlayers.runtime.plans import plan_for
+from nnlayers.runtime.plans import make_plan
 
 #: The address of each input and output, then of the workspace, and last a zero, which is the base
 #: of what stays in place.
@@ -43,29 +42,22 @@ class Executable:
     def __init__(self, graph: LayerGraph, offsets: Sequence[int]) -> None:
         leaves, roots = graph.instantiate(offsets)
         trace = Trace(Job(roots, _OPTIONS))
-        self._plan = plan = plan_for(trace, Guard(trace), True)
+        self._plan = plan = make_plan(trace, True)
         self._memory: Any = graph.context.memory
         for stage in plan.stages:
             if stage.memory is not self._memory or stage.is_collective:
+                place = "other ranks" if stage.is_collective else f"{stage.memory.name} memory"
                 raise NotImplementedError(
-                    f"{graph.name} calls {stage.function.name}, which needs more than the "
-                    f"{self._memory.name} memory, so nn.to_torch cannot run it there"
+                    f"{graph.name} calls {stage.function.name}, which needs {place}, but "
+                    f"nn.to_torch runs a layer in {self._memory.name} memory alone"
                 )
 
         starts = [-offset for offset in offsets] + [0] * len(roots)
         places = {x._data._storage: (i, starts[i]) for i, x in enumerate(leaves + roots)}
-        storages = [*trace.slots, *plan.constants]
-        used = {ref.buffer.slot for s in plan.stages for ref in s.inputs + s.outputs}
-        self._constants = {
-            slot: storage.read(self._memory)
-            for slot, storage in enumerate(storages)
-            if slot in used and storage not in places
-        }
         #: For each slot, the position of its base and its distance from that.
-        self._places = {slot: places[s] for slot, s in enumerate(storages) if s in places}
-        self._places |= {
-            slot: (_FIXED, self._memory.address(array)) for slot, array in self._constants.items()
-        }
+        self._places = [places[storage] for storage in trace.slots]
+        self._constants = [self._uploaded(storage.read(HOST)) for storage in plan.constants]
+        self._places += [(_FIXED, self._memory.address(array)) for array in self._constants]
 
         # Two sets of bases that tell, by how far a word moves, which base it belongs to.
         count = len(places) + 1
@@ -87,6 +79,11 @@ class Executable:
         with self._lock:
             for step in self._steps:
                 step(bases)
+
+    def _uploaded(self, values: np.ndarray) -> Array:
+        array = self._memory.allocate(values.size, values.dtype)
+        self._memory.upload(array, values)
+        return array
 
     def _arrays(self, stage: Stage, bases: Bases) -> list[tuple[Array, ...]]:
         sides = (stage.inputs, stage.outputs)

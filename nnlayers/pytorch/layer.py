@@ -43,7 +43,7 @@ class TorchLayer:
             computation = self._source.computation(template, as_text(numbers), signature, settings)
             if computation.graph.draws:
                 tensors.append(fresh_key(tensors[0].device))
-            results = Differentiable.apply(computation, *tensors)
+            results = Differentiable.apply(computation, torch.is_grad_enabled(), *tensors)
         return results[0] if len(results) == 1 else tuple(results)
 
     def as_operator(self, /, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, ...]]:

@@ -1,8 +1,8 @@
 """The symbolic shapes of a layer's results, with which torch.compile serves many sizes at once.
 
 A trace has plain sizes. So the layer is traced at several, and a result's size that follows the
-inputs' linearly becomes an expression. An input size with any other effect is made a constant, and
-torch.compile then compiles again when it changes.
+inputs' linearly becomes an expression, which holds up to the largest size that was tried. An input
+size with any other effect is made a constant, and torch.compile compiles again when it changes.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ Shapes = Sequence[Sequence[Any]]
 #: Takes new values for some input sizes. Gives all the results' sizes, or None if it is refused.
 Probe = Callable[[dict[int, int]], list[int] | None]
 
-#: Past the limits at which layers commonly crop or pad a size.
-_LARGE = 1 << 13
+#: How far sizes are tried. A layer may build NumPy arrays of those sizes, so it is not far.
+_GROWTH, _LEAST_REACH = 4, 256
 
 
 def example_of(shape: Sequence[Any]) -> Shape:
@@ -60,16 +60,22 @@ def result_shapes(inputs: Shapes, traced: Callable[[list[Shape]], list[Shape]]) 
         if probe(doubled) == _extrapolated(start, slopes, doubled):
             break
         slopes.popitem()  # A result's size is a product of two, as after flattening.
-    for value in symbols.keys() - slopes.keys():
-        guard_int(symbols[value])
+    for value, symbol in symbols.items():
+        if value in slopes:
+            guard_bool(symbol <= _reach(value))
+        else:
+            guard_int(symbol)
     sizes = iter(_extrapolated(start, slopes, symbols))
     return [[next(sizes) for _ in shape] for shape in results]
 
 
+def _reach(value: int) -> int:
+    return value * max(_GROWTH, _LEAST_REACH // max(value, 1))
+
+
 def _slopes(value: int, start: list[int], probe: Probe) -> list[int] | None:
     """By how much each result's size grows with the input size `value`, if that is linear."""
-    large = value * (_LARGE // max(value, 1) + 3)
-    tried = sorted({2, value + 1, value + 2, 2 * value, large} - {value})
+    tried = sorted({2, value + 1, value + 2, 2 * value, _reach(value)} - {value})
     seen = {n: sizes for n in tried if (sizes := probe({value: n})) is not None}
     if len(seen) < 2 or any(len(sizes) != len(start) for sizes in seen.values()):
         return None

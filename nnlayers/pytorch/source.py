@@ -10,8 +10,9 @@ from typing import Any
 
 from nnlayers.pytorch.arguments import bound
 from nnlayers.pytorch.computation import Computation
-from nnlayers.pytorch.layer_graph import LayerGraph, trace
+from nnlayers.pytorch.layer_graph import LayerGraph
 from nnlayers.pytorch.signature import Settings, Signature, context_of, specs_of
+from nnlayers.pytorch.tracing import trace
 
 _KEPT_TRACES = 128
 _sources: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary()

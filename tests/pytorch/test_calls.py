@@ -152,6 +152,50 @@ def test_backward_is_that_of_the_trace_that_ran():
     assert x.grad.tolist() == [2, 3]
 
 
+def test_backward_does_not_repeat_a_costly_function():
+    runs = []
+
+    class Exp(nn.Function):
+        def setup(self, inputs):
+            return inputs
+
+        def forward(self, inputs, outputs):
+            runs.append(self)
+            np.exp(inputs[0], out=outputs[0])
+
+        def backward(self, grads, inputs, outputs):
+            return (grads[0] * outputs[0],)
+
+    assert_agree(lambda x: nn.to_torch(Exp())(x).mul_(2), lambda x: 2 * x.exp(), leaf(4))
+    assert len(runs) == 1
+
+
+def test_values_larger_than_the_arguments_are_not_saved():
+    layer = nn.to_torch(lambda x: F.sum(F.tanh(F.affine(x, F.transpose(x, (1, 0)))), axis=1))
+    sizes, x = [], leaf(50, 2)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: sizes.append(t.numel()) or t, lambda t: t
+    ):
+        y = layer(x)
+    assert max(sizes) == 100
+    assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, (x @ x.T).tanh())))
+
+
+def test_a_function_with_no_gradient_fails_only_in_backward():
+    class Halve(nn.Function):
+        def setup(self, inputs):
+            return inputs
+
+        def forward(self, inputs, outputs):
+            outputs[0][...] = inputs[0] / 2
+
+    x = leaf(3)
+    y = nn.to_torch(Halve())(x)
+    assert_close(y, x / 2)
+    with pytest.raises(NotImplementedError, match="Halve defines no backward"):
+        y.sum().backward()
+
+
 def test_need_grad_and_nn_grad_inside_a_layer():
     def layer(x):
         return nn.grad(F.sum(x**3), x)[0] * (x + 0).apply(need_grad=False)
@@ -247,6 +291,11 @@ def test_draws_follow_pytorchs_generator():
 OUTSIDE = nn.Variable.from_numpy_array(np.ones(3, np.float32))
 
 
+class Shift(nn.Composite):
+    def expand(self, inputs):
+        return (inputs[0] + OUTSIDE,)
+
+
 def batch_norm(x):
     statistics = (nn.Variable.from_numpy_array(np.ones((1, 3), np.float32)) for _ in range(4))
     return F.batch_normalization(x, *statistics)
@@ -258,6 +307,7 @@ def batch_norm(x):
         (lambda x: PF.affine(x, 2), ValueError, "parameter <Variable\\('W'"),
         (lambda x: PF.affine(x, 2, fix_parameters=True), ValueError, "parameter <Variable\\('W'"),
         (lambda x: x + OUTSIDE, ValueError, "not among its arguments"),
+        (Shift(), ValueError, "not among its arguments"),
         (batch_norm, ValueError, "batch_norm calls BatchNormalization, which writes state"),
         (lambda x: F.dropout(x, seed=3), ValueError, "gives Dropout a seed"),
         (F.nonzero, RuntimeError, "shapes and no values"),

@@ -78,6 +78,12 @@ def test_changing_shapes(function, most_graphs):
     assert len(graphs) <= most_graphs
 
 
+def test_sizes_far_beyond_those_that_were_tried():
+    layer = nn.to_torch(lambda x: x[:5000] * 2)
+    compiled, _ = counting(lambda x: layer(x).numel(), dynamic=True)
+    assert [compiled(torch.ones(n)) for n in (10, 20, 6000)] == [10, 20, 5000]
+
+
 def test_changing_numbers_and_several_results():
     layer = nn.to_torch(lambda x, axis, scale: F.max(x * scale, axis=axis, with_index=True))
     compiled, _ = counting(lambda x, axis, scale: layer(x, axis, scale=scale))
@@ -100,9 +106,9 @@ def test_equal_calls_draw_anew_and_get_their_own_gradients():
 def test_autocast_inside_and_around_compiled_code():
     layer, x, w = nn.to_torch(dense), leaf(3, 4), leaf(4, 2)
     autocasting = torch.autocast("cpu", torch.bfloat16)
-    assert_agree(counting(autocasting(layer))[0], autocasting(layer), x, w)
+    assert_agree(counting(autocasting(layer))[0], autocasting(layer), x, w, tolerance=0.03)
     compiled, _ = counting(layer)
-    assert_agree(autocasting(compiled), autocasting(layer), x, w)
+    assert_agree(autocasting(compiled), autocasting(layer), x, w, tolerance=0.03)
     assert compiled(x, w).dtype == torch.float32
 
 

@@ -6,7 +6,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.graph.spec import ALIGNMENT
 from nnlayers.pytorch.executable import Executable
-from nnlayers.pytorch.layer_graph import trace
+from nnlayers.pytorch.tracing import trace
 from tests.pytorch.layers import CASES, Case, snake, torch, torch_snake
 
 EMULATED = CASES | {

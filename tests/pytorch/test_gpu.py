@@ -96,7 +96,7 @@ def captured(step):
 )
 def test_a_captured_step_replays_after_its_layer_is_gone(function, reference, make_inputs):
     layers, inputs = [nn.to_torch(function)], make_inputs()
-    graph, results = captured(lambda: with_gradients(layers[0], *inputs))
+    graph, results = captured(lambda: [y.detach() for y in with_gradients(layers[0], *inputs)])
     layers.clear()
     gc.collect()
     nn.to_torch(lambda x: x * nn.Variable.from_numpy_array([9.0] * 4))(on_gpu(4))
@@ -105,7 +105,7 @@ def test_a_captured_step_replays_after_its_layer_is_gone(function, reference, ma
             x.detach().normal_()
         graph.replay()
         copies = [x.detach().clone().requires_grad_() for x in inputs]
-        assert_close(results, with_gradients(reference, *copies))
+        assert_close(tuple(results), with_gradients(reference, *copies))
 
 
 def test_each_replay_draws_anew():

@@ -1,5 +1,6 @@
 """The example and the manual's page run."""
 
+import os
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_the_example_trains_the_model_and_the_layers_parameter():
     command = [sys.executable, ROOT / "examples/in_pytorch.py", "--epochs", "2"]
-    output = subprocess.check_output(command, text=True)
+    output = subprocess.check_output(command, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) >= 90
     low, high = map(float, re.search(r"began at 1: (\S+) to (\S+)", output).groups())
     assert high - low > 0.02
