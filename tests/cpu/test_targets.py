@@ -19,7 +19,7 @@ from tests.cpu.compare import draw
 
 KERNEL_TESTS = [
     f"tests/cpu/test_{name}.py"
-    for name in ("attention", "convolutions", "loops", "pooling", "products")
+    for name in ("attention", "convolutions", "loops", "matmul", "pooling")
 ]
 AARCH64 = 183  # In an ELF header.
 
