@@ -13,6 +13,7 @@ import numpy as np
 from nnlayers import forks
 from nnlayers.cpu.kernel import Native
 from nnlayers.cpu.launches import LaunchList
+from nnlayers.graph.extension import Task, load_extension
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.spec import ALIGNMENT, Array, Spec
 from nnlayers.plan.job import Job, Keep, Options
@@ -112,8 +113,8 @@ class Executable:
         return functools.partial(self._forward, stage)
 
     def _forward(self, stage: Stage, bases: Bases) -> None:
-        with np.errstate(all="ignore"):  # inf and NaN are values, as in generated code.
-            stage.function.forward(*self._arrays(stage, bases))
+        call = functools.partial(stage.function.forward, *self._arrays(stage, bases))
+        load_extension(stage.extension).run([Task(call, ())], stage.function.context)
 
     def _launch_list(self, stages: Sequence[Stage]) -> Step:
         """CPU kernels, as one call of the thread pool."""

@@ -196,6 +196,18 @@ def test_a_function_with_no_gradient_fails_only_in_backward():
         y.sum().backward()
 
 
+def test_a_forward_that_fills_nothing_is_an_error():
+    class Returning(nn.Function):
+        def setup(self, inputs):
+            return inputs
+
+        def forward(self, inputs, outputs):
+            return 2 * inputs[0]
+
+    with pytest.raises(TypeError, match="must return nothing"):
+        nn.to_torch(Returning())(leaf(3))
+
+
 def test_need_grad_and_nn_grad_inside_a_layer():
     def layer(x):
         return nn.grad(F.sum(x**3), x)[0] * (x + 0).apply(need_grad=False)
