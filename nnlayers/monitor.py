@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import re
 import time
@@ -33,13 +35,17 @@ __all__ = [
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SERIES, _TIMER = ".series.txt", ".timer.txt"
 _COLUMNS = {_SERIES: ("index", "mean"), _TIMER: ("index", "seconds", "iterations", "total_seconds")}
+_IMAGE = re.compile(r"\d{6,}(-\d{3,})?\.png")
+#: The name of the monitor that writes to each path in this process.
+_writers: dict[Path, str] = {}
 
 
 class Monitor:
     """The folder into which other monitors write.
 
     Args:
-        resume_at: the first index of this run. Earlier lines of its text files are kept.
+        resume_at: the first index of this run. Earlier lines of its text files are kept. At 0,
+            an earlier run's files are set aside, under names that end in .1, .2 and so on.
         tensorboard: also write series and images as TensorBoard events.
     """
 
@@ -48,6 +54,7 @@ class Monitor:
     ) -> None:
         self._save_path, self._resume_at = os.fspath(save_path), resume_at
         Path(save_path).mkdir(parents=True, exist_ok=True)
+        self._image_folders: set[Path] = set()
         self._events: Any = None
         if tensorboard:
             try:
@@ -70,11 +77,32 @@ class Monitor:
             self._events.close()
 
     def _path(self, name: str, suffix: str = "") -> Path:
-        """Where the monitor `name` writes: always directly inside the folder."""
+        """Where the monitor `name` writes: always directly inside the folder, and on its own."""
         stem = re.sub(r"[ /\\:\x00-\x1f]", "-", name)
         if not stem.strip("."):
             raise ValueError(f"a monitor's name needs more than dots, got {name!r}")
-        return Path(self._save_path, stem + suffix)
+        stems = (f"{stem}-{n}" if n > 1 else stem for n in itertools.count(1))
+        paths = (Path(self._save_path, each + suffix) for each in stems)
+        return next(path for path in paths if _writers.setdefault(path.resolve(), name) == name)
+
+
+def _unused(path: Path) -> Path:
+    numbered = (path.with_name(f"{path.name}.{n}") for n in itertools.count(1))
+    return next(each for each in numbered if not each.exists())
+
+
+def _set_aside_text(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):  # Another rank may have come first.
+        if path.stat().st_size:
+            path.rename(_unused(path))
+
+
+def _set_aside_images(folder: Path) -> None:
+    target = _unused(folder)
+    for image in [path for path in folder.iterdir() if _IMAGE.fullmatch(path.name)]:
+        target.mkdir(exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            image.rename(target / image.name)
 
 
 class _Log:
@@ -85,7 +113,9 @@ class _Log:
         self.last = monitor._resume_at - 1 if monitor else -1
         self.kept: list[str] = []
         if self.path is not None:
-            if self.last >= 0 and self.path.exists():
+            if self.last < 0:
+                _set_aside_text(self.path)
+            elif self.path.exists():
                 # What follows the last newline is empty, or a line that a kill cut short.
                 rows = _rows(self.path, _lines(self.path)[:-1], _COLUMNS[suffix])
                 self.kept = [line for line, numbers in rows if numbers[0] <= self.last]
@@ -242,9 +272,12 @@ class MonitorImage:
         self.name, self.interval, self.verbose = name, interval, verbose
         self.num_images = num_images
         self.normalize_method = normalize_method or self.default_normalize_method
-        self.save_dir = os.fspath(monitor._path(name))
-        self._monitor = monitor
-        os.makedirs(self.save_dir, exist_ok=True)
+        folder = monitor._path(name)
+        self.save_dir, self._monitor = os.fspath(folder), monitor
+        folder.mkdir(parents=True, exist_ok=True)
+        if not monitor._resume_at and folder not in monitor._image_folders:
+            _set_aside_images(folder)
+        monitor._image_folders.add(folder)
 
     def default_normalize_method(self, x: np.ndarray) -> np.ndarray:
         """Map the smallest value to 0 and the largest to 1."""

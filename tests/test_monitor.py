@@ -185,3 +185,24 @@ def test_tensorboard_events(folder):
         found |= {value.tag: (event.step, value) for value in event.summary.value}
     assert (found["loss"][0], found["loss"][1].simple_value) == (3, 0.5)
     assert found["digits"][1].image.width == 3
+
+
+def test_names_that_are_spelled_alike_get_files_of_their_own(folder):
+    for value, name in enumerate(["a b", "a/b"]):
+        M.MonitorSeries(name, M.Monitor(folder), verbose=False).add(0, value)
+    written = {path.name: path.read_text() for path in folder.iterdir()}
+    assert written == {"a-b.series.txt": "0 0\n", "a-b-2.series.txt": "0 1\n"}
+
+
+def test_a_rerun_sets_the_old_files_aside(folder):
+    for run in range(3):
+        monitor = M.Monitor(folder)
+        M.MonitorSeries("loss", monitor, verbose=False).add(0, run)
+        M.MonitorImageTile("seen", monitor, verbose=False).add(0, np.ones((1, 1, 2, 2)))
+        (folder / "seen" / f"{run + 5:06d}.png").touch()
+    for run, ending in enumerate([".1", ".2", ""]):
+        assert (folder / f"loss.series.txt{ending}").read_text() == f"0 {run}\n"
+        assert sorted(int(path.stem) for path in (folder / f"seen{ending}").iterdir()) == [
+            0,
+            run + 5,
+        ]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from nnlayers.data.arrangement import Arrangement
 from nnlayers.data.slices import Share
 from nnlayers.data.sources import GENERATORS, DataSource, Sample, family
 
@@ -23,7 +25,8 @@ def stacked(samples: Sequence[Sample]) -> Batch:
 
 class Cursor:
     """A source keeps its order to itself. So a place is found again by repeating the calls of
-    `reset`, the last of them with the generators as they were then.
+    `reset`, the last of them with the generators as they were then, and by undoing what it shuffled
+    in place.
     """
 
     def __init__(self, source: DataSource) -> None:
@@ -32,6 +35,8 @@ class Cursor:
         self._resets = 0
         self._pending: list[Sample] = []
         self._before_reset: Mapping[str, Any] = {}
+        self._arrangement = Arrangement(source)
+        self._order: Mapping[str, np.ndarray] = {}
         self._reset()
 
     def rewind(self) -> None:
@@ -58,12 +63,24 @@ class Cursor:
         samples, self._pending = self._pending, []
         return stacked(samples)
 
+    def read_and_watch(self, count: int) -> tuple[Batch, bool]:
+        """`read`, and whether it drew from NumPy's or Python's global generator."""
+        numpy, python = np.random.get_state(legacy=False), random.getstate()
+        batch = self.read(count)
+        same = _same(numpy, np.random.get_state(legacy=False)) and python == random.getstate()
+        return batch, not same
+
+    def ends_epoch(self, count: int) -> bool:
+        """Whether reading `count` samples would reset the source."""
+        return self.consumed % self.source.size + count >= self.source.size
+
     def place(self) -> dict[str, Any]:
         return {
             "size": int(self.source.size),
             "consumed": self.consumed,
             "resets": self._resets,
             "before_reset": self._before_reset,
+            "order": self._order,
             "now": self._source_state(),
             "swaps": [*self.source.swaps.items()] if isinstance(self.source, Share) else [],
         }
@@ -73,11 +90,16 @@ class Cursor:
             raise ValueError(
                 f"the saved iterator had {place['size']} samples, not {self.source.size}"
             )
+        if "order" in place:  # Checkpoints of version 1 have none.
+            self._arrangement.check(place["order"])
         while self._resets < place["resets"] - 1:  # A source may shuffle its last order again.
             self._reset()
         if self._resets != place["resets"] or not _same(self._before_reset, place["before_reset"]):
             self._resets = place["resets"] - 1
             self._repeat_reset(place["before_reset"])
+        if "order" in place:
+            self._arrangement.restore(place["order"])
+            self._order = self._arrangement.keys()
         self._set_source_state(place["now"])
         if isinstance(self.source, Share):
             self.source.swaps = dict(place.get("swaps", ()))
@@ -93,6 +115,7 @@ class Cursor:
         # NumPy's global generator counts only if this source shuffles with it.
         used = not _same(shared, np.random.get_state(legacy=False))
         self._before_reset = {"own": own, "numpy": shared if used else None}
+        self._order = self._arrangement.keys()
         self.source._position = 0  # Not every subclass calls the base class's reset.
         self._resets += 1
 

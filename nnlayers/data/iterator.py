@@ -24,7 +24,8 @@ class DataIterator:
 
     Args:
         rng: accepted as in nnabla. The order is the source's own.
-        use_thread: read the next batch while the caller works on this one.
+        use_thread: read the next batch while the caller works on this one, unless that may draw
+            from NumPy's or Python's global generator, which the caller uses too.
         stop_exhausted: stop after the last whole batch of the first epoch.
     """
 
@@ -49,6 +50,9 @@ class DataIterator:
         self._place = self._cursor.place()
         self._ahead: ReadAhead[tuple[Batch, dict[str, Any]]] | None = None
         self._closed = False
+        #: Whether these use a global generator. None until one has been watched.
+        self._loads_draw: bool | None = None
+        self._resets_draw: bool | None = None
 
     @property
     def batch_size(self) -> int:
@@ -82,13 +86,13 @@ class DataIterator:
         first = self.epoch
         self._wait()
         ahead, self._ahead = self._ahead, None
-        batch, self._place = ahead.result() if ahead else self._read()
+        batch, self._place = ahead.result() if ahead else self._read_here()
         for epoch in range(first, self.epoch):
             for callback in self._on_end:
                 callback(epoch)
             for callback in self._on_begin:
                 callback(epoch + 1)
-        if self._use_thread and not self._is_exhausted():
+        if self._may_read_ahead():
             self._ahead = ReadAhead(self._read)
         return batch
 
@@ -169,6 +173,23 @@ class DataIterator:
 
     def _is_exhausted(self) -> bool:
         return self._stop_exhausted and self._place["consumed"] + self._batch_size > self._size
+
+    def _may_read_ahead(self) -> bool:
+        if self._cursor.ends_epoch(self._batch_size) and self._resets_draw is not False:
+            return False
+        return self._use_thread and not self._loads_draw and not self._is_exhausted()
+
+    def _read_here(self) -> tuple[Batch, dict[str, Any]]:
+        """Read in the caller's thread, and learn whether another would race with it."""
+        if not self._use_thread or self._loads_draw:
+            return self._read()
+        ends_epoch = self._cursor.ends_epoch(self._batch_size)
+        batch, drew = self._cursor.read_and_watch(self._batch_size)
+        if ends_epoch:
+            self._resets_draw = self._resets_draw or drew
+        if not ends_epoch or self._loads_draw is None:
+            self._loads_draw = drew
+        return batch, self._cursor.place()
 
     def _read(self) -> tuple[Batch, dict[str, Any]]:
         return self._cursor.read(self._batch_size), self._cursor.place()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import json
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,7 +25,7 @@ from nnlayers.graph.variable import Variable
 from nnlayers.io import parameters, safetensors
 from nnlayers.io.checkpoint_records import ModuleRecord, SolverRecord, describe, scope_of
 from nnlayers.io.files import File, FileFormatError, atomic_write, name_of
-from nnlayers.io.stored import StoredParameters
+from nnlayers.io.stored import StoredParameter, StoredParameters
 from nnlayers.parameter import get_current_parameter_scope, get_parameters, parameter_scope
 from nnlayers.runtime.history import PlanState
 from nnlayers.solvers.averaging import averages_set_aside
@@ -162,6 +163,28 @@ def read_for_module(path: File, extension: str | None, module_type: str) -> Stor
             f"{origin} holds the Modules {', '.join(module.type for module in modules)}, and not "
             f"exactly one {module_type}: read it with load_checkpoint and their solvers"
         )
+    return stored
+
+
+def all_parameters(path: File) -> StoredParameters:
+    """The scope's, the Modules' and those that only a solver has.
+
+    If two of these groups share a name, each but the scope's goes under its owner's type.
+    """
+    with safetensors.opened(path) as reader:
+        run = _read_run(reader, name_of(path))
+        stored = safetensors.parameters_in(reader)
+        groups = [(module.type, module.parameters) for module in _modules_in(run)]
+        for record in (SolverRecord(**fields) for fields in run["solvers"]):
+            trained = {key: StoredParameter(w, True) for key, w in record.parameters.items()}
+            groups += [(record.type, trained)] if trained else []
+    names = [*stored, *(name for _, group in groups for name in group)]
+    clash = len(set(names)) < len(names)
+    owners = {name.partition("/")[0] for name in stored}
+    for owner, group in groups:
+        numbered = (f"{owner}_{n}" if n else owner for n in itertools.count())
+        owners.add(scope := next(name for name in numbered if name not in owners))
+        stored |= {f"{scope}/{name}" if clash else name: p for name, p in group.items()}
     return stored
 
 

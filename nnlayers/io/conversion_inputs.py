@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nnlayers.io import checkpoint, hdf5, parameters, safetensors
+from nnlayers.io import checkpoint, hdf5, safetensors
 from nnlayers.io.files import by_extension
 from nnlayers.io.nnp import container
 from nnlayers.io.schema import messages
@@ -55,7 +55,7 @@ def is_constant(name: str) -> bool:
 def read(path: Path) -> Input:
     if checkpoint.is_checkpoint(path):
         unread = ["the checkpoint's solvers, iterators, random state and extra"]
-        return Input(path, parameters.read_parameters(path), unread=unread)
+        return Input(path, checkpoint.all_parameters(path), unread=unread)
     if safetensors.has_header(path) or (kind := by_extension(READABLE, path)) == ".safetensors":
         stored = safetensors.read_parameters(path)
         return Input(path, stored, metadata=safetensors.read_other_metadata(path))

@@ -14,6 +14,7 @@ from nnlayers.io.files import FileFormatError, atomic_write, by_extension
 from nnlayers.io.nnp import NnpNetwork, container
 from nnlayers.io.nnp.container import Contents
 from nnlayers.io.onnx import export_onnx
+from nnlayers.io.onnx.sketch import ExportError
 from nnlayers.io.stored import StoredParameter, StoredParameters, StoredStates
 from nnlayers.parameter import parameter_scope
 
@@ -144,5 +145,13 @@ def _export(contents: Contents, target: Path, name: str | None, origin: str) -> 
     shapes = {v.name: list(v.shape.dim) for v in stored.variable}
     axes = {x: shapes[x].index(-1) if -1 in shapes[x] else None for x in inputs}
     batched = any(axis is not None for axis in axes.values())
-    export_onnx(target, inputs, outputs, batch_axes=axes if batched else None)
-    return f"the network {name!r}, from {list(inputs)} to {list(outputs)}"
+    written = f"the network {name!r}, from {list(inputs)} to {list(outputs)}"
+    try:
+        export_onnx(target, inputs, outputs, batch_axes=axes if batched else None)
+    except ExportError:
+        if not batched or network.batch_size != 1:
+            raise
+        # A graph for one sample often cannot show where the batch is.
+        export_onnx(target, inputs, outputs, batch_axes=None)
+        return f"{written}, for a batch of 1 only"
+    return written

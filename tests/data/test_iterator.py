@@ -321,3 +321,76 @@ def test_a_file_cache_outlives_a_failed_rewrite(tmp_path):
 def test_a_folder_without_a_cache_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="holds no finished cache"):
         data_iterator_cache(tmp_path, 1)
+
+
+class InPlace(DataSource):
+    """It shuffles its last order again, and its loads draw from the same generator."""
+
+    def __init__(self, items, rng, late=False):
+        super().__init__(True, rng)
+        self.items, self.late, self._size = items, late, len(items)
+
+    def _get_data(self, position):
+        return self.items[position], self._rng.random()
+
+    def reset(self):
+        if not self.late:
+            self._rng.shuffle(self.items)
+
+    def apply_order(self):
+        if self.late:
+            self._rng.shuffle(self.items)
+
+
+def taken(batches, count):
+    return [batches.next()[0].tolist() for _ in range(count)]
+
+
+@pytest.mark.parametrize("steps", [0, 8])
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: list(range(7)),
+        lambda: np.arange(7),
+        lambda: list("abcdefg"),
+        lambda: [(i, i) for i in range(7)],
+        lambda: np.arange(14).reshape(7, 2),
+    ],
+)
+def test_a_source_that_shuffles_in_place_returns_to_any_place(make, late, steps, tmp_path):
+    def iterator():
+        source = InPlace(make(), np.random.RandomState(0), late)
+        return data_iterator(source, 3, with_memory_cache=False)
+
+    batches = iterator()
+    taken(batches, steps)
+    nn.save_checkpoint(tmp_path / "run", iterators=[batches])
+    state, expected = batches.get_state(), taken(batches, 9)
+    if late and not steps and np.ndim(make()) == 2 and not isinstance(make(), list):
+        with pytest.raises(ValueError, match="their first order is lost"):
+            batches.set_state(state)
+    else:
+        batches.set_state(state)
+        assert taken(batches, 9) == expected
+    nn.load_checkpoint(tmp_path / "run", iterators=[fresh := iterator()])
+    assert taken(fresh, 9) == expected
+
+
+@pytest.mark.parametrize("part", ["loads", "resets"])
+def test_no_thread_races_for_the_global_generator(part):
+    def load(i):
+        return (np.random.random() if part == "loads" else i,)
+
+    def run(use_thread):
+        np.random.seed(0)
+        rng = np.random.mtrand._rand if part == "resets" else None
+        batches = data_iterator_simple(load, 7, 2, True, rng, use_thread)
+        history = []
+        for _ in range(9):
+            history += [batches.next()[0].tolist()]
+            batches._wait()  # The thread, if there is one, wins the race.
+            history += [np.random.random()]
+        return history
+
+    assert run(True) == run(False)

@@ -163,3 +163,10 @@ def test_at_is_matmul_and_dot_is_dot(a, b):
     nn.forward_all(results)
     for y, expected in zip(results, [a @ b, a @ b, np.dot(a, b)], strict=True):
         np.testing.assert_allclose(y.d, expected.astype(np.float32), rtol=1e-5, strict=True)
+
+
+def test_bool_scatter_passes_a_gradient_to_integers():
+    x = nn.Variable.from_numpy_array(np.int32([4, 5]), need_grad=True)
+    y = F.bool_scatter(x, nn.Variable.from_numpy_array(np.array([True, False, True])))
+    nn.compile(F.sum(y * np.float32([1, 2, 3])), backward=True)()
+    assert x.g.tolist() == [1, 3]

@@ -189,3 +189,20 @@ def test_what_no_conversion_carries_is_named_and_never_written_over(notes, capsy
     assert main(["convert", name, name]) == 1
     assert lost in capsys.readouterr().err
     assert Path(name).read_bytes() == before
+
+
+class Scale(nn.Module):
+    def call(self, x):
+        return x * nn.parameter.get_parameter_or_create("w", (2,), np.ones(2))
+
+
+@pytest.mark.parametrize(("count", "names"), [(1, ["w"]), (2, ["Scale/w", "Scale_1/w"])])
+def test_a_checkpoint_gives_the_parameters_of_its_modules(notes, count, names):
+    nn.clear_parameters()
+    models, solvers = [Scale() for _ in range(count)], [nn.solvers.Sgd() for _ in range(count)]
+    for model, solver in zip(models, solvers, strict=True):
+        model(nn.Variable((2,)))
+        solver.set_parameters(model.get_parameters())
+    nn.save_checkpoint("run.safetensors", solvers)
+    notes("run.safetensors", "a.h5")
+    assert list(read_parameters("a.h5")) == names

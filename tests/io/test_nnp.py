@@ -212,13 +212,55 @@ def changed(change):
     return NnpLoader(NNP).get_network("main", callback=changes)
 
 
-def test_a_training_set_up_is_left_out_with_a_warning(tmp_path):
-    described = contents({"y": F.relu(nn.Variable((4, 2)))}, {}) | {"optimizers": []}
-    with pytest.warns(UserWarning, match="optimizers"):
-        save(tmp_path / "a.nnp", described)
-    assert NnpLoader(tmp_path / "a.nnp").get_network_names() == ["n"]
+def test_a_training_set_up_is_stored_as_nnabla_stores_it(tmp_path):
+    x, t, solver = nn.Variable((2, 3)), nn.Variable((2, 1)), nn.solvers.Adam(0.25)
+    loss = F.squared_error(PF.affine(x, 1), t)
+    solver.set_parameters(nn.get_parameters())
+    feed = {"network": "main", "dataset": "samples", "data_variables": {"x": "x", "t": "y"}}
+    dataset = {"name": "samples", "uri": "samples.csv", "cache_dir": "cache", "batch_size": 2}
+    dataset |= {"variables": ["x", "y"], "shuffle": True, "no_image_normalization": 1}
+    optimizer = {"name": "adam", "solver": solver, "weight_decay": 0.5, "update_interval": 2}
+    network = {"name": "main", "batch_size": 2, "outputs": {"loss": loss}}
+    described = {
+        "global_config": {"default_context": nn.Context(["cpu:float"])},
+        "training_config": {"max_epoch": 3, "iter_per_epoch": 5, "save_best": True},
+        "networks": [network | {"names": {"x": x, "t": t}}],
+        "datasets": [dataset],
+        "optimizers": [optimizer | feed | {"lr_decay": 0.5, "lr_decay_interval": 10}],
+        "monitors": [{"name": "error"} | feed],
+    }
+    save(tmp_path / "a.nnp", described)
+    ours, theirs = (NnpLoader(p).proto for p in (tmp_path / "a.nnp", NNP.with_name("training.nnp")))
+    for section in ("global_config", "training_config", "dataset", "optimizer", "monitor"):
+        assert getattr(ours, section) == getattr(theirs, section)
     with pytest.raises(ValueError, match="save_states"):
         save(tmp_path / "a.nnp", described, include_solver_state=True)
+    described["optimizers"][0]["solver"] = nn.solvers.Muon()
+    with pytest.raises(ValueError, match="no place for the solver Muon"):
+        save(tmp_path / "a.nnp", described)
+
+
+@pytest.mark.parametrize("extension", [".nnp", ".nntxt", ".protobuf"])
+def test_integers_and_masks_keep_their_kind(tmp_path, extension):
+    ids, values = nn.Variable((4,)), np.array([2**53 + 1, 20_000_001, -7, 0])
+    mask = nn.Variable.from_numpy_array(np.array([True, False, True, True]))
+    results = [3 - ids * 2, ids > 20_000_000, ids // 7 + ids % -5, ids + 1.0, mask * (ids != 0)]
+    results.append(F.pad(ids, (1, 0), constant_value=2**24 + 1))
+    outputs = {f"y{i}": y for i, y in enumerate(results)}
+    save(tmp_path / f"a{extension}", contents(outputs, {"ids": ids}))
+    loaded = NnpLoader(tmp_path / f"a{extension}").get_network("n")
+    ids.d = loaded.inputs["ids"].d = values
+    nn.forward_all([*results, *loaded.outputs.values()])
+    for name, y in outputs.items():
+        np.testing.assert_array_equal(loaded.outputs[name].d, y.d, strict=True)
+
+
+def test_one_sample_of_a_batch_of_1_is_not_the_whole_batch(tmp_path):
+    x = nn.Variable((1, 3))
+    network = {"name": "n", "batch_size": 1, "outputs": {"one": x[0], "all": x[:, 1:]}}
+    save(tmp_path / "a.nnp", {"networks": [network]})
+    loaded = NnpLoader(tmp_path / "a.nnp").get_network("n", batch_size=5)
+    assert [y.shape for y in loaded.outputs.values()] == [(3,), (5, 2)]
 
 
 def test_use_up_to_and_fix_parameters():

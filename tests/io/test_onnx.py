@@ -206,6 +206,30 @@ def test_what_cannot_be_exported_is_named_and_no_file_is_left(tmp_path, network,
 
 
 @pytest.mark.parametrize(
+    ("batch", "network", "message"),
+    [
+        (1, lambda x: x[0], "a part of the batch"),
+        (1, lambda x: x[-1:], "a part of the batch"),
+        (4, lambda x: x[:8], "a part of the batch"),
+        (1, lambda x: x[:1], "one sample or all of them"),
+        (1, lambda x: F.sum(x, 0) / x.shape[0], "may be the batch size"),
+        (5, lambda x: F.sum(x) / x.size, "may be the batch size"),
+        (5, lambda x: F.sum(x / x.shape[0], 0), "may be the batch size"),
+        (5, lambda x: F.sum(x > 0) / x.shape[0], "may be the batch size"),
+        (5, lambda x: F.transpose(x, (1, 0)) @ x / (x.shape[0] - 1), "may be the batch size"),
+    ],
+)
+def test_what_may_hold_for_one_batch_size_only_is_refused(batch, network, message):
+    x = nn.Variable((batch, 3))
+    with pytest.raises(ExportError, match=message):
+        exported([x], [network(x)])
+
+
+def test_other_numbers_stay_as_they_are():
+    check(lambda x: (F.sum(x, 0) / 7, F.mean(x / 5, 0), x * 5), normal(None, 3), built_for=5)
+
+
+@pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
         ([nn.Variable()], {}, "inputs must map names to Variables"),

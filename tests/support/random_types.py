@@ -14,6 +14,8 @@ import nnlayers as nn
 import nnlayers.functions as F
 
 COPIES = 12
+#: How many roundings' worth of error a long sum in float32 may gather.
+LONG_SUM = 16
 REALS = {"float": np.float32, "bfloat16": ml_dtypes.bfloat16, "half": np.float16}
 BOOL, INT, REAL = "b", "O", "f"
 ANY, EXACT, NUMBER = BOOL + INT + REAL, BOOL + INT, INT + REAL
@@ -129,15 +131,11 @@ MOVES = {
     "add": Move((ANY, ANY), lambda a, b, _: a + b, arithmetic(np.add)),
     "subtract": Move((ANY, ANY), lambda a, b, _: a - b, arithmetic(np.subtract)),
     "multiply": Move((ANY, ANY), lambda a, b, _: a * b, unchanged(np.multiply)),
-    "scale": Move((ANY,), lambda a, _: 7 - a * 3, arithmetic(lambda a: 7 - a * 3)),
+    "scale": Move((ANY,), lambda a, _: 7 - a * 3, arithmetic(lambda a: 7 - a * 3), True),
     "halve": Move((ANY,), lambda a, _: a * 0.5, lambda a, _: real(a) * 0.5),
     "divide": Move((ANY, ANY), lambda a, b, _: a / b, lambda a, b, _: real(a) / real(b), True),
-    "quotient": Move(
-        (EXACT, EXACT), lambda a, b, _: a // b, arithmetic(lambda *x: divided(*x)[0])
-    ),
-    "remainder": Move(
-        (EXACT, EXACT), lambda a, b, _: a % b, arithmetic(lambda *x: divided(*x)[1])
-    ),
+    "quotient": Move((EXACT, EXACT), lambda a, b, _: a // b, arithmetic(lambda *x: divided(*x)[0])),
+    "remainder": Move((EXACT, EXACT), lambda a, b, _: a % b, arithmetic(lambda *x: divided(*x)[1])),
     "wrap": Move((ANY,), lambda a, _: a % 5 - a // -3, arithmetic(lambda a: a % 5 - a // -3)),
     "magnitude": Move((ANY,), lambda a, _: abs(-a), arithmetic(abs)),
     "relu": Move((NUMBER,), lambda a, _: F.relu(a), lambda a, _: np.maximum(a, 0)),
@@ -265,14 +263,16 @@ class Program:
             x.flat[self.choose([0, -1, self.rng.integers(x.size)])] = odd
         return x.astype(self.choose([np.float32, np.float32, np.float64, self.real]))
 
-    def disturbed(self, copies, dtype, everywhere):
-        """Off by up to two units in `dtype`'s last place, where it cannot hold the value."""
+    def disturbed(self, copies, dtype, everywhere, slack=1):
+        """Off by a few units in `dtype`'s last place, where it cannot hold the value."""
         info = ml_dtypes.finfo(dtype)
         noise = self.rng.choice([-2, -1, 1, 2], copies.shape)
         noise[0] = 0
         step = abs(copies) * float(info.eps) + float(info.smallest_subnormal) * (copies != 0)
         moves = np.isfinite(copies) & (everywhere | (copies.astype(dtype).astype(float) != copies))
-        return np.where(moves, copies + noise * step, copies)
+        disturbed = np.where(moves, copies + noise * step * slack, copies)
+        disturbed[1] = copies[1].astype(dtype)  # Only true rounding makes different values equal.
+        return disturbed
 
     def try_step(self):
         name, axis = self.choose(list(MOVES)), int(self.rng.integers(3))
@@ -303,7 +303,7 @@ class Program:
 
     def rounded(self, copies, inside):
         copies = self.disturbed(copies, self.real, everywhere=False)
-        return self.disturbed(copies, np.float32, everywhere=True) if inside else copies
+        return self.disturbed(copies, np.float32, True, LONG_SUM) if inside else copies
 
     def is_settled(self, copies):
         """Whether it is in its type's range, and rounding changes it by little or nothing."""

@@ -87,10 +87,20 @@ def _last_axes(x: Variable, count: int, name: str) -> range:
 
 
 @operation("Slice")
-def _slice(x: Variable, start: Shape, stop: Shape, step: Shape) -> Variable:
+def _slice(
+    x: Variable, start: Shape, stop: Shape, step: Shape, whole: tuple[bool | None, ...] = ()
+) -> Variable:
+    """`whole` is for those who store the graph for other sizes: see `_takes_all`."""
     return views.window(
         x, *[_WHOLE] * (x.ndim - len(start)), *map(builtins.slice, start, stop, step)
     )
+
+
+def _takes_all(size: int, start: int | None, stop: int | None, step: int | None) -> bool | None:
+    """Whether the bounds would take a longer axis whole. None if they may come from its size."""
+    if step not in (None, 1, -1) or start not in (None, -1 if step == -1 else 0):
+        return None if (start, stop, step) == (size - 1, None, -1) else False
+    return True if stop is None else None if stop in (size, -size - 1) else False
 
 
 def slice(x: Variable, start: Bounds = None, stop: Bounds = None, step: Bounds = None) -> Variable:
@@ -103,12 +113,13 @@ def slice(x: Variable, start: Bounds = None, stop: Bounds = None, step: Bounds =
         )
     (count,) = counts
     columns = ([None] * count if given is None else given for given in (start, stop, step))
-    bounds = []
+    bounds, whole = [], []
     for n, *given in zip(x.shape[x.ndim - count :], *columns, strict=True):
         first, last, by = builtins.slice(*(v if v is None else int(v) for v in given)).indices(n)
+        whole.append(_takes_all(n, *given))
         # Going backwards, -1 stands for the place before the first element.
         bounds.append((first if first >= 0 else -n - 1, last if last >= 0 else -n - 1, by))
-    return _slice(x, *(tuple(bound[i] for bound in bounds) for i in range(3)))
+    return _slice(x, *(tuple(bound[i] for bound in bounds) for i in range(3)), tuple(whole))
 
 
 @operation("Pad")

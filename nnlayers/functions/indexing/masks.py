@@ -22,7 +22,7 @@ from nnlayers.graph.function import Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce
 from nnlayers.graph.registry import registered
-from nnlayers.graph.spec import as_axis, is_float
+from nnlayers.graph.spec import as_axis
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int
@@ -102,7 +102,7 @@ def _bool_scatter(input: Variable, mask: Variable, output: Variable | None = Non
     is_set = _is_set(views.reshape(mask, (mask.size,)))
     places = part(ArgSort(descending=True)(is_set), 0, 0, rows)
     spread = AddRows(mask.size)(views.reshape(part(input, 0, 0, rows), (rows, width)), places)
-    spread = spread if is_float(input.dtype) else cast(spread, input.dtype)
+    spread = cast(spread, bool) if input.dtype == bool else spread
     is_set = _if_enough_rows(is_set, reduce("sum", is_set, (0,)), rows=rows)
     base = full((), 0, spread.dtype) if output is None else views.reshape(output, spread.shape)
     return views.reshape(choose(views.reshape(is_set, (mask.size, 1)), spread, base), shape)

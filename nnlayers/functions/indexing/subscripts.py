@@ -122,7 +122,9 @@ class Indexer:
                 sizes.append(len(range(covered[0])[entry]))
             elif isinstance(entry, int) and not advanced:
                 _check_bounds(entry, axis, x.shape)
-                slices.append(slice(entry, entry + 1 or None))
+                # From the end, so that it never looks like all of an axis of size 1.
+                start = entry % covered[0] - covered[0]
+                slices.append(slice(start, start + 1 or None))
             else:
                 if _is_mask(entry):
                     arrays.update(enumerate(_mask_indices(entry, covered), len(sizes)))

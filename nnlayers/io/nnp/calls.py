@@ -17,6 +17,7 @@ from nnlayers.graph.node import Node
 from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.signature import input_parameters
 from nnlayers.graph.variable import Variable
+from nnlayers.io.nnp import exact
 from nnlayers.io.schema.catalog import (
     PYTHON_NAMES,
     Argument,
@@ -26,7 +27,8 @@ from nnlayers.io.schema.catalog import (
 )
 
 # Python arguments that a file shows in another way, or that change nothing.
-_IMPLIED = {("*", "output_stat"), ("*", "inplace"), ("*", "n_outputs"), ("Interpolate", "scale")}
+_IMPLIED = {("*", "output_stat"), ("*", "inplace"), ("*", "n_outputs")}
+_IMPLIED |= {("Interpolate", "scale"), ("Slice", "whole")}
 _INTEGER_TYPES = {np.dtype(code).num: np.dtype(code).type for code in "bBhHiIlLqQ"}
 # A file holds no communicator, and one process has nothing to synchronise.
 _READ_AS = {"SyncBatchNormalization": "BatchNormalization"}
@@ -160,6 +162,8 @@ def call(message: Any, inputs: Sequence[Variable], batch_size: int) -> list[Vari
             settings[name] = _resolved(type_name, argument.name, value, batch_size)
     if "output_stat" in signature.settings:
         settings["output_stat"] = len(message.output) > 1
+    exact.restore_numbers(message.name, settings)
+    exact.restore_inputs(message.name, inputs)
     settings.update(json.loads(message.nnlayers or "{}"))
 
     names = settings.pop("inputs", None) or _filled(type_name, inputs, stored)

@@ -10,13 +10,15 @@ from typing import Any
 
 from nnlayers.graph.context import AUTO_FORWARD
 from nnlayers.graph.node import Node
+from nnlayers.graph.spec import DType, is_float
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.io.files import File, by_extension
-from nnlayers.io.nnp import calls, container
+from nnlayers.io.nnp import calls, container, exact
 from nnlayers.io.nnp.batch import unbatched_nodes
 from nnlayers.io.nnp.executors import add_executor
 from nnlayers.io.nnp.substitutes import substitute
+from nnlayers.io.nnp.training import SECTIONS, add_training, require
 from nnlayers.io.parameters import snapshot
 from nnlayers.io.schema import messages
 from nnlayers.io.schema.catalog import catalog
@@ -43,7 +45,9 @@ def save(
     Args:
         contents: "networks" lists {"name", "batch_size", "outputs", "names"}, of which the last
             two map names to Variables. "executors" lists {"name", "network"}, with any of an
-            executor's settings, such as the names of its "data" and "output".
+            executor's settings, such as the names of its "data" and "output". nnabla's training
+            set-up is stored too: "global_config", "training_config", "datasets", "optimizers" and
+            "monitors".
         include_params: also store the parameters, as an .nnp always does.
         variable_batch_size: let a reader choose the batch size.
         extension: the format, where `filename` does not name one.
@@ -51,18 +55,16 @@ def save(
     """
     if include_solver_state:
         raise ValueError(
-            "save: nnlayers stores networks and executors, but not solvers: use "
-            "solver.save_states or nn.save_checkpoint for the state of training"
+            "save: a network file gets a solver's settings, but not its state: use "
+            "solver.save_states or nn.save_checkpoint for that"
         )
-    if unsupported := sorted(contents.keys() - {"networks", "executors"}):
+    if unsupported := sorted(contents.keys() - {"networks", "executors", *SECTIONS}):
         # A script often saves last, when an error would lose its training.
-        warnings.warn(
-            f"save: only networks and executors are stored, not {unsupported}", stacklevel=2
-        )
+        warnings.warn(f"save: a network file has no sections {unsupported}", stacklevel=2)
     known = dict(get_parameters(grad_only=False) if parameters is None else parameters)
     proto, constants = messages().NNablaProtoBuf(), {}
     for description in contents.get("networks", ()):
-        _require(description, "a network", "name", "batch_size", "outputs")
+        require(description, "a network", "name", "batch_size", "outputs")
         if any(network.name == description["name"] for network in proto.network):
             raise ValueError(f"save: two networks are named {description['name']!r}")
         recorder = _Recorder(proto.network.add(), description, known, variable_batch_size)
@@ -70,16 +72,12 @@ def save(
     if not proto.network:
         raise ValueError("save: contents lists no network")
     for description in contents.get("executors", ()):
-        _require(description, "an executor", "name", "network")
+        require(description, "an executor", "name", "network")
         add_executor(proto, description)
+    add_training(proto, contents, known)
     whole = include_params or by_extension(container.EXTENSIONS, filename, extension) == ".nnp"
     stored = snapshot(known | constants if whole else constants)
     container.write(filename, container.Contents(proto, stored), extension, parameter_format)
-
-
-def _require(description: Mapping[str, Any], what: str, *keys: str) -> None:
-    if missing := [key for key in keys if key not in description]:
-        raise ValueError(f"save: {what} lacks {missing}")
 
 
 class _Recorder:
@@ -106,6 +104,8 @@ class _Recorder:
         self._declared: set[str] = set()
         self._counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._names: dict[Any, str] = {}
+        #: The types of the stored integers and truth values.
+        self._exact: dict[str, DType] = {}
         #: Leaves that hold values and have no name, which are stored as parameters.
         self.constants: dict[str, Variable] = {}
 
@@ -167,6 +167,8 @@ class _Recorder:
                 name = self._declare(self._fresh(f"{reader}_in"), "Parameter", x.shape)
                 self.constants[name] = x
             self._names[key] = name
+            if not is_float(x.dtype) and not self._is_input(x):
+                self._exact[name] = x.dtype
         return self._names[key]
 
     def _add_function(self, type_name: str, inputs: list[str], outputs: list[str]) -> Any:
@@ -187,6 +189,8 @@ class _Recorder:
             self._names[node, position] = self._buffer(name, y)
         outputs = [self._name_of(y) for y in node.outputs]
         message = self._add_function(node.name, inputs, outputs)
+        stored = {i: self._exact[name] for i, name in enumerate(inputs) if name in self._exact}
+        message.name += "".join(exact.notes(node, stored))
         try:
             calls.describe(node, message)
         except ValueError as error:
@@ -217,5 +221,6 @@ class _Recorder:
             dims[:] = (-1, *shape[1:]) if batched else shape
         elif node.name == "Slice" and batched and node.inputs[0].shape[0] == shape[0]:
             bounds = message.slice_param
-            if len(bounds.stop) == len(shape) and bounds.step[0] == 1:
+            is_part = node.arguments["whole"][:1] == (False,)
+            if len(bounds.stop) == len(shape) and bounds.step[0] == 1 and not is_part:
                 bounds.stop[0] = _TO_THE_END

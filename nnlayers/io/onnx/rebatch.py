@@ -22,6 +22,7 @@ from nnlayers.graph.spec import Shape
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
+from nnlayers.io.onnx.batch_numbers import BatchNumbers
 from nnlayers.io.onnx.sketch import ExportError
 
 _MOST_TRIES = 512
@@ -48,6 +49,7 @@ def _resized(call: Composite, was: Shape, now: Shape) -> Composite:
     if not isinstance(call, Operation) or call.name not in ("Broadcast", "Slice"):
         return call
     lists = {name: list(values) for name, values in call.settings}
+    whole = lists.pop("whole", [])
     covered = min(len(was), *map(len, lists.values()))
     for axis in range(-covered, 0):
         old, new = was[axis], now[axis]
@@ -57,12 +59,15 @@ def _resized(call: Composite, was: Shape, now: Shape) -> Composite:
             lists["shape"][axis] = new if lists["shape"][axis] == old else lists["shape"][axis]
             continue
         start, stop, step = (lists[name][axis] for name in ("start", "stop", "step"))
-        # Bounds do not say whether they were counted from the start, the end or the middle.
-        if abs(step) != 1 or len(range(old)[start:stop:step]) != old:
+        takes_all = whole[axis] if whole else stop > old or None
+        if takes_all is False or abs(step) != 1 or len(range(old)[start:stop:step]) != old:
             raise ValueError("it takes a part of the batch")
+        if takes_all is None and old == 1:
+            raise ValueError("in a graph for a batch of 1, it may mean one sample or all of them")
         lists["start"][axis], lists["stop"][axis] = (0, new) if step > 0 else (new - 1, -new - 1)
     settings = tuple((name, tuple(values)) for name, values in lists.items())
-    return Operation(call.definition, call.given, settings)
+    marks = (("whole", (True,) * covered),) if call.name == "Slice" else ()
+    return Operation(call.definition, call.given, settings + marks)
 
 
 class Rebatcher:
@@ -76,6 +81,7 @@ class Rebatcher:
         self._holders: dict[Storage, Variable] = {x._data._storage: x for x in inputs}
         #: For the size of an axis that a reshape merged the batch into, the factor before it.
         self._outer: dict[int, int] = {}
+        self._numbers = BatchNumbers(old)
 
     def __getitem__(self, x: Variable) -> Variable:
         if x not in self._rebuilt and x._data._storage in self._holders:  # An unlinked Variable.
@@ -95,6 +101,12 @@ class Rebatcher:
             call = self._adapted(node, inputs[0])
             inputs = self._fitted(node, call, inputs)
         outputs = BUILDER.get().call(call, inputs)
+        if doubtful := self._numbers.follow(node, inputs, outputs):
+            raise needs_fixed_batch(
+                describe(doubtful),
+                f"it scales a sum over the batch by what may be the batch size, {self._old}. "
+                "Write F.mean, or build the graph for a size that has no part in that number",
+            )
         varies = not self._varying.isdisjoint(node.inputs)
         for y, output in zip(node.outputs, outputs, strict=True):
             self._rebuilt.setdefault(y, output)
