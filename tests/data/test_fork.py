@@ -55,13 +55,13 @@ class Pausing(DataSource):
         return (sample,)
 
 
-@pytest.mark.parametrize("pause_at", [5, 6, 8], ids=["at first", "within", "in the next epoch"])
+@pytest.mark.parametrize("pause_at", [17, 18, 20], ids=["at first", "within", "in the next epoch"])
 @pytest.mark.parametrize("first_call", ["next", "slice", "set_state"])
 def test_a_child_forked_during_a_read_gets_the_parents_batches(monkeypatch, pause_at, first_call):
     monkeypatch.setattr(read_ahead, "_SECONDS_TO_WAIT_AT_FORK", 0)
     iterator = data_iterator(source := Pausing(pause_at), 4, with_memory_cache=False)
-    expected = drawn(data_iterator(Pausing(), 4, with_memory_cache=False), 5)[4:]
-    iterator.next()
+    expected = drawn(data_iterator(Pausing(), 4, with_memory_cache=False), 8)[16:]
+    drawn(iterator, 4)  # The first epoch ends in the caller's thread.
     assert source.paused.wait(60)
 
     def go_on():

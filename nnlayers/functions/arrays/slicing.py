@@ -119,7 +119,8 @@ def slice(x: Variable, start: Bounds = None, stop: Bounds = None, step: Bounds =
         whole.append(_takes_all(n, *given))
         # Going backwards, -1 stands for the place before the first element.
         bounds.append((first if first >= 0 else -n - 1, last if last >= 0 else -n - 1, by))
-    return _slice(x, *(tuple(bound[i] for bound in bounds) for i in range(3)), tuple(whole))
+    starts, stops, steps = (tuple(bound[i] for bound in bounds) for i in range(3))
+    return _slice(x, starts, stops, steps, tuple(whole))
 
 
 @operation("Pad")
