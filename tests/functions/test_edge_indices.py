@@ -178,3 +178,12 @@ def test_a_broadcast_input_acts_as_its_copy(function, axis, backend):
     want, whole = evaluate(lambda x: F.sin(function(x)), np.broadcast_to(values, shape).copy())
     assert_close(y, want)
     assert_close(gradient, whole.sum(axis, keepdims=True), 1e-4)
+
+
+@pytest.mark.parametrize("type_config", ["bfloat16", "half"])
+def test_a_running_sum_of_floats_is_not_narrowed_on_its_way_to_an_index(type_config):
+    lengths = nn.Variable.from_numpy_array(np.float32([2050, 302]))
+    with nn.context_scope(nn.get_current_context().replace(type_config=type_config)):
+        ends = F.gather(nn.Variable.from_numpy_array(np.arange(3000)), F.cumsum(lengths - 1))
+    ends.forward()
+    assert ends.d.tolist() == [2049, 2350]

@@ -81,8 +81,8 @@ def scan(
     """The running "sum" or "prod" along `axis`, never under 32 bits. Integers give int64."""
     axis = as_axis(axis, x.ndim)
     shape = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
-    lines = views.reshape(x, shape)
     with widened():
+        lines = views.reshape(x, shape)
         if exclusive:
             lines = _delayed(lines, SCANS[op].identity[0], reverse)
         return views.reshape(Scan(op, bool(reverse))(lines), x.shape)
