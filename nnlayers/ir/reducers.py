@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnlayers.ir import scalar as s
-from nnlayers.ir.expression import Expr, Kind, constant, convert, node
+from nnlayers.ir.expression import Expr, Kind, apply, constant, convert, node
 
 State: TypeAlias = tuple[Expr, ...]
 Axes: TypeAlias = tuple[int, ...]
@@ -101,13 +101,13 @@ def _with_index(extreme: Reducer, beats: Callable[[Expr, Expr], Expr]) -> Reduce
 
 def _merge_moments(a: State, b: State) -> State:
     count, gap = a[0] + b[0], b[1] - a[1]
-    share = b[0] / s.maximum(count, 1)
+    share = b[0] * apply("per_count", s.maximum(count, 1))
     return count, a[1] + gap * share, a[2] + b[2] + gap * (a[0] * share) * gap
 
 
 def _update_moments(state: State, terms: State) -> State:
     count, gap = state[0] + 1, terms[0] - state[1]
-    mean = state[1] + gap * (1 / count)
+    mean = state[1] + gap * apply("per_count", count)
     return count, mean, state[2] + gap * (terms[0] - mean)
 
 

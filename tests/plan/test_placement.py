@@ -9,7 +9,7 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.ext_utils import get_extension_context
-from nnlayers.plan import transfer
+from nnlayers.plan import fallback
 from nnlayers.runtime import runner, warm_up
 from tests.support.case import assert_close
 from tests.support.plans import extensions, function_names, node_names, stages
@@ -31,7 +31,7 @@ class Reverse(nn.Function):
 
 
 def test_a_gpu_step_warns_once_and_runs_the_function_on_the_host(cuda, monkeypatch):
-    monkeypatch.setattr(transfer, "_warned", set())
+    monkeypatch.setattr(fallback, "_warned", set())
     nn.set_default_context(cuda.replace(fallback=True))
     x = leaf([0, 0, 0])
     y = Reverse()(x * x) * leaf([1, 2, 3], need_grad=False)

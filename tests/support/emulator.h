@@ -34,6 +34,7 @@ inline unsigned to_bfloat16(float x) {
   return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
 }
 inline unsigned floats_to_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
+inline float coarse_reciprocal(float x) { return 1 / x; }
 inline float coarse_tanh(float x) { return tanhf(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }

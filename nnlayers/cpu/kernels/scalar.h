@@ -62,6 +62,7 @@ INLINE unsigned short to_float16(float x) {
 #define nl_atan2 LIBM(atan2)
 #define nl_fmod LIBM(fmod)
 #define nl_coarse_tanh nl_tanh
+#define nl_per_count(n) (1 / (n))
 #define nl_rounded_mul(a, b) ((a) * (b))  // Loops are compiled without contraction.
 
 // A value as it would be read back from an array of that type.

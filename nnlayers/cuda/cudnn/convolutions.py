@@ -19,7 +19,6 @@ from nnlayers.plan.stage import ComputeBound
 
 # Below this many multiplications the own kernel, which fuses its neighbours, is faster.
 _SMALL_PRODUCTS = 1 << 27
-_TRIAL_CANDIDATES = 4
 _LARGEST_ARRAY = 2**31 - 1
 
 
@@ -46,10 +45,12 @@ class CudnnConvolution(ComputeBound, CudnnCall, convolution.ConvolutionPart):
         return (*outputs, self._prepare(*images, self.windows))
 
     @classmethod
-    def seconds(cls, context: Context, windows: Windows, *shapes: Shape) -> float:
-        """The time of the best of cuDNN's first few guesses, or infinity if it has no plan."""
+    def seconds(
+        cls, context: Context, windows: Windows, shapes: Sequence[Shape], candidates: int
+    ) -> float:
+        """The time of the best of cuDNN's first guesses, or infinity if it has no plan."""
         trial = cls(windows, 1)
-        trial.context, trial.candidates = context, _TRIAL_CANDIDATES
+        trial.context, trial.candidates = context, candidates
         order = channels_last(len(shapes[0]))
         try:
             trial.setup(tuple(Spec(s, context.dtype, dense_strides(s, order)) for s in shapes))

@@ -24,8 +24,10 @@ from nnlayers.graph.spec import channels_last
 from nnlayers.graph.variable import Variable
 
 _TILE_MAPS = 128
-# Pairs must also pay for the kernel that lays out their filters.
-_FILTERS_SECONDS = 5e-6
+# Pairs must also pay for laying out their filters, though that runs beside other kernels.
+_FILTERS_SECONDS = 2e-6
+# Enough of cuDNN's guesses to judge a usual convolution by. They are poor for the paired one.
+_PLAIN_CANDIDATES = 4
 
 
 def convolve_pairs(x: Variable, w: Variable, windows: Windows) -> Variable:
@@ -69,8 +71,11 @@ def _gains(
     if context.deterministic or not (possible and CudnnConvolution.suits(part, inputs)):
         return False
     doubled = _doubled(windows)
-    paired = ConvolutionForwardCudnn.seconds(context, doubled, x, (2 * maps, x[1], *doubled.kernel))
-    return paired + _FILTERS_SECONDS < plain.seconds(context, part.windows, x, w)
+    filters = (2 * maps, x[1], *doubled.kernel)
+    paired = ConvolutionForwardCudnn.seconds(context, doubled, (x, filters), plain.candidates)
+    return paired + _FILTERS_SECONDS < plain.seconds(
+        context, part.windows, (x, w), _PLAIN_CANDIDATES
+    )
 
 
 class _Forward(ConvolutionForward, extension="cudnn", dtypes=HALF_TYPES, priority=2):

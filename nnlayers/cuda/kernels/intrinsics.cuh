@@ -43,3 +43,10 @@ __device__ inline float coarse_tanh(float x) {
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
+
+// Within one unit in the last place, and exact for powers of two.
+__device__ inline float coarse_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}

@@ -150,6 +150,8 @@ __device__ inline real nl_pow(real x, real y) { return pow(x, y); }
 __device__ inline real nl_atan2(real y, real x) { return atan2(y, x); }
 __device__ inline real nl_fmod(real x, real y) { return fmod(x, y); }
 __device__ inline real nl_coarse_tanh(real x) { return coarse_tanh(x); }
+__device__ inline float nl_per_count(float n) { return coarse_reciprocal(n); }
+__device__ inline double nl_per_count(double n) { return 1 / n; }
 __device__ inline float nl_rounded_mul(float a, float b) { return __fmul_rn(a, b); }
 __device__ inline double nl_rounded_mul(double a, double b) { return __dmul_rn(a, b); }
 
