@@ -245,7 +245,8 @@ def test_integers_and_masks_keep_their_kind(tmp_path, extension):
     ids, values = nn.Variable((4,)), np.array([2**53 + 1, 20_000_001, -7, 0])
     mask = nn.Variable.from_numpy_array(np.array([True, False, True, True]))
     results = [3 - ids * 2, ids > 20_000_000, ids // 7 + ids % -5, ids + 1.0, mask * (ids != 0)]
-    results.append(F.pad(ids, (1, 0), constant_value=2**24 + 1))
+    results += [F.pad(ids, (1, 0), constant_value=2**24 + 1), F.bool_fill(mask, ids < 0, False)]
+    results += [F.cast(ids, dtype) for dtype in (np.int8, bool, "bfloat16")]
     outputs = {f"y{i}": y for i, y in enumerate(results)}
     save(tmp_path / f"a{extension}", contents(outputs, {"ids": ids}))
     loaded = NnpLoader(tmp_path / f"a{extension}").get_network("n")

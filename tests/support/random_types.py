@@ -296,7 +296,7 @@ class Program:
                 return
             result = evaluate(operands)
         if result.dtype.kind == REAL:
-            result = self.disturbed(result, self.real, move.rounds)
+            result = self.disturbed(self.rounded(result, move.rounds), self.real, move.rounds)
         if self.is_settled(result):
             self.steps.append((name, positions, axis))
             self.values.append(result)

@@ -62,7 +62,8 @@ def _stored_type(dtype: DTypeLike) -> DType:
 
 
 @registered("Cast")
-def cast(x: Any, dtype: DTypeLike) -> Any:
+@registered("Cast")
+def cast(x: Variable | Any, dtype: DTypeLike) -> Any:
     """`x` stored as `dtype`, whatever the context's compute type.
 
     A real truncates to an integer, an integer wraps around if it does not fit, and anything but 0

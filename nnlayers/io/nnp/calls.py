@@ -83,6 +83,8 @@ def _filled(type_name: str, inputs: Sequence[Variable], arguments: Mapping[str, 
 def is_storable(node: Node) -> bool:
     """Whether it is a call of a named operation. Private helpers may bear the same name."""
     operation = OPERATIONS.get(node.name)
+    if node.name == "Cast":  # The one Elementwise operation that is no formula.
+        return isinstance(node.function, Elementwise) and "dtype" in node.arguments
     if operation is None or isinstance(node.function, Elementwise) != isinstance(
         operation, Formula
     ):
@@ -108,7 +110,7 @@ def describe(node: Node, message: Any) -> None:
         for name, value in node.arguments.items()
         if name not in covered
         and not _IMPLIED & {("*", name), (node.name, name)}
-        and value != signature.settings[name]
+        and (isinstance(value, np.dtype) or value != signature.settings[name])
     }
     given = list(input_names(node) or ())
     if (
@@ -122,6 +124,8 @@ def describe(node: Node, message: Any) -> None:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, np.dtype):
+        return value.name
     if isinstance(value, (np.generic, np.ndarray, range)):
         return np.asarray(value).tolist()
     raise ValueError(f"its argument {value!r} cannot be stored")

@@ -6,6 +6,7 @@ function's name, as in `@main/AddScalar;val=1` or `@main/Where;0=bool` for its f
 
 from __future__ import annotations
 
+import json
 import numbers
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from nnlayers.graph.spec import DType, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.io.schema.catalog import catalog
 
-_NUMBER = re.compile(r";([a-z_]+)=(-?\d{1,19})(?=;|$)")
+_NUMBER = re.compile(r";([a-z_]+)=(0|-?[1-9]\d{0,18}|true|false)(?=;|$)")
 _INPUT = re.compile(r";(\d{1,9})=(bool|u?int(?:8|16|32|64))(?=;|$)")
 
 
@@ -28,17 +29,17 @@ def notes(node: Node, stored: Mapping[int, DType]) -> Iterator[str]:
     for argument in entry.arguments if entry else ():
         value = node.arguments.get(argument.name)
         if argument.kind in ("float", "double") and isinstance(value, numbers.Integral):
-            yield f";{argument.name}={int(value)}"
+            yield f";{argument.name}={json.dumps(value if isinstance(value, bool) else int(value))}"
     for position, dtype in stored.items():
         yield f";{position}={dtype}"
 
 
 def restore_numbers(name: str, settings: dict[str, Any]) -> None:
-    for key, digits in _NUMBER.findall(name):
-        stored = settings.get(key)
+    for key, text in _NUMBER.findall(name):
+        stored, number = settings.get(key), json.loads(text)
         # The field decides if it was edited since.
-        if isinstance(stored, float) and np.float32(stored) == np.float32(int(digits)):
-            settings[key] = int(digits)
+        if isinstance(stored, float) and np.float32(stored) == np.float32(number):
+            settings[key] = number
 
 
 def restore_inputs(name: str, inputs: Sequence[Variable]) -> None:
