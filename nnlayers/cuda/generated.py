@@ -15,7 +15,7 @@ from nnlayers.cuda.schedules.base import Body
 from nnlayers.cuda.schedules.contraction import ContractionSchedule
 from nnlayers.cuda.schedules.loop import loop_body
 from nnlayers.cuda.schedules.scan import scan_body
-from nnlayers.cuda.schedules.threads import block_threads
+from nnlayers.cuda.schedules.threads import SPLIT_THREADS, block_threads
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Spec
 from nnlayers.ir.emit import number_words
@@ -92,13 +92,14 @@ class KernelCallCuda(KernelCall, extension="cuda"):
             max(b.threads for b in bodies.values()),
             max(b.shared_bytes for b in bodies.values()),
         )
+        resident = SPLIT_THREADS // threads if any(b.counters for b in bodies.values()) else 0
 
         def table(name: str, values: Sequence[int]) -> str:
             return f"__constant__ const unsigned {name}[] = {{{', '.join(map(str, values))}}};"
 
         source = [
             f"constexpr int BODIES = {len(bodies)}, THREADS = {threads}, WORDS = {end};",
-            f"constexpr int SHARED_BYTES = {max(shared, 8)};",
+            f"constexpr int SHARED_BYTES = {max(shared, 8)}, RESIDENT_BLOCKS = {resident};",
             *(
                 f"{_SIGNATURE.format(n)} {{\n{textwrap.indent(t, '  ')}\n}}"
                 for t, n in texts.items()

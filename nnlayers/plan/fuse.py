@@ -20,6 +20,8 @@ from nnlayers.plan.rematerialize import Rematerializer
 from nnlayers.plan.stage import Buffer, Stage
 
 _MAX_MEMBERS = 40
+#: CUDA passes a kernel 4 KB of parameters, and half of that is left for numbers.
+_MAX_ARRAYS = 256
 _MIN_SHARED_LOAD = 64
 
 
@@ -191,9 +193,10 @@ class _Fuser:
         )
 
     def _joined(self, earlier: Group, later: Group) -> Group | None:
-        if earlier.real != later.real or len(earlier.members) + len(later.members) > _MAX_MEMBERS:
+        both = earlier.members + later.members
+        if len(both) > _MAX_MEMBERS or sum(len(m.reads + m.writes) for m in both) > _MAX_ARRAYS:
             return None
-        if not _same_place(earlier.stage, later.stage):
+        if earlier.real != later.real or not _same_place(earlier.stage, later.stage):
             return None
         if self._needs_whole(earlier, later) or self._needs_whole(later, earlier):
             return None

@@ -25,7 +25,15 @@ def test_numbers_count_in_a_bundle(card):
     assert len(sizes) == 2 and 4000 < max(sizes) <= 4096
 
 
-def test_loops_share_equal_numbers(card):
+def test_fusion_stops_short_of_the_limit(card):
+    total = nn.elementwise(lambda *xs: sum(xs))
+    with nn.context_scope(get_extension_context("cuda")):
+        y = sum(total(*(nn.Variable((3,)) for _ in range(30))) for _ in range(20))
+    nn.compile(y).dump()
+    assert 1000 < max(parameter_bytes(card.sources)) <= 4096
+
+
+def test_kernels_share_equal_numbers(card):
     nn.compile(scaled_and_shifted([3] * 150)).dump()
     assert parameter_bytes(card.sources) == [8 * (150 * 3 + 2 + 1)]
 

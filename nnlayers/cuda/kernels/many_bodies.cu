@@ -1,5 +1,5 @@
 // Independent kernels in one launch. Each owns a range of blocks.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     generated(const __grid_constant__ Words<WORDS> words, long long* fault) {
   __shared__ long long shared[SHARED_BYTES / 8];
   int own = 0;

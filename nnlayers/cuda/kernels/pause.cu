@@ -1,6 +1,6 @@
-// Occupies the stream for about 150 microseconds.
+// Occupies the stream for about 400 microseconds.
 extern "C" __global__ void pause() {
   const long long start = clock64();
-  while (clock64() - start < 250000) {
+  while (clock64() - start < 700000) {
   }
 }

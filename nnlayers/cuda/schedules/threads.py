@@ -19,6 +19,8 @@ _LARGE_BYTES = 8 << 20
 #: Steps of a sweep whose loads are issued together, and that stay in registers between sweeps.
 _BATCH = 4
 _THREADS_PER_PROCESSOR = 1024
+#: A split reduction has this many threads on each processor, and its registers must allow that.
+SPLIT_THREADS = 512
 # Below this a launch is all latency, and a second stage of reduction would only add to it.
 _SMALL_KERNEL = 1 << 15
 
@@ -68,6 +70,8 @@ class Threads:
     @property
     def batch(self) -> int:
         swept = sum(self.is_streamed(load) and all(load.strides) for load in self.kernel.loads)
+        if swept == 1 and self.splits > 1 and self.kernel.only_reduces and self.steps > 4 * _BATCH:
+            return 2 * _BATCH  # So few threads need more loads in flight.
         fits = self.steps <= _BATCH and (len(self.kernel.sweeps) > 1 or swept <= 2)
         return self.steps if fits else min(self.steps, _BATCH if swept <= 2 else _BATCH // 2)
 
@@ -106,7 +110,7 @@ def deal(kernel: KernelIR, threads: int, processors: int) -> Threads:
     if len(kernel.sweeps) > 1 or plan.steps <= 2 * _BATCH:
         return plan
     # No more blocks than run at once, so that none waits for a second wave.
-    resident = enough // threads // 2
+    resident = processors * SPLIT_THREADS // threads
     return replace(plan, splits=max(1, min(resident // plan.kept_blocks, plan.steps // _BATCH)))
 
 
