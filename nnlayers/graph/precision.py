@@ -45,7 +45,9 @@ def usage_of(function: Function, count: int) -> Usage:
     indices = {position for position, role in enumerate(roles) if role is Role.INDEX}
     if isinstance(function, Elementwise):
         indices = {e.payload for e in arguments_of(function.results) if e.kind is Kind.INT}
-        if function.dtype is not None and function.dtype.kind in "iu":
+        # A float that is compared with integers is a label too.
+        compares = Kind.INT in function._kinds and function.values[0].kind is Kind.BOOL
+        if compares or (function.dtype is not None and function.dtype.kind in "iu"):
             indices = set(range(count))
     elif isinstance(function, Alias) and function.is_index:
         indices = {0}

@@ -77,15 +77,15 @@ def test_a_cached_choice_that_no_longer_builds_gives_way(card, libraries, monkey
     assert ran["ConvolutionForwardCudnn"]._operation.workspace_bytes == 100
 
 
-@pytest.mark.parametrize("maps", [16, 64, 120])
-@pytest.mark.parametrize(("paired_seconds", "expected"), [(1e-4, 2), (3e-4, 1)])
-def test_a_timing_chooses_pairs_of_pixels(maps, paired_seconds, expected, card, libraries):
+@pytest.mark.parametrize("maps", [16, 40, 64])
+@pytest.mark.parametrize(("paired_seconds", "paired"), [(1e-4, True), (3e-4, False)])
+def test_a_timing_chooses_pairs_of_pixels(maps, paired_seconds, paired, card, libraries):
     def seconds(gpu, run, workspace_bytes, operands, *key):
         return paired_seconds if operands[1].shape[-1] == 4 else 2e-4
 
     with mock.patch.object(tuning, "seconds", seconds):
         ran = stages(F.convolution, [(64, 16, 34, 34), (maps, 16, 3, 3)], "bfloat16")
-    assert ran["ConvolutionForwardCudnn"].windows.stride == (1, expected)
+    assert ("_OfPairsCudnn" in ran) == paired != ("ConvolutionForwardCudnn" in ran)
 
 
 def test_the_runtime_is_loaded_before_the_frontend_looks_for_it(card, libraries):

@@ -169,6 +169,13 @@ def test_shifted_labels_and_positions_under_bfloat16(context, dtype):
     assert_allclose(turned.d.astype(float), expected, atol=0.01)
 
 
+def test_float_labels_that_are_compared_with_integers_keep_their_digits(context):
+    with under("bfloat16"):
+        hits = F.equal(leaf([301, 601, 5]), leaf([302, 602, 7], np.float32) - 1)
+    nn.compile(hits)()
+    assert hits.d.tolist() == [True, True, False]
+
+
 def test_arithmetic_on_a_reduction_keeps_float32(context):
     with under("half"):
         x, mask = reals(np.zeros((2, 8))), leaf(np.ones(70_000, bool))

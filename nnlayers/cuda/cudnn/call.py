@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from nnlayers.cuda import device
 from nnlayers.graph.context import COMPUTE_TYPES
@@ -22,7 +22,7 @@ _operations: Recent[Operation] = Recent(512)
 
 class CudnnCall(Function):
     #: How many of cuDNN's best guesses to time.
-    candidates = 1
+    candidates: ClassVar[int] = 1
 
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
         """Add the operation to a cuDNN graph, and return its outputs."""
@@ -36,8 +36,7 @@ class CudnnCall(Function):
         make = functools.partial(
             Operation, self.context, name, self.describe, inputs, outputs, self.candidates
         )
-        key = Key((self.context, name, inputs, outputs, self.candidates))
-        self._operation = _operations.get(key, make)
+        self._operation = _operations.get(Key((self.context, name, inputs, outputs)), make)
         return Spec((max(self._operation.workspace_bytes, 1),), "uint8")
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:

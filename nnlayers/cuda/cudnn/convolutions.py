@@ -45,12 +45,10 @@ class CudnnConvolution(ComputeBound, CudnnCall, convolution.ConvolutionPart):
         return (*outputs, self._prepare(*images, self.windows))
 
     @classmethod
-    def seconds(
-        cls, context: Context, windows: Windows, shapes: Sequence[Shape], candidates: int
-    ) -> float:
-        """The time of the best of cuDNN's first guesses, or infinity if it has no plan."""
+    def seconds(cls, context: Context, windows: Windows, shapes: Sequence[Shape]) -> float:
+        """The time of cuDNN's fastest plan, or infinity if it has none."""
         trial = cls(windows, 1)
-        trial.context, trial.candidates = context, candidates
+        trial.context = context
         order = channels_last(len(shapes[0]))
         try:
             trial.setup(tuple(Spec(s, context.dtype, dense_strides(s, order)) for s in shapes))

@@ -1,10 +1,12 @@
 """Convolutions to few channels, rewritten to make two neighbouring pixels at once.
 
-A tile of tensor cores is 128 output channels wide. With fewer, one more column of taps and twice
-the filters cost more arithmetic, and may still take less time. A timing of both decides.
+A tile of tensor cores is 128 output channels wide. Where twice the filters still fit into one,
+their extra column of taps costs more arithmetic, and may yet take less time. A timing decides.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from nnlayers.cuda.cudnn.call import HALF_TYPES
 from nnlayers.cuda.cudnn.convolutions import (
@@ -22,21 +24,54 @@ from nnlayers.graph import views
 from nnlayers.graph.function import Specs, Variables
 from nnlayers.graph.spec import channels_last
 from nnlayers.graph.variable import Variable
+from nnlayers.plan.decline import Call, Declined
 
 _TILE_MAPS = 128
 # Pairs must also pay for laying out their filters, though that runs beside other kernels.
 _FILTERS_SECONDS = 2e-6
-# Enough of cuDNN's guesses to judge a usual convolution by. They are poor for the paired one.
-_PLAIN_CANDIDATES = 4
 
 
-def convolve_pairs(x: Variable, w: Variable, windows: Windows) -> Variable:
+class _Plain(NamedTuple):
+    """The convolution that pairs stand for, and the call that made them."""
+
+    kind: type[CudnnConvolution]
+    windows: Windows
+    call: Call
+
+
+class _OfPairs(ConvolutionForward):
+    def __init__(self, windows: Windows, plain: _Plain | None) -> None:
+        super().__init__(windows, 1)
+        self._plain = plain
+
+    @property
+    def name(self) -> str:
+        """So that it shares the operation that was timed."""
+        return ConvolutionForward.__name__
+
+
+class _OfPairsCudnn(ConvolutionForwardCudnn, _OfPairs, extension="cudnn"):
+    def setup(self, inputs: Specs) -> Specs:
+        """The timing waits until now, when the step's other kernels compile in the background."""
+        assert self._plain is not None
+        kind, windows, call = self._plain
+        paired = ConvolutionForwardCudnn.seconds(
+            self.context, self.windows, [x.shape for x in inputs]
+        )
+        if not paired + _FILTERS_SECONDS < kind.seconds(self.context, windows, call[1]):
+            raise Declined("pairs of pixels are no faster", [call])
+        return super().setup(inputs)
+
+
+def convolve_pairs(
+    x: Variable, w: Variable, windows: Windows, plain: _Plain | None = None
+) -> Variable:
     """`ConvolutionForward(windows, 1)(x, w)`, for an even width at stride and dilation 1."""
     maps, taps, order = w.shape[0], w.shape[-1], channels_last(w.ndim)
     whole = tuple(map(range, w.shape[1:-1]))
     regions = [(range(i * maps, (i + 1) * maps), *whole, range(i, i + taps)) for i in range(2)]
     filters = views.Assemble((2 * maps, *w.shape[1:-1], taps + 1), regions, order=order)(w, w)
-    pairs = views.transpose(ConvolutionForward(_doubled(windows), 1)(x, filters), order)
+    pairs = views.transpose(_OfPairs(_doubled(windows), plain)(x, filters), order)
     return channels_first(views.reshape(pairs, (x.shape[0], *windows.output, maps)))
 
 
@@ -60,38 +95,32 @@ def flipped(w: Variable) -> Variable:
     return views.transpose(mirrored, (1, 0, *range(2, w.ndim)))
 
 
-def _gains(
-    part: ConvolutionPart, plain: type[CudnnConvolution], inputs: Specs, windows: Windows, maps: int
-) -> bool:
-    """Whether pairs that convolve `inputs[0]` through `windows` take less time than `plain`."""
-    (x, w), context = (spec.shape for spec in inputs), part.context
-    narrow = part.groups == 1 and maps < _TILE_MAPS and maps % 8 == x[1] % 8 == 0
+def _may_gain(part: ConvolutionPart, inputs: Specs, windows: Windows, maps: int) -> bool:
+    narrow = part.groups == 1 and 2 * maps <= _TILE_MAPS and maps % 8 == inputs[0].shape[1] % 8 == 0
     dense = windows.stride[-1] == windows.dilation[-1] == 1 and windows.kernel[-1] >= 3
     possible = narrow and dense and windows.output[-1] % 2 == 0
-    if context.deterministic or not (possible and CudnnConvolution.suits(part, inputs)):
-        return False
-    doubled = _doubled(windows)
-    filters = (2 * maps, x[1], *doubled.kernel)
-    paired = ConvolutionForwardCudnn.seconds(context, doubled, (x, filters), plain.candidates)
-    return paired + _FILTERS_SECONDS < plain.seconds(
-        context, part.windows, (x, w), _PLAIN_CANDIDATES
-    )
+    return possible and not part.context.deterministic and CudnnConvolution.suits(part, inputs)
+
+
+def _plain(part: ConvolutionPart, kind: type[CudnnConvolution], inputs: Variables) -> _Plain:
+    return _Plain(kind, part.windows, (type(part), tuple(x.shape for x in inputs)))
 
 
 class _Forward(ConvolutionForward, extension="cudnn", dtypes=HALF_TYPES, priority=2):
     def accepts(self, inputs: Specs) -> bool:
-        return _gains(self, ConvolutionForwardCudnn, inputs, self.windows, inputs[1].shape[0])
+        return _may_gain(self, inputs, self.windows, inputs[1].shape[0])
 
     def expand(self, inputs: Variables) -> Variables:
-        return (convolve_pairs(inputs[0], inputs[1], self.windows),)
+        plain = _plain(self, ConvolutionForwardCudnn, inputs)
+        return (convolve_pairs(inputs[0], inputs[1], self.windows, plain),)
 
 
 class _InputGrad(ConvolutionInputGrad, extension="cudnn", dtypes=HALF_TYPES, priority=2):
     def accepts(self, inputs: Specs) -> bool:
         windows = backwards(self.windows)
         reversible = set(windows.stride) == {1} and min(windows.pad) >= 0
-        plain, maps = ConvolutionInputGradCudnn, inputs[1].shape[1]
-        return reversible and _gains(self, plain, inputs, windows, maps)
+        return reversible and _may_gain(self, inputs, windows, inputs[1].shape[1])
 
     def expand(self, inputs: Variables) -> Variables:
-        return (convolve_pairs(inputs[0], flipped(inputs[1]), backwards(self.windows)),)
+        plain = _plain(self, ConvolutionInputGradCudnn, inputs)
+        return (convolve_pairs(inputs[0], flipped(inputs[1]), backwards(self.windows), plain),)
