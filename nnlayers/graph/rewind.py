@@ -62,17 +62,23 @@ def keep_operands(nodes: Sequence[Node], read: Collection[Storage]) -> None:
         _operands[node] = _Operands([x._data for x in node._sources], snapshots)
 
 
-def release_operands(nodes: Sequence[Node], unless_read: bool = False) -> None:
-    """With `unless_read`, a node keeps them if a backward from elsewhere may still reach it."""
+def release_operands(nodes: Sequence[Node], unless_read: bool = False) -> set[Snapshot]:
+    """With `unless_read`, a node keeps them if a backward from elsewhere may still reach it.
+
+    Returns the snapshots that the nodes have let go.
+    """
+    snapshots: set[Snapshot] = set()
     if not _operands:
-        return
+        return snapshots
     released: set[Node] = set()
     for node in reversed(nodes):
         results = [y for reference in node._results if (y := reference()) is not None]
         readers = [r for y in results if unless_read and y._readers for r in y._readers]
         if not [reader for reader in readers if reader not in released and reader in _operands]:
             released.add(node)
-            _operands.pop(node, None)
+            if operands := _operands.pop(node, None):
+                snapshots.update(operands.snapshots)
+    return snapshots
 
 
 def _is_as_built(nodes: Sequence[Node]) -> bool:

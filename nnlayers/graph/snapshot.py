@@ -20,12 +20,24 @@ class Snapshot:
     A plan may overwrite `results` with no copy, since they can be computed again.
     """
 
-    __slots__ = ("__weakref__", "_spares", "copies", "results", "storages", "time", "waiting")
+    __slots__ = (
+        "__weakref__",
+        "_spares",
+        "copies",
+        "results",
+        "storages",
+        "time",
+        "waiting",
+        "watching",
+    )
 
     def __init__(self, inputs: Collection[Storage], results: Collection[Storage] = ()) -> None:
         self.storages, self.results = (*inputs, *results), frozenset(results)
         #: When the forward ran, and how many backward calls may still come. At 0 it is closed.
         self.time = self.waiting = 0
+        #: Whether it still saves what is about to be viewed. Once it is closed, a repeated
+        #: backward can tell that an array was assigned, but not that a view has written it.
+        self.watching = False
         #: For each storage that was about to change: when that was, and what it held.
         self.copies: dict[Storage, tuple[int, Storage]] = {}
         self._spares: dict[Storage, tuple[int, Storage]] = {}
@@ -36,10 +48,13 @@ class Snapshot:
     def open(self, time: int, waiting: int = 1) -> None:
         # Copies go into the same arrays each time, so that backward can be replayed.
         self._spares, self.copies = self.copies, {}
-        self.time, self.waiting = time, waiting
+        self.time, self.waiting, self.watching = time, waiting, False
         for storage in (*filter(_LENT, self.storages), *filter(_VIEW, self.storages)):
             if storage.is_viewed:  # No write would tell us.
                 self.save(storage)
+
+    def watches(self, storage: Storage) -> bool:
+        return self.watching and storage.written <= self.time
 
     def save(self, storage: Storage) -> None:
         if storage not in self.copies:
@@ -74,6 +89,24 @@ class SharedSnapshot(Snapshot):
         if self.copies:
             self.copies[storage] = (tick(), self.copies[storage][1])
         return True
+
+
+class ReleasedSnapshot(Snapshot):
+    """Takes over from the shared snapshots that a backward has let go, in case it is repeated."""
+
+    __slots__ = ()
+
+    def __init__(self, released: Collection[Snapshot]) -> None:
+        super().__init__({storage for each in released for storage in each.storages})
+        self.time, self.watching = tick(), True
+        for each in released:
+            self.copies.update(each.copies)
+        for storage in self.storages:
+            if len(storage.snapshots) > _MOST_SHARED:
+                known = [s for r in storage.snapshots if type(s := r()) is ReleasedSnapshot]
+                for oldest in known[:-_MOST_SHARED]:
+                    oldest.copies.pop(storage, None)
+                    storage.snapshots = tuple(r for r in storage.snapshots if r() is not oldest)
 
 
 def _is_intact(storage: Storage, old: Storage, time: int) -> bool:

@@ -187,8 +187,10 @@ class Storage:
         """The current copy in `memory`, which the caller may change."""
         array = self.read(memory)
         self.current, self.pending = (memory,), None
-        if self.snapshots:
-            self._save_for_backward()
+        for reference in self.snapshots:
+            snapshot = reference()
+            if snapshot and (snapshot.waiting or snapshot.watches(self)):
+                snapshot.save(self)
         self.exposed = tick()
         if memory is not HOST:
             return array

@@ -15,6 +15,7 @@ from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Hook, Node
 from nnlayers.graph.rewind import inputs_rewound, release_operands, rewound
+from nnlayers.graph.snapshot import ReleasedSnapshot
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
@@ -80,6 +81,8 @@ class Executor:
         try:
             call.run()
         finally:
+            if history.snapshot and not clear_buffer:
+                history.snapshot.watching = True
             history.release()
 
 
@@ -126,7 +129,9 @@ class _Backward:
             nodes = ordered_nodes([self.root])
             with rewound(nodes, leaves, seed):
                 self._run_alone()
-            release_operands(nodes, unless_read=not self.clears)
+            released = release_operands(nodes, unless_read=not self.clears)
+            if released and not self.clears:
+                self.history.after_backward = ReleasedSnapshot(released)
 
     def _freed(self) -> list[Storage]:
         last_freed = Storage.last_freed

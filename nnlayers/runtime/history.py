@@ -71,6 +71,8 @@ class History:
         self.snapshot: Snapshot | None = None
         self.leaves: Sequence[tuple[weakref.ref[Variable], NdArray]] = ()
         self.edits = 0
+        #: Stands for the snapshots of auto_forward, in case backward is called again.
+        self.after_backward: Snapshot | None = None
         #: The loaded checkpoint whose state it has last taken over.
         self.load: _Load | None = None
 

@@ -199,6 +199,36 @@ def test_the_seeds_of_a_sink_may_be_set_after_forward():
         assert_close(w.g, 2 * W * seed)
 
 
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("target", ["input", "weight", "result"])
+@pytest.mark.parametrize("write", [through_a_new_view, through_an_old_view])
+def test_a_write_through_a_view_does_not_reach_a_repeated_backward(write, target, eager):
+    x, w = leaf(X, need_grad=False), leaf(W)
+    with nn.auto_forward(eager):
+        h = x * w
+        written = {"input": x, "weight": w, "result": h}[target]
+        held = written.d if write is through_an_old_view else None
+        loss = F.sum(F.sin(h) * w)
+    if not eager:
+        loss.forward()
+    for _ in range(3):
+        w.grad.zero()
+        loss.backward()
+        assert_close(w.g, GRADIENT)
+        write(written, held)
+
+
+def test_eager_graphs_that_outlive_their_backward_do_not_pile_up_on_a_weight():
+    w, losses, counts = leaf(W), [], []
+    for _ in range(12):
+        with nn.auto_forward():
+            losses.append(F.sum(w * w))
+        losses[-1].backward()
+        w.d[...] += 1
+        counts.append(len(w.data._storage.snapshots))
+    assert counts[-1] == counts[6]
+
+
 @pytest.mark.parametrize("earlier", ["backward", "clear_buffer"])
 def test_values_that_were_not_kept_raise_once_they_are_overwritten(earlier):
     x, w = leaf(X, need_grad=False), leaf(W)
