@@ -1,12 +1,16 @@
-"""Finds objects of some kinds in nested lists, tuples and dicts, and names each by its place."""
+"""Finds objects of some kinds in nested containers and records, and names each by its place."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterable, Iterator
+import dataclasses
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
-_CONTAINERS = (list, tuple, dict, deque, set, frozenset)
+# Not every Sequence and Mapping, since one may be a data set that loads what is asked of it.
+_MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
+_CONTAINERS = (*_MAPPINGS, list, tuple, deque, UserList, set, frozenset, SimpleNamespace)
 
 
 def find(
@@ -17,22 +21,37 @@ def find(
     What lies in a set has no place, and so its name is None.
     """
     seen: set[int] = set()
-    wanted = kinds + _CONTAINERS
 
     def visit(name: str | None, value: Any) -> Iterator[tuple[str | None, Any]]:
         if isinstance(value, kinds):
             yield name, value
-        elif isinstance(value, _CONTAINERS) and id(value) not in seen:
+        elif _is_container(type(value)) and id(value) not in seen:
             seen.add(id(value))
-            items = value.values() if isinstance(value, dict) else value
+            held = _contents(value)
+            items = held.values() if isinstance(held, Mapping) else held
             # A vocabulary or a history may be long, and is passed over without a loop in Python.
-            if any(issubclass(kind, wanted) for kind in set(map(type, items))):
+            if any(issubclass(t, kinds) or _is_container(t) for t in set(map(type, items))):
                 placed = name is not None and not isinstance(value, (set, frozenset))
-                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                for key, item in held.items() if isinstance(held, Mapping) else enumerate(held):
                     yield from visit(f"{name}.{_escaped(key)}" if placed else None, item)
 
     for name, value in named:
         yield from visit(name, value)
+
+
+def _is_container(kind: type) -> bool:
+    return issubclass(kind, _CONTAINERS) or dataclasses.is_dataclass(kind)
+
+
+def _contents(container: Any) -> Any:
+    """The items of a container, or a record's values by field."""
+    if isinstance(container, (UserDict, UserList)):
+        return container.data
+    if isinstance(container, SimpleNamespace):
+        return vars(container)
+    if isinstance(container, _CONTAINERS):
+        return container
+    return {f.name: getattr(container, f.name, None) for f in dataclasses.fields(container)}
 
 
 def _escaped(key: Any) -> str:

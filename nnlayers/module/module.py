@@ -44,8 +44,9 @@ class Module:
     """Subclass it and define `call`. The parameters that its methods make belong to it alone.
 
     A Module in an attribute is a child, whose parameters appear as `@attribute/...`, or as
-    `@attribute.0/...` if it lies in a list, tuple or dict. A leaf Variable with `need_grad` in such
-    a place is the parameter `@attribute` or `@attribute.0`, unless it was an argument of `call`.
+    `@attribute.0/...` if it lies in a list, tuple, dict, dataclass or SimpleNamespace. A leaf
+    Variable with `need_grad` in such a place is the parameter `@attribute` or `@attribute.0`,
+    unless it was an argument of `call`.
     """
 
     _module_state: ModuleState

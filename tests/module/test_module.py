@@ -1,6 +1,9 @@
+import collections
 import copy
+import dataclasses
 import gc
 import pickle
+import types
 import weakref
 
 import numpy as np
@@ -165,6 +168,23 @@ def test_modules_and_parameters_in_containers_belong_to_it():
     assert stack.train().layers[1][0].training
     stack.layers.pop()
     assert (list(stack.get_parameters()), len(stack)) == (STACK_NAMES, 3)
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        types.SimpleNamespace,
+        dataclasses.make_dataclass("Parts", ["head"], slots=True),
+        collections.UserDict,
+        lambda **named: collections.ChainMap({}, named),
+        lambda **named: types.MappingProxyType(named),
+    ],
+)
+def test_records_and_other_mappings_are_containers_too(hold):
+    head, outer = Dense(), nn.Module()
+    run(head)
+    outer.parts = collections.UserList([hold(head=head)])
+    assert list(outer.get_parameters()) == ["@parts.0.head/affine/W"]
 
 
 @pytest.mark.parametrize("suffix", [".h5", ".safetensors"])
