@@ -131,6 +131,8 @@ class Parser:
                     return self._call(part)
                 case ast.UnaryOp(op=op, operand=a) if type(op) in _OPERATORS:
                     return _OPERATORS[type(op)](self.expression(a))
+                case ast.BinOp(op=ast.FloorDiv() | ast.Mod(), right=ast.Constant(value=0)):
+                    raise FormulaError("it divides by zero")
                 case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]) if type(op) in _OPERATORS:
                     return _OPERATORS[type(op)](self.expression(a), self.expression(b))
             fix = _FIXES.get(type(part)) or _FIXES.get(type(getattr(part, "op", part)))

@@ -145,6 +145,7 @@ def test_the_printed_loops_are_python_that_does_the_same():
             {"bounds": {"i": "x.shape[0] // parts"}, "arguments": {"parts": 0}},
             ["bound of i divides by zero: x.shape[0] // parts"],
         ),
+        ("y[i] += x[i + p]", {"bounds": {"p": "3 // 0"}}, ["divides by zero", "3 // 0"]),
         ("y[i] = x[i]", {"bounds": {"q": 2}}, ["bounds names 'q'"]),
         ("y[i] = x[i]", {"bounds": [2]}, ["bounds must be a dict"]),
         ("y[i] = x[i]", {"functions": [abs]}, ["functions must be a dict"]),
