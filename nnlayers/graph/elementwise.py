@@ -55,6 +55,7 @@ class Elementwise(Generated):
     """
 
     _kinds: tuple[Kind, ...] = ()
+    _converts_double = False
 
     def __init__(
         self,
@@ -77,7 +78,8 @@ class Elementwise(Generated):
     @property
     def real(self) -> DType:
         """The type of the arithmetic."""
-        return self.dtype if self.dtype == np.float64 else self.context.wide_dtype
+        is_double = self.dtype == np.float64 or self._converts_double
+        return np.dtype(np.float64) if is_double else self.context.wide_dtype
 
     @property
     def values(self) -> tuple[Expr, ...]:
@@ -92,9 +94,18 @@ class Elementwise(Generated):
             listed = " and ".join(str(x.shape) for x in inputs)
             raise ValueError(f"{self.name}: inputs of shapes {listed} do not broadcast") from None
         self._kinds = tuple(kind_of(x.dtype) for x in inputs)
+        doubles = {i for i, x in enumerate(inputs) if x.dtype == np.float64}
+        self._converts_double = bool(doubles) and self._makes_whole(doubles)
         if self.dtype is not None:
             return (Spec(shape, self.dtype),) * len(self.results)
         return tuple(Spec(shape, dtype_for(e.kind, self.context)) for e in self.values)
+
+    def _makes_whole(self, positions: set[int]) -> bool:
+        """Whether it casts these inputs or makes indices of them, so that they must not round."""
+        if self.dtype is not None:
+            return not is_float(self.dtype)
+        indices = {e.payload for e in arguments_of(self.results) if e.kind is Kind.INT}
+        return positions <= indices and all(e.kind is Kind.INT for e in self.values)
 
     def kernel(self, arrays: Sequence[Spec]) -> KernelIR:
         return broadcasting_kernel(arrays[-1].shape, arrays, self.values, self.real)

@@ -283,6 +283,8 @@ def apply(op: str, *operands: Scalar, payload: Hashable = None) -> Expr:
         return node(op, tuple(args), Kind.ANY, payload)
     if op in _DIVISIONS:
         return _divided(*args)[_DIVISIONS.index(op)]
+    if op in _ROUNDINGS and Kind.FLOAT not in kinds:
+        return convert(args[0], Kind.INT)
     if kinds == {Kind.BOOL}:
         op = _AS_LOGIC.get(op, op)
     signature = OPERATORS[op].signature
@@ -306,6 +308,7 @@ def apply(op: str, *operands: Scalar, payload: Hashable = None) -> Expr:
 _FIXED_KINDS = {Signature.FLOAT: Kind.FLOAT, Signature.INT: Kind.INT, Signature.LOGIC: Kind.BOOL}
 #: Python's // and %, which are other operators on integers than on reals.
 _DIVISIONS = ("quotient", "remainder")
+_ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 #: Masks that are combined in these ways are still masks.
 _AS_LOGIC = {"mul": "and", "minimum": "and", "maximum": "or"}
 

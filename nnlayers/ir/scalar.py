@@ -78,4 +78,4 @@ def stop_gradient(x: Scalar) -> Expr:
 
 def straight_through(value: Scalar, x: Expr) -> Expr:
     """`value`, whose gradient goes to `x` unchanged."""
-    return stated(to_float(value), (x,), _same_gradient)
+    return stated(wrap(value), (x,), _same_gradient)

@@ -35,6 +35,8 @@ EXACT = [
     (lambda a, b: a + b - 1, A + B - 1),
     (lambda a, b: 3 - a * b, 3 - A * B),
     (lambda a, b: abs(-a), abs(A)),
+    (lambda a, b: F.floor(a) + F.ceil(a) + F.round(a), 3 * A),
+    (lambda a, b: F.sign(a) * a, abs(A)),
     (lambda a, b: a // 7 + 9 // (b + 5), A // 7 + 9 // (B + 5)),
     (lambda a, b: a % -7, A % -7),
     (lambda a, b: a // b + a % b, (A // (B + (B == 0)) + A % (B + (B == 0))) * (B != 0)),
@@ -122,6 +124,20 @@ def test_cast(context):
         [-3.40625, 0, 516],
     ]
     assert x.g.tolist() == [2, 2, 2]
+
+
+def test_cast_reads_all_of_a_float64(context):
+    x = leaf([2**40 + 1, 1e-60], np.float64)
+    whole, truth = computed(F.cast(x, int), F.cast(x, bool))
+    assert (whole.tolist(), truth.tolist()) == ([2**40 + 1, 0], [True, True])
+
+
+def test_a_float64_index_names_the_row_that_float32_cannot(context):
+    table = np.zeros((2**24 + 2, 1), np.uint8)
+    table[-1] = 1
+    index, rows = leaf([2**24 + 1], np.float64), leaf(table)
+    found = computed(F.embed(index, rows), F.gather(rows, index, 0), rows[index])
+    assert [y.item() for y in found] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("dtype", [complex, "text", None, object])

@@ -33,7 +33,7 @@ def round(x: Expr) -> Expr:
 
 
 @formula("Sign")
-def sign(x: Expr, alpha: float = 1.0) -> Expr:
+def sign(x: Expr, alpha: float = 1) -> Expr:
     """1 above 0, -1 below it, and `alpha` at 0, in the shape of `x`.
 
     NaN stays NaN. The gradient is taken as 1.
