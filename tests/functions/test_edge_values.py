@@ -85,6 +85,7 @@ EDGES = [
     row(F.softplus, [[-1000, 0, 1000]], [0, np.log(2), 1000], [0, 0.5, 1]),
     row(F.softsign, [[-1e30, 1e30]], [-1, 1], [0, 0]),
     *(row(f, [[-1e15, *FAR]], [0, 0, 200], [0, 0, 1]) for f in (F.swish, F.mish, F.gelu)),
+    *(row(F.gelu, [[-3e38, 1e20]], [0, 1e20], [0, 1], approximate=a) for a in (True, False)),
     row(F.sinc, [[0, 1e30]], [1, 0], [0, 0]),
     row(F.atan2, [[0, 3], [0, 4]], [0, 0.6435], [0, 0.16], [0, -0.12]),
     row(
@@ -285,6 +286,32 @@ def test_a_constant_whose_sum_rounds_is_normalized_to_zeros(width, transposed, c
     y, gradient = evaluate(normalized, values.T if transposed else values)
     assert not y.any()
     assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("axis", [0, 1], ids=["batch", "layer"])
+def test_statistics_are_accurate_wherever_an_outlier_or_a_rare_feature_lies(axis, context):
+    values = np.random.default_rng(0).standard_normal((20_001, 9), np.float32)
+    values[:, :3] = 0
+    places = [0, 12_345, -1]
+    values[places * 3, range(9)] = np.repeat([3.7, 1e3, -1e7], 3)
+    values = values.T.copy() if axis else values
+    x = nn.Variable.from_numpy_array(values)
+    if axis:
+        outputs = F.layer_normalization(x, None, None, output_stat=True)
+    else:
+        outputs = F.batch_normalization(x, None, None, None, None, output_stat=True)
+    nn.compile(outputs)()
+    mean, variance = (f(values, axis, np.float64, keepdims=True) for f in (np.mean, np.var))
+    np.testing.assert_allclose(outputs[2].d, variance, rtol=1e-3)
+    expected = (values - mean) / np.sqrt(variance + 1e-5)
+    np.testing.assert_allclose(outputs[0].d, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_the_mean_of_a_row_that_holds_inf(context):
+    x = nn.Variable.from_numpy_array(np.float32([[1, inf, 2], [-inf, 1, 2], [inf, -inf, 0]]))
+    outputs = F.layer_normalization(x, None, None, output_stat=True)
+    nn.compile(outputs)()
+    np.testing.assert_array_equal(outputs[1].d.ravel(), [inf, -inf, nan])
 
 
 def test_activations_pass_nan_on(context):

@@ -56,6 +56,35 @@ def check(network, *draws, built_for=4, **options):
             assert_close(actual, y.d, 1e-4)
 
 
+def assert_same_as_forward(network, *arrays):
+    inputs = [nn.Variable.from_numpy_array(array) for array in arrays]
+    outputs = network(*inputs)
+    nn.forward_all(outputs)
+    for position, actual in enumerate(exported(inputs, outputs)(*arrays)):
+        np.testing.assert_array_equal(actual, outputs[position].d, f"output {position}")
+
+
+def test_nan_wins_every_extreme():
+    windows = nn.loop_nest("y[n, r] = x[n, r + p]", reduce="max", bounds={"p": 2})
+
+    def network(x):
+        return [
+            *(f(x, 1, only_index=index) for f in (F.max, F.min) for index in (False, True)),
+            F.max_pooling(x, (2,)),
+            windows(x),
+            F.relu(x),
+            F.maximum2(x, x[:, ::-1]),
+            F.clip_by_value(x, 0, 2),
+        ]
+
+    assert_same_as_forward(network, np.where(np.eye(5, 4), np.nan, np.float32([1, -2, 3, 0])))
+
+
+def test_an_integer_divided_by_zero_gives_zeros():
+    a, b = np.int64([[-7, 7, 5, 0]]), np.int64([[3, -3, 0, 0]])
+    assert_same_as_forward(lambda a, b: [a // b, a % b, F.mod2(a, b)], a, b)
+
+
 @nn.elementwise
 def snake(x, a, *, eps=1e-9):
     return x + F.sin(a * x) ** 2 / (a + eps)
