@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 
 from nnlayers.cpu.epilogue import AppliesEpilogue
 from nnlayers.cpu.kernel import FLOATS, CpuKernel, ceil_div, round_up, task_count
-from nnlayers.cpu.machine import thread_count
+from nnlayers.cpu.machine import instruction_set, thread_count
 from nnlayers.cpu.tiles import choose_tile
 from nnlayers.functions.linalg.products import MatMul, leading_stride
 from nnlayers.graph.function import Specs
@@ -23,25 +25,18 @@ _NEAR_BYTES = 512
 
 
 class MatMulCpu(AppliesEpilogue, MatMul, extension="cpu", dtypes=FLOATS):
+    """Beside float32, `b` may have 16 bits: see `nnlayers.cpu.stored`."""
+
     def setup(self, inputs: Specs) -> Specs:
         (y,), (a, b) = super().setup(inputs), inputs
         batch, (rows, columns), depth = math.prod(y.shape[:-2]), y.shape[-2:], a.shape[-1]
         (a_row, a_depth), (b_depth, b_column) = _strides(a), _strides(b)
-        tile, work = choose_tile(rows, columns, y.dtype), 2 * y.size * depth
-        panels, tiles = ceil_div(columns, tile.panel), ceil_div(rows, tile.rows)
-        slabs = ceil_div(depth * tile.panel * y.dtype.itemsize, _PANEL_BYTES)
-        slab = min(depth, round_up(ceil_div(depth, slabs), _STRETCH))
-        blocks = min(tiles, _row_blocks(rows, batch * panels, work))
-        packs_a = a_depth * y.dtype.itemsize > _NEAR_BYTES and panels > 1
-
-        phases = {"pack_a": task_count(batch * depth // 8, a.size)} if packs_a else {}
-        phases["multiply"] = task_count(batch * panels * blocks, work // 8)
-        self.kernel = CpuKernel(
-            "matmul.c",
-            phases,
-            y.dtype,
-            work,
-            self._finish(2, y.shape, tuple(range(y.ndim))),
+        kernel = functools.partial(
+            CpuKernel,
+            real=y.dtype,
+            work=2 * y.size * depth,
+            preamble=self._finish(2, y.shape, tuple(range(y.ndim))),
+            STORED="real" if b.dtype == y.dtype else b.dtype.name,
             BATCH=batch,
             ROWS=rows,
             COLUMNS=columns,
@@ -52,14 +47,38 @@ class MatMulCpu(AppliesEpilogue, MatMul, extension="cpu", dtypes=FLOATS):
             B_BATCH=b.strides[0] * (batch > 1),
             B_DEPTH=b_depth,
             B_COLUMN=b_column,
-            SLAB=slab,
-            STRETCH=_STRETCH,
-            ROW_BLOCKS=blocks,
-            PACKS_A=packs_a,
-            **tile.constants,
         )
-        packed_a = Spec((packs_a * batch * tiles * tile.rows * depth,), y.dtype)
-        return y, Spec((thread_count(), slab, tile.panel), y.dtype), packed_a
+        machine = instruction_set()
+        few_rows = rows <= machine.registers // 4
+        along_depth = a_depth == b_depth == 1 and depth >= machine.lanes(y.dtype)
+        self.kernel, scratch = (_dots if few_rows and along_depth else _tiles)(kernel, a, y)
+        return (y, *scratch)
+
+
+def _dots(kernel: Callable[..., CpuKernel], a: Spec, y: Spec) -> tuple[CpuKernel, Specs]:
+    machine = instruction_set()
+    batch, (rows, columns), depth = math.prod(y.shape[:-2]), y.shape[-2:], a.shape[-1]
+    lanes = machine.lanes(y.dtype)
+    group = min(lanes, 4 if 4 * (rows + 1) < machine.registers else 2)
+    tasks = task_count(batch * ceil_div(columns, lanes), y.size * depth // 4)
+    return kernel("dots.c", {"multiply": tasks}, GROUP=group), ()
+
+
+def _tiles(kernel: Callable[..., CpuKernel], a: Spec, y: Spec) -> tuple[CpuKernel, Specs]:
+    batch, (rows, columns), depth = math.prod(y.shape[:-2]), y.shape[-2:], a.shape[-1]
+    tile, work = choose_tile(rows, columns, y.dtype), 2 * y.size * depth
+    panels, tiles = ceil_div(columns, tile.panel), ceil_div(rows, tile.rows)
+    slabs = ceil_div(depth * tile.panel * y.dtype.itemsize, _PANEL_BYTES)
+    slab = min(depth, round_up(ceil_div(depth, slabs), _STRETCH))
+    blocks = min(tiles, _row_blocks(rows, batch * panels, work))
+    packs_a = _strides(a)[1] * y.dtype.itemsize > _NEAR_BYTES and panels > 1
+
+    phases = {"pack_a": task_count(batch * depth // 8, a.size)} if packs_a else {}
+    phases["multiply"] = task_count(batch * panels * blocks, work // 8)
+    blocking = {"SLAB": slab, "STRETCH": _STRETCH, "ROW_BLOCKS": blocks, "PACKS_A": packs_a}
+    packed_a = Spec((packs_a * batch * tiles * tile.rows * depth,), y.dtype)
+    packed_b = Spec((thread_count(), slab, tile.panel), y.dtype)
+    return kernel("matmul.c", phases, **blocking, **tile.constants), (packed_b, packed_a)
 
 
 def _strides(x: Spec) -> tuple[int, int]:

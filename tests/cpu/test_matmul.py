@@ -31,3 +31,13 @@ def test_bias_residual_and_activation_are_absorbed():
 
 def test_float64():
     check(F.affine, (37, 50), (50, 19), (19,), type_config="double", tolerance=1e-13)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("type_config", ["float", "double"])
+@pytest.mark.parametrize("rows", [1, 4, 8])
+def test_few_rows_by_transposed_windows(rows, type_config):
+    def product(a, b, bias):
+        return F.relu(F.batch_matmul(a[:, :, 2:], b[:, 1:, 1:], transpose_b=True) + bias)
+
+    check(product, (3, rows, 72), (3, 38, 71), (37,), type_config=type_config)

@@ -19,7 +19,7 @@ from tests.cpu.compare import draw
 
 KERNEL_TESTS = [
     f"tests/cpu/test_{name}.py"
-    for name in ("attention", "convolutions", "loops", "matmul", "pooling")
+    for name in ("attention", "convolutions", "loops", "matmul", "pooling", "stored")
 ]
 AARCH64 = 183  # In an ELF header.
 
@@ -110,7 +110,8 @@ def every_kernel(x, first, second, depthwise, table, index):
     h = F.convolution(F.tanh(F.convolution(h, second, pad=(1, 1))), depthwise, group=17)
     h = F.scaled_dot_product_attention(h, h, h, causal=True)
     h = F.affine(F.cumsum(h, axis=1), F.embed(index, table), base_axis=3)
-    return F.sum(F.log_softmax(h)) + F.sum(F.max(h, axis=3))
+    dots = F.affine(table, table.T)
+    return F.sum(F.log_softmax(h)) + F.sum(F.max(h, axis=3)) + F.sum(dots)
 
 
 @pytest.mark.slow

@@ -27,8 +27,9 @@ TASK(pack_a) {
 }
 #endif
 
+// The panel is `in_place` in b, or else `packed`.
 INLINE void multiply_tile(void *const *arrays, long batch, long row, long column, long start,
-                          const real *panel, long panel_stride) {
+                          const STORED *in_place, const real *packed) {
   const long height = LEFT(ROWS, row, TILE_ROWS), width = LEFT(COLUMNS, column, PANEL);
   const long depth = LEFT(DEPTH, start, SLAB);
   const real *left[TILE_ROWS];
@@ -51,8 +52,15 @@ INLINE void multiply_tile(void *const *arrays, long batch, long row, long column
 #pragma GCC unroll 4
     for (long i = 0; i < count; i++) {
       const long k = first + i;
-      if (LANES == 16) FOR_VECTORS(v) prefetch(panel + (k + 8) * panel_stride + v * LANES);
-      accumulate(sums, left, k * (PACKS_A ? TILE_ROWS : A_DEPTH), panel + k * panel_stride);
+      vec right[TILE_VECTORS];
+      FOR_VECTORS(v) if (in_place) {
+        if (LANES == 16) prefetch(in_place + (k + 8) * B_DEPTH + v * LANES);
+        right[v] = load_stored(in_place + k * B_DEPTH + v * LANES);
+      } else {
+        if (LANES == 16) prefetch(packed + (k + 8) * PANEL + v * LANES);
+        right[v] = load(packed + k * PANEL + v * LANES);
+      }
+      accumulate_row(sums, left, k * (PACKS_A ? TILE_ROWS : A_DEPTH), right);
     }
   }
   store_tile(y, COLUMNS, sums, height, width, SLAB < DEPTH && start);
@@ -69,14 +77,13 @@ TASK(multiply) {
     // Packing pays only if several tiles read the panel.
     const bool in_place = TILES <= 2 && B_COLUMN == 1 && width == PANEL;
     for (long start = 0; start < DEPTH; start += SLAB) {
-      const real *b =
-          (const real *)arrays[1] + batch * B_BATCH + start * B_DEPTH + column * B_COLUMN;
+      const STORED *b =
+          (const STORED *)arrays[1] + batch * B_BATCH + start * B_DEPTH + column * B_COLUMN;
       const long depth = LEFT(DEPTH, start, SLAB);
       if (B_COLUMN != 1) pack_columns(packed, b, B_COLUMN, depth, width);
       else if (!in_place) pack_rows(packed, b, B_DEPTH, depth, width);
       for (long i = TILES * block / ROW_BLOCKS; i < TILES * (block + 1) / ROW_BLOCKS; i++)
-        multiply_tile(arrays, batch, i * TILE_ROWS, column, start, in_place ? b : packed,
-                      in_place ? B_DEPTH : PANEL);
+        multiply_tile(arrays, batch, i * TILE_ROWS, column, start, in_place ? b : 0, packed);
     }
   }
 }

@@ -2,7 +2,10 @@
 // operand is read where it lies, a scalar at a time. The right one is packed into panels, whose
 // rows are as wide as a tile.
 #pragma once
-#include "vector.h"
+#ifndef STORED
+#define STORED real
+#endif
+#include "stored.h"
 
 #define PANEL (TILE_VECTORS * LANES)
 #define FOR_ROWS(r) UNROLLED for (int r = 0; r < TILE_ROWS; r++)
@@ -12,14 +15,19 @@ typedef vec tile[TILE_ROWS][TILE_VECTORS];
 
 INLINE void clear_tile(tile sums) { FOR_ROWS(r) FOR_VECTORS(v) sums[r][v] = (vec){0}; }
 
-// sums[r] += left[r][at] * right
-INLINE void accumulate(tile sums, const real *const left[TILE_ROWS], long at, const real *right) {
-  vec row[TILE_VECTORS];
-  FOR_VECTORS(v) row[v] = load(right + v * LANES);
+// sums[r] += left[r][at] * row
+INLINE void accumulate_row(tile sums, const real *const left[TILE_ROWS], long at,
+                           const vec row[TILE_VECTORS]) {
   FOR_ROWS(r) {
     const real scalar = left[r][at];
     FOR_VECTORS(v) sums[r][v] += scalar * row[v];
   }
+}
+
+INLINE void accumulate(tile sums, const real *const left[TILE_ROWS], long at, const real *right) {
+  vec row[TILE_VECTORS];
+  FOR_VECTORS(v) row[v] = load(right + v * LANES);
+  accumulate_row(sums, left, at, row);
 }
 
 // Pointers to `height` rows. A tile that hangs over the edge computes the last one again.
@@ -57,21 +65,26 @@ INLINE void multiply_panel(real *to, long stride, const real *left, long row_ste
 }
 
 // panel[k][j] = from[k * stride + j], for k < `depth` and j < `width`, and zeros to the right.
-INLINE void pack_rows(real *panel, const real *from, long stride, long depth, long width) {
+INLINE void pack_rows(real *panel, const STORED *from, long stride, long depth, long width) {
   for (long k = 0; k < depth; k++) FOR_VECTORS(v) {
     prefetch(from + (k + 16) * stride + v * LANES);
     store(panel + k * PANEL + v * LANES,
-          load_first(from + k * stride + v * LANES, width - v * LANES));
+          load_first_stored(from + k * stride + v * LANES, width - v * LANES));
   }
 }
 
 // panel[k][j] = from[j * stride + k], likewise.
-static inline void pack_columns(real *panel, const real *from, long stride, long depth,
+static inline void pack_columns(real *panel, const STORED *from, long stride, long depth,
                                 long width) {
   for (long j = 0; j < PANEL; j += LANES)
     for (long k = 0; k < depth; k += LANES) {
       vec columns[LANES];
-      load_columns(columns, from + j * stride + k, stride, width - j, depth - k);
+      UNROLLED for (int i = 0; i < LANES; i++) {
+        const STORED *column = from + (j + i) * stride + k;
+        prefetch_far(column + LANES * stride);
+        columns[i] = j + i < width ? load_first_stored(column, depth - k) : (vec){0};
+      }
+      transpose(columns);
       UNROLLED for (int i = 0; i < LANES; i++)
         if (k + i < depth) store(panel + (k + i) * PANEL + j, columns[i]);
     }
