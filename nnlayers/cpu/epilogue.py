@@ -42,11 +42,11 @@ class AppliesEpilogue(Native, TakesEpilogue):
         with out.block(_SIGNATURE):
             out.line("typedef long Index;", f"const long *numbers = arrays[{inputs + operands}];")
             out.line(f"arrays += {inputs - 1};")  # The first load is the kernel's own result.
-            out.declare_numbers(epilogue.numbers)
+            out.declare_numbers()
             out.declare_arrays()
             out.unravel("row", outer)
-            leaves = out.operands() | {e: "y[lane]" for e in epilogue.arguments if not e.payload}
-            moving = [e for e in epilogue.arguments if not e.payload] + out.moving(inner, False)
+            result = {e: "y[lane]" for e in epilogue.arguments if e.payload == 0}
+            leaves, moving = out.operands() | result, [*result, *out.moving(inner)]
             store = Assignment("y[lane] = {};", epilogue.results[0])
             out.across("count", [store], leaves, moving, [f"const long i{inner} = column + lane;"])
         return "\n".join([*out.lines, ""])

@@ -34,7 +34,7 @@ _SHORTEST_ROW = 5
 _COPY_COST = 2
 
 
-class _Function(NamedTuple):
+class _CFunction(NamedTuple):
     unit: Unit
     tasks: int
     work: int
@@ -42,7 +42,7 @@ class _Function(NamedTuple):
 
 
 #: The equal kernels of a plan are one object, and so are scheduled once.
-_done: WeakKeyDictionary[KernelIR, tuple[list[_Function], int]] = WeakKeyDictionary()
+_known_kernels: WeakKeyDictionary[KernelIR, tuple[list[_CFunction], int]] = WeakKeyDictionary()
 
 
 def _schedule(kernel: KernelIR) -> Schedule:
@@ -53,13 +53,13 @@ def _schedule(kernel: KernelIR) -> Schedule:
     return ContractionSchedule(kernel) if tiled else LoopSchedule(kernel)
 
 
-def _compiled(schedule: Schedule, optimised: bool) -> _Function:
+def _compiled(schedule: Schedule, optimised: bool) -> _CFunction:
     kernel = schedule.kernel
     level = ("-O2", "-ftree-vectorize") if optimised else ("-O0",)
     flags = (*level, *schedule.flags, "-fwrapv", *instruction_set().flags, *LINK_FLAGS)
     preamble = f'{defines(base_constants(kernel.real))}#include "scalar.h"\n'
     extents = [kernel.shape[axis] for axis in kernel.launch_axes]
-    return _Function(
+    return _CFunction(
         Unit(schedule.source(), flags, preamble),
         task_count(schedule.passes(schedule.kept) * kernel.parts, kernel.work),
         kernel.work,
@@ -67,15 +67,18 @@ def _compiled(schedule: Schedule, optimised: bool) -> _Function:
     )
 
 
-def _scheduled(kernel: KernelIR) -> tuple[list[_Function], int]:
+def _scheduled(kernel: KernelIR) -> tuple[list[_CFunction], int]:
     """The functions that run `kernel`, and their bytes of scratch."""
-    if kernel not in _done:
+    if kernel not in _known_kernels:
         schedules, nbytes = [whole := _schedule(kernel)], 0
         if (parts := whole.wanted_parts()) > 1:
-            partial, merge, nbytes = split(kernel, parts, len(kernel.loads + kernel.stores))
+            partial, merge, nbytes = split(kernel, parts)
             schedules = [type(whole)(partial), _schedule(merge)]
-        _done[kernel] = [_compiled(s, kernel.work >= _TINY_WORK) for s in schedules], nbytes
-    return _done[kernel]
+        _known_kernels[kernel] = (
+            [_compiled(s, kernel.work >= _TINY_WORK) for s in schedules],
+            nbytes,
+        )
+    return _known_kernels[kernel]
 
 
 class KernelCallCpu(Native, KernelCall, extension="cpu"):
@@ -97,7 +100,7 @@ class KernelCallCpu(Native, KernelCall, extension="cpu"):
 
 class RunNestCpu(RunNest, extension="cpu"):
     def layouts(self, inputs: Specs) -> Layouts:
-        """Those that make a point cheapest. An array that is read often may be transposed."""
+        """Chooses the cheapest layouts. An array that is read often may be worth transposing."""
         shapes = [x.shape for x in inputs] + [self.nest.shape]
         plain = [Spec(shape, self.context.dtype) for shape in shapes]
 
@@ -112,7 +115,7 @@ class RunNestCpu(RunNest, extension="cpu"):
             for last in axes[::-1] or (0,):
                 order = (*axes[:last], *axes[last + 1 :], *axes[last : last + 1])
                 kernel = laid_out(array, order)
-                uses = (x for x in kernel.loads + kernel.stores if x.array == array)
+                uses = (x for x in kernel.accesses if x.array == array)
                 copying = _COPY_COST * math.prod(shapes[array]) * (order != axes)
                 choices.append((copying + sum(access_cost(kernel, lane, x) for x in uses), order))
             return min(choices)

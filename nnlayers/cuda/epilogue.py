@@ -26,9 +26,9 @@ def epilogue_source(epilogue: KernelIR, coordinates: Sequence[str], parameters: 
     out.line(f"using Operands = Words<{arrays + len(epilogue.numbers)}>;")
     with out.block(f"__device__ inline Out finish(real value, const Operands& all, {parameters})"):
         out.line(f"const unsigned long long *arrays = all.at, *numbers = all.at + {arrays};")
-        out.declare_numbers(epilogue.numbers)
+        out.declare_numbers()
         out.declare_arrays()
-        leaves = out.operands() | {e: "value" for e in epilogue.arguments if not e.payload}
+        leaves = out.operands() | {e: "value" for e in epilogue.arguments if e.payload == 0}
         out.assign([Assignment("return Out({});", epilogue.results[0])], leaves, out.known)
     return "\n".join([*out.lines, ""])
 

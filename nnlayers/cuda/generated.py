@@ -39,11 +39,11 @@ class _Launch(NamedTuple):
 def _own_launches(kernel: KernelIR, processors: int) -> list[Body]:
     """The bodies of a scan or a contraction, to be launched in turn."""
     if kernel.is_scan:
-        return [scan_body(kernel, kernel.numbers)]
+        return [scan_body(kernel)]
     schedule = ContractionSchedule(kernel, processors)
     if (parts := schedule.wanted_parts()) == 1:
         return [schedule.body(kernel, kernel.numbers)]
-    partial, merge, scratch = split(kernel, parts, len(kernel.loads + kernel.stores))
+    partial, merge, scratch = split(kernel, parts)
     if merge.guards:
         second = ContractionSchedule(merge, processors).body(merge, kernel.numbers)
     else:
@@ -56,13 +56,14 @@ class KernelCallCuda(KernelCall, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         self._gpu = device.gpu_of(self.context)
         kernels, processors = dict(enumerate(self.kernels)), self._gpu.processors
-        loops = {i: k for i, k in kernels.items() if not (k.is_scan or k.is_contraction)}
-        threads = block_threads(list(loops.values()))
-        together = {i: loop_body(k, threads, processors, k.numbers) for i, k in loops.items()}
+        plain = {i: k for i, k in kernels.items() if not (k.is_scan or k.is_contraction)}
+        threads = block_threads(list(plain.values()))
+        together = {i: loop_body(k, threads, processors, k.numbers) for i, k in plain.items()}
         groups = [together] if together else []
-        for i in sorted(kernels.keys() - loops.keys()):
+        for i in sorted(kernels.keys() - plain.keys()):
             groups += [{i: body} for body in _own_launches(kernels[i], processors)]
         self._launches = list(map(self._launch_of, groups))
+        #: `CudaExtension.sources` finds the kernels here.
         self.launched = [launch.kernel for launch in self._launches]
 
         self._split = {
@@ -79,7 +80,7 @@ class KernelCallCuda(KernelCall, extension="cuda"):
         kernels = [self.kernels[i] for i in bodies]
         texts = {text: n for n, text in enumerate(dict.fromkeys(b.text for b in bodies.values()))}
         words = (
-            len(k.loads + k.stores) + 2 * bool(body.scratch_bytes) + len(k.launch_axes)
+            len(k.accesses) + 2 * bool(body.scratch_bytes) + len(k.launch_axes)
             for k, body in zip(kernels, bodies.values(), strict=True)
         )
         *first_array, end = itertools.accumulate(words, initial=0)
@@ -88,10 +89,8 @@ class KernelCallCuda(KernelCall, extension="cuda"):
         for numbers in dict.fromkeys(lists):
             starts[numbers], end = end, end + len(numbers)
         first_block = list(itertools.accumulate((b.blocks for b in bodies.values()), initial=0))
-        threads, shared = (
-            max(b.threads for b in bodies.values()),
-            max(b.shared_bytes for b in bodies.values()),
-        )
+        threads = max(body.threads for body in bodies.values())
+        shared = max(body.shared_bytes for body in bodies.values())
         resident = SPLIT_THREADS // threads if any(b.counters for b in bodies.values()) else 0
 
         def table(name: str, values: Sequence[int]) -> str:
@@ -100,16 +99,12 @@ class KernelCallCuda(KernelCall, extension="cuda"):
         source = [
             f"constexpr int BODIES = {len(bodies)}, THREADS = {threads}, WORDS = {end};",
             f"constexpr int SHARED_BYTES = {max(shared, 8)}, RESIDENT_BLOCKS = {resident};",
-            *(
-                f"{_SIGNATURE.format(n)} {{\n{textwrap.indent(t, '  ')}\n}}"
-                for t, n in texts.items()
-            ),
         ]
+        for text, n in texts.items():
+            source.append(f"{_SIGNATURE.format(n)} {{\n{textwrap.indent(text, '  ')}\n}}")
         if len(bodies) == 1:
-            source += [
-                f"constexpr int FIRST_NUMBER = {starts[lists[0]]};",
-                read_source("one_body.cu"),
-            ]
+            source.append(f"constexpr int FIRST_NUMBER = {starts[lists[0]]};")
+            source.append(read_source("one_body.cu"))
         else:
             cases = " ".join(f"case {n}: return body{n}(__VA_ARGS__);" for n in texts.values())
             source += [

@@ -73,8 +73,7 @@ def formula_over(
         accesses[len(inputs) :],
         results,
     )
-    function = KernelCallCuda([kernel])
-    function.context = context
+    function = KernelCallCuda([kernel], context)
     function.setup(())
     return functools.partial(function.forward, tuple(inputs), tuple(outputs))
 

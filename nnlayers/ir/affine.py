@@ -61,7 +61,7 @@ class Affine:
         )
 
     def position(self, variables: int, limit: int | None = None) -> Position:
-        """In a kernel with an axis for each of so many variables."""
+        """This form in a kernel that has an axis for each of that many `variables`."""
         return Position(tuple(map(self.coefficient, range(variables))), self.offset, limit)
 
 

@@ -121,15 +121,15 @@ class Emitter(Writer):
         #: The names that hold everywhere in the kernel.
         self.known: Names = {}
 
-    def declare_numbers(self, numbers: Sequence[Expr]) -> None:
-        """The launch arguments. `numbers` are all that the launch passes."""
-        kernel = self.kernel
+    def declare_numbers(self, passed: Sequence[Expr] = ()) -> None:
+        """Declare the launch arguments. Half of a split may be `passed` the whole's numbers."""
+        kernel, numbers = self.kernel, passed or self.kernel.numbers
         words = {e: self.language.number.format(C_TYPES[e.kind], i) for i, e in enumerate(numbers)}
         self.compute(kernel.numbers, words, self.known)
         self.line(*(f"const Index e{a} = extents[{i}];" for i, a in enumerate(kernel.launch_axes)))
 
     def declare_arrays(self, qualifier: str = "") -> None:
-        """In a split reduction, `part` must be declared first."""
+        """Declare the operands' pointers. In a split reduction, `part` must be declared first."""
         for letter, accesses in (("x", self.kernel.loads), ("y", self.kernel.stores)):
             for k, access in enumerate(accesses):
                 element = self.language.element_type(access.dtype)
@@ -167,16 +167,14 @@ class Emitter(Writer):
         return text if position.limit is None else f"((Count)({text}) < {position.limit})"
 
     def read(self, element: str, access: Access, kind: Kind) -> str:
-        return (
-            f"({C_TYPES[kind]}){self.language.reads.get(access.dtype.name, '{}').format(element)}"
-        )
+        value = self.language.reads.get(access.dtype.name, "{}").format(element)
+        return f"({C_TYPES[kind]}){value}"
 
     def storing(self, k: int, offset: int = 0) -> Assignment:
         store = self.kernel.stores[k]
         value = self.language.writes.get(store.dtype.name, "{}")
-        return Assignment(
-            f"y{k}[{self.index(store.strides, offset)}] = {value};", self.kernel.results[k]
-        )
+        target = f"y{k}[{self.index(store.strides, offset)}]"
+        return Assignment(f"{target} = {value};", self.kernel.results[k])
 
     def operands(self) -> Names:
         """The text of each load and position at the present indices."""
@@ -190,6 +188,7 @@ class Emitter(Writer):
         return names
 
     def state(self, reduction: Expr, cell: str = "") -> str:
+        """The name of the variable that holds a reduction's state."""
         return f"s{[*map(id, self.kernel.reductions)].index(id(reduction))}{cell}"
 
     def is_shared(self, part: Expr) -> bool:
@@ -217,23 +216,24 @@ class Emitter(Writer):
         """Merge the state whose parts are `other` into `own`."""
         others = {node("other", (), part.kind, part.payload): t for part, t in other.items()}
         merged = reduction.payload.merge(tuple(own), tuple(others))
-        moving = [
-            e for pair in zip(own, others, strict=True) if not self.is_shared(pair[0]) for e in pair
-        ]
+        pairs = zip(own, others, strict=True)
+        moving = [e for pair in pairs if not self.is_shared(pair[0]) for e in pair]
         self.across(lanes, self.setting(own, merged), own | others, moving)
 
     def step(
         self, sweep: Sweep, lane: str, storing: Callable[[int], Assignment]
     ) -> list[Assignment]:
         """What a sweep does at one point. A scan stores its new state."""
-        states = {e: e.payload.add(parts_of(e), e.args) for e in sweep.reductions}
-        updates = [a for e, new in states.items() for a in self.setting(self.parts(e, lane), new)]
+        updates: list[Assignment] = []
+        new: dict[Expr, Expr] = {}
+        for e in sweep.reductions:
+            parts = self.parts(e, lane)
+            state = e.payload.add(tuple(parts), e.args)
+            updates += self.setting(parts, state)
+            new.update(zip(parts, state, strict=True))
         stores = list(map(storing, sweep.stores))
         if self.kernel.is_scan:
-            running = {
-                old: x for e in states for old, x in zip(parts_of(e), states[e], strict=True)
-            }
-            stores = [a._replace(value=substitute([a.value], running)[0]) for a in stores]
+            stores = [a._replace(value=substitute([a.value], new)[0]) for a in stores]
         return updates + stores
 
     def hoist(
@@ -263,12 +263,12 @@ class Emitter(Writer):
             self.assign([a for a in assignments if not a.shared], leaves, known)
         self.assign([a for a in assignments if a.shared], leaves, known)
 
-    def moving(self, axis: int, states: bool) -> list[Expr]:
-        """The operands that move along `axis`, and with `states` the parts that each lane has."""
+    def moving(self, axis: int, updated: Sequence[Expr] = ()) -> list[Expr]:
+        """The leaves that differ between lanes along `axis`, while `updated` take in terms."""
         kernel = self.kernel
-        parts = [part for e in kernel.reductions * states for part in parts_of(e)]
+        reductions = kernel.reductions if self.by_columns else updated
         operands = [e for e in kernel.arguments if kernel.operand(e).strides[axis]]
-        return operands + [part for part in parts if not self.is_shared(part)]
+        return operands + [p for e in reductions for p in parts_of(e) if not self.is_shared(p)]
 
     def states(self, lane: str) -> Names:
         return {p: text for e in self.kernel.reductions for p, text in self.parts(e, lane).items()}
@@ -279,8 +279,8 @@ def _sum(terms: Iterable[tuple[int, str]]) -> str:
     text = ""
     for factor, name in terms:
         if factor:
-            term = (
-                name if name and abs(factor) == 1 else f"{name} * " * bool(name) + str(abs(factor))
-            )
-            text += (" - " if factor < 0 else " + ") + term if text else "-" * (factor < 0) + term
+            size = abs(factor)
+            term = str(size) if not name else name if size == 1 else f"{name} * {size}"
+            minus, plus = (" - ", " + ") if text else ("-", "")
+            text += (minus if factor < 0 else plus) + term
     return text or "0"

@@ -110,6 +110,14 @@ class KernelIR:
         found: Access | Position = (self.loads + self.positions)[leaf.payload]
         return found
 
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return self.loads + self.stores
+
+    @property
+    def swept_loads(self) -> list[Access]:
+        return [load for load in self.loads if self.is_swept(load.strides)]
+
     @cached_property
     def nodes(self) -> list[Expr]:
         return walk(self.results)
@@ -130,7 +138,7 @@ class KernelIR:
     @cached_property
     def guards(self) -> list[Position]:
         tests = [position for position in self.positions if position.limit is not None]
-        return tests + [guard for access in self.loads + self.stores for guard in access.guards]
+        return tests + [guard for access in self.accesses for guard in access.guards]
 
     @cached_property
     def sweeps(self) -> list[Sweep]:
@@ -150,7 +158,7 @@ class KernelIR:
 
     @cached_property
     def last(self) -> Sweep:
-        """The stores that follow the sweeps."""
+        """The stores that do not move along the swept axes, and so follow the sweeps."""
         return Sweep([], [k for k, x in enumerate(self.stores) if not self.is_swept(x.strides)])
 
     @property
@@ -161,14 +169,14 @@ class KernelIR:
     @cached_property
     def is_contraction(self) -> bool:
         """Whether it has guards, or reduces loads that many points share, and so gains by tiles."""
-        moving = [x.strides for x in self.loads if self.is_swept(x.strides)]
-        shared = moving and all(2 * self._footprint(strides) <= self.size for strides in moving)
-        return bool(self.guards or (shared and self.only_reduces))
+        shared = [2 * self._footprint(load.strides) <= self.size for load in self.swept_loads]
+        return bool(self.guards or (shared and all(shared) and self.only_reduces))
 
     def _footprint(self, strides: Sequence[int]) -> int:
         return min(self.count(a for a, step in enumerate(strides) if step), self.reach(strides) + 1)
 
     def reach(self, strides: Sequence[int]) -> int:
+        """The distance from the first element that `strides` lead to, to the last."""
         return sum((n - 1) * abs(step) for n, step in zip(self.shape, strides, strict=True))
 
     def with_unit_axis(self) -> KernelIR:

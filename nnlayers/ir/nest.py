@@ -77,11 +77,12 @@ class Nest:
     def reduced(self) -> list[int]:
         return [v for v in range(len(self.extents)) if v not in self.kept]
 
-    def count(self, variables: Iterable[int] | None = None) -> int:
-        """The number of points along `variables`, by default all."""
-        return math.prod(
-            self.extents if variables is None else (self.extents[v] for v in variables)
-        )
+    @property
+    def size(self) -> int:
+        return math.prod(self.extents)
+
+    def count(self, variables: Iterable[int]) -> int:
+        return math.prod(self.extents[v] for v in variables)
 
     @property
     def reducer(self) -> Reducer:
@@ -93,21 +94,17 @@ class Nest:
         def leaf(e: Expr) -> Expr:
             read = self.leaves[e.payload]
             assert isinstance(read, Read)
-            pads = self.checks(read.subscripts, self.operands[read.operand])
-            return argument(
-                e.payload,
-                max(kinds[read.operand], wrap(read.padding).kind) if pads else kinds[read.operand],
-            )
+            kind = kinds[read.operand]
+            if self.checks(read.subscripts, self.operands[read.operand]):
+                kind = max(kind, wrap(read.padding).kind)
+            return argument(e.payload, kind)
 
         reads = {e: leaf(e) for e in arguments_of(self.values) if e.kind is Kind.ANY}
         values = substitute(typed(self.values, reads), {}, keep_gradients=False)
         # Truth values stay so only where each element is one term.
-        single = self.count() == math.prod(self.shape) and all(
-            len(at.terms) < 2 for at in self.target
-        )
-        least = (
-            Kind.BOOL if single and not self.guards and self.count(self.reduced) == 1 else Kind.INT
-        )
+        one_to_one = self.size == math.prod(self.shape) and self.count(self.reduced) == 1
+        single = one_to_one and not self.guards and all(len(at.terms) < 2 for at in self.target)
+        least = Kind.BOOL if single else Kind.INT
         return replace(self, values=tuple(convert(e, max(e.kind, least)) for e in values))
 
     def kernel(self, arrays: Sequence[tuple[DType, Shape]], real: DType) -> KernelIR:
@@ -126,9 +123,8 @@ class Nest:
             return positions.setdefault(x, argument(len(loads) + len(positions), x.kind))
 
         def inside(guards: Iterable[Position], value: Expr, otherwise: Scalar) -> Expr:
-            return s.where(
-                functools.reduce(Expr.__and__, map(leaf, guards), wrap(True)), value, otherwise
-            )
+            holds = functools.reduce(Expr.__and__, map(leaf, guards), wrap(True))
+            return s.where(holds, value, otherwise)
 
         operands = {}
         for e in arguments_of(self.values):
@@ -137,12 +133,9 @@ class Nest:
                 operands[e] = leaf(source.position(rank))
                 continue
             k = self.reads.index(source)
-            guards = loads[k].guards if source.padding else ()
-            operands[e] = (
-                inside(guards, argument(k, e.kind), source.padding)
-                if guards
-                else argument(k, e.kind)
-            )
+            operands[e] = argument(k, e.kind)
+            if source.padding and loads[k].guards:  # The load itself gives 0 outside.
+                operands[e] = inside(loads[k].guards, operands[e], source.padding)
         terms = substitute(self.values, operands)
         guards = tuple(guard.value.position(rank, guard.size) for guard in self.guards)
         identities = self.reducer.start([term.kind for term in terms])
@@ -235,9 +228,7 @@ class Nest:
         summands = []
         for e, value in zip(smooth, found, strict=True):
             if isinstance(leaf := self.leaves[e.payload], Read) and value is not None:
-                output = (self.operands[leaf.operand], leaf.subscripts)
-                nest = Nest(
-                    self.extents, operands, leaves, (s.to_float(value),), *output, "sum", guards
-                )
+                output, term = (self.operands[leaf.operand], leaf.subscripts), s.to_float(value)
+                nest = Nest(self.extents, operands, leaves, (term,), *output, guards=guards)
                 summands.append((leaf.operand, nest))
         return summands

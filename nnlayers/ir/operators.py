@@ -1,6 +1,6 @@
 """The scalar operators, each with its NumPy function and its C expression.
 
-In C, `real` is the loop's floating type, and each backend's prelude defines the `nl_` names.
+In C, `real` is the kernel's floating type, and each backend's prelude defines the `nl_` names.
 """
 
 from __future__ import annotations

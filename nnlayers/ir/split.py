@@ -23,15 +23,15 @@ class Split(NamedTuple):
     scratch_bytes: int
 
 
-def split(kernel: KernelIR, parts: int, scratch: int) -> Split:
-    """For a kernel of one sweep. The parts' states go to the array numbered `scratch`."""
+def split(kernel: KernelIR, parts: int) -> Split:
+    """Splits a kernel of one sweep. The parts' states go to a scratch array after its own."""
     ((reductions, swept_stores),), along = kernel.sweeps, kernel.swept[-1]
     shape = tuple(
         parts if axis == along else 1 if axis in kernel.swept else n
         for axis, n in enumerate(kernel.shape)
     )
     saved: dict[Expr, Access] = {}
-    end = 0
+    scratch, end = len(kernel.accesses), 0
     for part in (part for e in reductions for part in parts_of(e)):
         dtype = kernel.real if part.kind is Kind.FLOAT else np.dtype(np.int64)
         strides = tuple(step * (n > 1) for n, step in zip(shape, row_major(shape), strict=True))

@@ -32,21 +32,18 @@ def choose_tile(kernel: KernelIR, frozen: Collection[int], budget: Budget) -> tu
     The tile grows along whichever axis spares the most loads, such as one that some operand does
     not depend on, or the two of a sliding window.
     """
-    moving = [load.strides for load in kernel.loads if kernel.is_swept(load.strides)]
+    moving = [load.strides for load in kernel.swept_loads]
     states = sum(len(parts_of(e)) for e in kernel.reductions)
 
     def loads_per_term(tile: Sequence[int]) -> float:
-        """Infinite past the budget."""
+        """The cost of a tile, which is infinite past the budget."""
         cells = states * math.prod(tile[axis] for axis in kernel.kept)
         operations = math.prod(tile) * (len(kernel.nodes) - states - len(kernel.reductions))
         if cells > budget.cells or operations > budget.operations:
             return math.inf
         loads = sum(_distinct(strides, tile) for strides in moving)
-        return (
-            (loads + _PASS_COST) / math.prod(tile)
-            if cells + loads <= budget.registers
-            else math.inf
-        )
+        fits = cells + loads <= budget.registers
+        return (loads + _PASS_COST) / math.prod(tile) if fits else math.inf
 
     tile = (1,) * len(kernel.shape)
     while (cost := loads_per_term(tile)) < math.inf and moving:
@@ -68,6 +65,7 @@ def choose_tile(kernel: KernelIR, frozen: Collection[int], budget: Budget) -> tu
 
 
 def _distinct(strides: Sequence[int], tile: Sequence[int]) -> int:
+    """How many different elements a load reaches within one tile."""
     offsets = {0}
     for step, side in zip(strides, tile, strict=True):
         offsets = {offset + step * k for offset in offsets for k in range(side)}
@@ -96,13 +94,12 @@ class Tile:
 
     def __init__(self, out: Emitter, sides: Sequence[int]) -> None:
         self._out, self._kernel, self._sides = out, out.kernel, sides
-        self._corners = list(self._points(out.kernel.kept))
-        #: Each reduction with the name of each of its states.
-        self.states = [
-            (e, out.state(e, f"c{cell}"))
-            for cell in range(len(self._corners))
-            for e in out.kernel.reductions
-        ]
+        #: For each cell's first point, the name of each reduction's state there.
+        self._cells = {
+            corner: {e: out.state(e, f"c{cell}") for e in out.kernel.reductions}
+            for cell, corner in enumerate(self._points(out.kernel.kept))
+        }
+        self.states = [pair for names in self._cells.values() for pair in names.items()]
 
     def _points(self, axes: Collection[int]) -> Iterator[Point]:
         sides = (range(side if axis in axes else 1) for axis, side in enumerate(self._sides))
@@ -111,9 +108,9 @@ class Tile:
     def step(self, lane: str, tested: Collection[Position] = ()) -> None:
         """Take in one tile's terms. The guards in `tested` are known to hold."""
         out, leaves, assignments = self._out, dict[Expr, str](), []
-        for cell, corner in enumerate(self._corners):
-            for e in self._kernel.reductions:
-                parts = out.parts(e, lane, out.state(e, f"c{cell}"))
+        for corner, names in self._cells.items():
+            for e, name in names.items():
+                parts = out.parts(e, lane, name)
                 state = tuple(_leaf(part, text, leaves) for part, text in parts.items())
                 for step in self._points(self._kernel.swept):
                     point = [a + b for a, b in zip(corner, step, strict=True)]
@@ -124,10 +121,10 @@ class Tile:
 
     def store(self, lane: str) -> None:
         out, leaves, assignments = self._out, dict[Expr, str](), list[Assignment]()
-        for cell, corner in enumerate(self._corners):
+        for corner, names in self._cells.items():
             values = self._operands(corner, (), leaves)
-            for e in self._kernel.reductions:
-                parts = out.parts(e, lane, out.state(e, f"c{cell}"))
+            for e, name in names.items():
+                parts = out.parts(e, lane, name)
                 values.update({part: _leaf(part, text, leaves) for part, text in parts.items()})
             results = substitute(self._kernel.results, values)
             for k, store in enumerate(self._kernel.stores):

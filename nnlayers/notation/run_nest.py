@@ -59,7 +59,7 @@ class RunNest(Generated):
         return self._gather.kernel([(x.dtype, x.strides) for x in arrays], self.context.wide_dtype)
 
     def expand(self, inputs: Variables) -> Variables:
-        """Every term at once. Only an export uses this."""
+        """Computes every term at once, which only an export does."""
         nest = self._gather
         terms, axes = _all_terms(nest, inputs, nest.kept), nest.reduced
         results = [getattr(reduction, nest.reduction)(terms[0], axes, keepdims=True)]
@@ -96,29 +96,28 @@ def run_nest(nest: Nest, inputs: Sequence[Variable]) -> Variable:
     if 0 in nest.extents or 0 in nest.shape:
         return full(nest.shape, nest.reducer.identity[0])
     kept = _whole_axes(nest, nest.target, nest.shape)
-    reads = [_plain(nest, read, inputs) for read in nest.reads]
-    plain = [x for x in reads if x is not None]
-    if kept is not None and len(plain) == len(reads) and not nest.guards:
+    whole = [x for read in nest.reads if (x := _as_whole(nest, read, inputs)) is not None]
+    if kept is not None and len(whole) == len(nest.reads) and not nest.guards:
         summed = [v for v in nest.reduced if nest.extents[v] > 1]
-        if not summed or any(x.x.size == nest.count() for x in plain):
+        if not summed or any(x.array.size == nest.size for x in whole):
             return views.reshape(_reduced_formula(nest, inputs, kept), nest.shape)
-        if _is_product(nest, plain) and all(v in x.variables for v in summed for x in plain):
-            return views.reshape(_contract(plain[0], plain[1], kept, summed), nest.shape)
+        if _is_product(nest, whole) and all(v in x.variables for v in summed for x in whole):
+            return views.reshape(_contract(whole[0], whole[1], kept, summed), nest.shape)
     result: Variable = RunNest(nest)(*inputs)
     return result
 
 
-class _Plain:
+class _WholeArray:
     """An array whose axes are the given loop variables, each whole."""
 
     def __init__(self, x: Variable, variables: list[int], extents: Shape) -> None:
         self.variables, self.extents = variables, extents
-        self.x = views.reshape(x, [extents[v] for v in variables])
+        self.array = views.reshape(x, [extents[v] for v in variables])
 
     def grouped(self, groups: Iterable[Sequence[int]]) -> Variable:
         """With one axis for each group of variables. Those that it lacks count as size 1."""
         present = [[v for v in group if v in self.variables] for group in groups]
-        ordered = views.transpose(self.x, [self.variables.index(v) for g in present for v in g])
+        ordered = views.transpose(self.array, [self.variables.index(v) for g in present for v in g])
         return views.reshape(ordered, [math.prod(self.extents[v] for v in g) for g in present])
 
 
@@ -133,26 +132,26 @@ def _whole_axes(nest: Nest, subscripts: Sequence[Affine], shape: Shape) -> list[
     return variables if len(set(variables)) == len(variables) else None
 
 
-def _plain(nest: Nest, read: Read, inputs: Sequence[Variable]) -> _Plain | None:
+def _as_whole(nest: Nest, read: Read, inputs: Sequence[Variable]) -> _WholeArray | None:
     x = inputs[read.operand]
     variables = _whole_axes(nest, read.subscripts, x.shape)
-    return None if variables is None else _Plain(x, variables, nest.extents)
+    return None if variables is None else _WholeArray(x, variables, nest.extents)
 
 
-def _is_product(nest: Nest, reads: Sequence[_Plain]) -> bool:
+def _is_product(nest: Nest, reads: Sequence[_WholeArray]) -> bool:
     (value,) = nest.values
     value = value.args[0] if value.op == "convert" and value.kind is Kind.FLOAT else value
     of_two = value.op == "mul" and all(arg.op == "argument" for arg in value.args)
-    has_reals = len(reads) == 2 and any(is_float(x.x.dtype) for x in reads)
+    has_reals = len(reads) == 2 and any(is_float(x.array.dtype) for x in reads)
     return of_two and has_reals and nest.reduction == "sum"
 
 
-def _contract(a: _Plain, b: _Plain, kept: list[int], summed: list[int]) -> Variable:
+def _contract(a: _WholeArray, b: _WholeArray, kept: list[int], summed: list[int]) -> Variable:
     batch = [v for v in kept if v in a.variables and v in b.variables]
     rows, columns = ([v for v in kept if v in x.variables and v not in batch] for x in (a, b))
     leading = [batch] if batch else []
     y = MatMul()(a.grouped([*leading, rows, summed]), b.grouped([*leading, summed, columns]))
-    ordered = _Plain(y, batch + rows + columns, a.extents).grouped([v] for v in kept)
+    ordered = _WholeArray(y, batch + rows + columns, a.extents).grouped([v] for v in kept)
     return views.broadcast(ordered, [a.extents[v] for v in kept])
 
 
@@ -185,8 +184,8 @@ def _all_terms(nest: Nest, inputs: Sequence[Variable], kept: Sequence[int]) -> l
         if isinstance(source, Affine):
             return integer(source)
         x, value = inputs[source.operand], argument(len(operands), Kind.ANY)
-        if (plain := _plain(nest, source, inputs)) is not None:
-            operands.append(plain.grouped([v] for v in order))
+        if (whole := _as_whole(nest, source, inputs)) is not None:
+            operands.append(whole.grouped([v] for v in order))
             return value
         checks = nest.checks(source.subscripts, x.shape)
         place = inside(checks, integer(address(source.subscripts, row_major(x.shape))), wrap(0))

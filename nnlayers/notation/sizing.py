@@ -6,15 +6,7 @@ import math
 from collections.abc import Mapping
 
 from nnlayers.ir.affine import Affine
-from nnlayers.ir.expression import (
-    Expr,
-    FormulaError,
-    Kind,
-    argument,
-    constant,
-    substitute,
-    walk,
-)
+from nnlayers.ir.expression import Expr, FormulaError, Kind, argument, constant, substitute, walk
 from nnlayers.ir.nest import Nest, Read, Shape
 from nnlayers.ir.printing import show
 from nnlayers.notation.bounds import whole_axes

@@ -20,7 +20,7 @@ from nnlayers.plan.stage import Buffer, Ref, Stage, hazards
 _SMALL_BYTES = 4 << 20
 _SMALL_ALLOWANCE = 32 << 20
 _REST_STAGES = 2
-_LONG_REST_STAGES = 8  # A saturating stage may run late, beside those that follow it.
+_LONG_REST_STAGES = 8  # A compute-bound stage may run late, beside those that follow it.
 _HUGE_BYTES = 40 << 20
 
 

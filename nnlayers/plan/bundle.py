@@ -1,11 +1,11 @@
-"""Launches independent loops together: the updates of all parameters, and their 16-bit copies."""
+"""Launches independent generated kernels together, such as the updates of all parameters."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 from nnlayers.graph.extension import load_extension
 from nnlayers.ir.kernel import KernelIR
@@ -16,43 +16,46 @@ from nnlayers.plan.stage import Stage, hazards, share_only_pieces
 # CUDA passes a kernel 4 KB of parameters. An address or a number takes 8 bytes, as does the
 # address at which a kernel records faults.
 _MAX_PARAMETERS = 4096 // 8 - 1
-_SMALL_LOOP = 1 << 16
+_SMALL_KERNEL = 1 << 16
 _LARGE_BUNDLE = 1 << 20
 _URGENT_SHARE = 0.1
 
 
 def bundle(stages: Sequence[Stage]) -> list[Stage]:
-    """Moves the loops that wait for no other kind of stage to the start of their phase."""
-    levels: dict[int, int] = {}
+    """Moves the generated kernels that wait for no other kind of stage to their phase's start."""
     waits = hazards(stages)
-    for position, (stage, after) in enumerate(zip(stages, waits, strict=True)):
-        same_phase = [other for other in after if stages[other].phase is stage.phase]
-        if _can_move_up(stage) and all(other in levels for other in same_phase):
-            steps = (levels[j] + (not share_only_pieces(stages[j], stage)) for j in same_phase)
-            levels[position] = max(steps, default=1)
-
     bundled: list[Stage] = []
     for _, numbered in itertools.groupby(enumerate(stages), key=lambda pair: pair[1].phase):
         phase = dict(numbered)
-        ready = {i: max(waits[i].difference(phase), default=-1) for i in phase if i in levels}
-        by_readiness = sorted(ready, key=ready.__getitem__)
-        bundled += merge_by_level([(levels[i], phase[i]) for i in by_readiness])
-        bundled += [stage for i, stage in phase.items() if i not in levels]
+        # For each stage that moves, the last one of an earlier phase that it waits for.
+        ready: dict[int, int] = {}
+        for i, stage in phase.items():
+            if _can_move_up(stage) and all(j in ready for j in waits[i] if j in phase):
+                ready[i] = max(waits[i].difference(phase), default=-1)
+        bundled += launch_together(stages, waits, sorted(ready, key=ready.__getitem__))
+        bundled += [stage for i, stage in phase.items() if i not in ready]
     return bundled
 
 
-def merge_by_level(loops: Sequence[tuple[int, Stage]]) -> list[Stage]:
-    """Few launches for loops, each of which waits only for those of lower levels."""
-    alike: dict[Any, list[Stage]] = {}
-    for level, stage in sorted(loops, key=lambda pair: pair[0]):
-        key = (level, stage.extension, stage.memory, _kernel(stage).real)
-        alike.setdefault(key, []).append(stage)
-    parts = (part for stages in alike.values() for part in _off_critical_path(stages))
+def launch_together(
+    stages: Sequence[Stage], waits: Sequence[set[int]], positions: Sequence[int]
+) -> list[Stage]:
+    """The generated kernels at `positions` in few launches, each after those that it waits for."""
+    levels: dict[int, int] = {}
+    for i in sorted(positions):
+        earlier = [j for j in waits[i] if j in levels]
+        steps = (levels[j] + (not share_only_pieces(stages[j], stages[i])) for j in earlier)
+        levels[i] = max(steps, default=0)
+    alike: dict[Hashable, list[Stage]] = {}
+    for i in sorted(positions, key=levels.__getitem__):
+        key = (levels[i], stages[i].extension, stages[i].memory, _kernel(stages[i]).real)
+        alike.setdefault(key, []).append(stages[i])
+    parts = (part for similar in alike.values() for part in _off_critical_path(similar))
     return [merged for part in parts for merged in _merged(part)]
 
 
 def _off_critical_path(stages: list[Stage]) -> list[list[Stage]]:
-    """Parts a large bundle, so that most of it runs beside the layers.
+    """Splits a large bundle, so that most of it runs beside the layers.
 
     Only the first layers' copies hold up the step's start, and only their updates its end.
     """
@@ -71,13 +74,13 @@ def _can_move_up(stage: Stage) -> bool:
     size = stage.function.kernels[0].size
     from_storage = any(ref.buffer.loaded and ref.size == size for ref in stage.inputs)
     early = stage.phase is Phase.FORWARD and from_storage
-    return early or stage.phase is Phase.UPDATE or size <= _SMALL_LOOP
+    return early or stage.phase is Phase.UPDATE or size <= _SMALL_KERNEL
 
 
 def _merged(stages: list[Stage]) -> list[Stage]:
     batches: list[list[Stage]] = [[]]
     parameters = 0
-    passed: set[tuple[int, ...]] = set()  # Loops with the same numbers share them.
+    passed: set[tuple[int, ...]] = set()  # Kernels with the same numbers share them.
     for stage in stages:
         # A reduction's scratch takes up to two more.
         kernel = _kernel(stage)
@@ -98,13 +101,10 @@ def _kernel(stage: Stage) -> KernelIR:
 
 
 def _one_stage(batch: list[Stage]) -> Stage:
-    function = KernelCall([_kernel(stage) for stage in batch])
-    function.context = batch[0].function.context
-    return Stage(
-        function,
-        batch[0].extension,
-        tuple(ref for stage in batch for ref in stage.inputs),
-        tuple(ref for stage in batch for ref in stage.outputs),
-        batch[0].phase,
-        tuple(origin for stage in batch for origin in stage.origins),
+    return replace(
+        batch[0],
+        function=KernelCall(map(_kernel, batch), batch[0].function.context),
+        inputs=tuple(ref for stage in batch for ref in stage.inputs),
+        outputs=tuple(ref for stage in batch for ref in stage.outputs),
+        origins=tuple(origin for stage in batch for origin in stage.origins),
     )

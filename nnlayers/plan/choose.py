@@ -27,6 +27,11 @@ class ZeroOnEmpty:
     """A base for a Function whose outputs are zero if an input is empty, as a product's are."""
 
 
+def generating_extension(chain: tuple[str, ...]) -> str:
+    """The extension in `chain` that runs generated kernels."""
+    return next((name for name in chain if load_extension(name).generates_kernels), "numpy")
+
+
 class Chooser(Tracer):
     """The builder inside a plan. `native` is False while work is too rare to compile for."""
 
@@ -46,11 +51,6 @@ class Chooser(Tracer):
         extension = load_extension(context.extension)
         waiting = extension.waits_for_repeats and context.fallback and not self.native
         return ("numpy",) if waiting else extension.chain
-
-    def generating_extension(self, context: Context) -> str:
-        return next(
-            (n for n in self.chain(context) if load_extension(n).generates_kernels), "numpy"
-        )
 
     def value(self, x: Variable) -> Value:
         if x not in self.values:
@@ -84,7 +84,7 @@ class Chooser(Tracer):
         function, input_specs, specs = call._prepared(context, inputs)
         inputs = tuple(cast(x, spec.dtype) for x, spec in zip(inputs, input_specs, strict=True))
         if isinstance(function, _GENERATED):
-            extension = self.generating_extension(context)
+            extension = generating_extension(self.chain(context))
             # An extension's subclass may ask for other layouts.
             function = next(function._candidates([extension]), function)
             return self._emit(call, function, extension, inputs, specs)
@@ -119,11 +119,8 @@ class Chooser(Tracer):
 
 
 def _expands(function: Function, chain: tuple[str, ...]) -> bool:
-    definition = function._definition
-    if function._overrides("forward", definition):
-        return False
-    if not function._overrides("expand"):
-        return False
-    if prefers_reference(function):
+    """Whether `function` runs as the functions of its `expand`, not through a `forward`."""
+    has_kernel = function._overrides("forward", function._definition)
+    if has_kernel or not function._overrides("expand") or prefers_reference(function):
         return False
     return chain[0] != "numpy" or not function._overrides("forward")

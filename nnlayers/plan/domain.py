@@ -11,7 +11,7 @@ from nnlayers.graph.spec import Shape
 from nnlayers.ir.kernel import Axis, Position
 
 
-class Mapping(NamedTuple):
+class AxisMap(NamedTuple):
     """For each new axis, the old axis that it is part of and its step there, or None."""
 
     shape: Shape
@@ -31,7 +31,7 @@ _Part = tuple[int, tuple[int, int], tuple[int, int] | None]
 
 
 @functools.lru_cache(1024)
-def align(a: Shape, a_strides: Shape, b: Shape, b_strides: Shape) -> tuple[Mapping, Mapping] | None:
+def align(a: Shape, a_strides: Shape, b: Shape, b_strides: Shape) -> tuple[AxisMap, AxisMap] | None:
     """One domain, in `a`'s order, on which two dense accesses to a buffer are the same access.
 
     Where `a` repeats the buffer's elements, `b` must repeat them equally often or not at all.
@@ -51,7 +51,7 @@ def align(a: Shape, a_strides: Shape, b: Shape, b_strides: Shape) -> tuple[Mappi
         return None
     parts = sorted(parts + repeats, key=lambda part: (part[1][0], -part[1][1]))
     shape = tuple(part[0] for part in parts)
-    return Mapping(shape, tuple(p[1] for p in parts)), Mapping(shape, tuple(p[2] for p in parts))
+    return AxisMap(shape, tuple(p[1] for p in parts)), AxisMap(shape, tuple(p[2] for p in parts))
 
 
 def _dense_axes(shape: Shape, strides: Shape) -> list[int] | None:
@@ -84,7 +84,7 @@ def _refine(a: Shape, a_axes: list[int], b: Shape, b_axes: list[int]) -> list[_P
 
 def collapse(
     shape: Shape, order: Iterable[int], accesses: Sequence[Shape], kinds: Sequence[Axis]
-) -> Mapping:
+) -> AxisMap:
     """The axes in `order`, without those of size 1, and merged where no access tells them apart."""
     runs: list[tuple[int, int]] = []
     for axis in order:
@@ -98,4 +98,4 @@ def collapse(
                 runs.pop()
                 size *= outer_size
         runs.append((size, axis))
-    return Mapping(tuple(size for size, _ in runs), tuple((axis, 1) for _, axis in runs))
+    return AxisMap(tuple(size for size, _ in runs), tuple((axis, 1) for _, axis in runs))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from nnlayers.ir.expression import argument, substitute
 from nnlayers.ir.kernel import Access, KernelIR, plain_store
 from nnlayers.plan.domain import align
 from nnlayers.plan.kernel_call import KernelCall
-from nnlayers.plan.stage import Buffer, Ref, Stage
+from nnlayers.plan.stage import Buffer, Ref, Stage, read_counts
 
 
 class TakesEpilogue:
@@ -35,8 +34,8 @@ class WritesAnywhere:
 
 
 def absorb_epilogues(stages: Sequence[Stage]) -> list[Stage]:
-    reads = Counter(ref.buffer for stage in stages for ref in stage.inputs)
-    kernels = {
+    reads = read_counts(stages)
+    producers = {
         ref.buffer: stage
         for stage in stages
         if len(stage.outputs) == 1 and isinstance(stage.function, TakesEpilogue)
@@ -46,11 +45,11 @@ def absorb_epilogues(stages: Sequence[Stage]) -> list[Stage]:
     replaced: dict[Stage, Stage | None] = {}
     for stage in stages:
         for position, ref in enumerate(stage.inputs):
-            if ref.buffer in kernels and stage not in replaced:
-                merged = _absorbed(kernels[ref.buffer], stage, position)
+            if ref.buffer in producers and stage not in replaced:
+                merged = _absorbed(producers[ref.buffer], stage, position)
                 if merged is not None:
-                    # It takes the loop's place, by which the loop's other operands are ready.
-                    replaced[kernels[ref.buffer]], replaced[stage] = None, merged
+                    # It takes the map's place, by which the map's other operands are ready.
+                    replaced[producers[ref.buffer]], replaced[stage] = None, merged
     return [new for stage in stages if (new := replaced.get(stage, stage)) is not None]
 
 
@@ -99,17 +98,12 @@ def _absorbed(producer: Stage, stage: Stage, position: int) -> Stage | None:
 
 def redirect_outputs(stages: Sequence[Stage]) -> list[Stage]:
     """Lets a kernel write straight to where its output would be copied, as in a concatenation."""
-    reads = Counter(ref.buffer for stage in stages for ref in stage.inputs)
+    reads = read_counts(stages)
     producers: dict[Buffer, tuple[int, int]] = {}
     kept: dict[int, Stage] = {}
     for number, stage in enumerate(stages):
         source = _copied_buffer(stage)
-        if (
-            source is not None
-            and source in producers
-            and reads[source] == 1
-            and source.slot is None
-        ):
+        if source is not None and source in producers and reads[source] == 1:
             at, position = producers[source]
             # A writer of the target that follows the kernel may be the fill that this piece covers.
             first_writer = producers.get(stage.outputs[0].buffer, (at,))[0]
@@ -124,10 +118,13 @@ def redirect_outputs(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def _copied_buffer(stage: Stage) -> Buffer | None:
+    """The temporary that `stage` copies whole into another one, if that is all it does."""
     if (kernel := _plain_map(stage)) is None or kernel.results[0] is not argument(0):
         return None
     (source,), (target,) = stage.inputs, stage.outputs
-    whole = kernel.size == source.size == source.buffer.size and target.buffer.slot is None
+    if source.buffer.slot is not None or target.buffer.slot is not None:
+        return None
+    whole = kernel.size == source.size == source.buffer.size
     return source.buffer if whole and source.buffer.dtype == target.buffer.dtype else None
 
 
@@ -147,9 +144,10 @@ def _redirected(producer: Stage, position: int, copy: Stage) -> Stage | None:
 def _on_axes_of(
     output: Ref, domain: tuple[int, ...], load: Ref, operands: list[Ref]
 ) -> list[Ref] | None:
-    """The loop's `operands` with one stride for each axis of `output`, if they have one."""
+    """A map's `operands` with one stride for each axis of `output`, if they have one."""
     axes = [axis for axis, n in enumerate(output.shape) if n > 1]
-    shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in output[1:3])
+    shape = tuple(output.shape[axis] for axis in axes)
+    strides = tuple(output.strides[axis] for axis in axes)
     mappings = align(shape, strides, domain, load.strides)
     if mappings is None:
         return None

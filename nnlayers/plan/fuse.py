@@ -7,8 +7,8 @@ a kernel that waits only for lower levels.
 
 from __future__ import annotations
 
+import graphlib
 import heapq
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ from nnlayers.plan.domain import align
 from nnlayers.plan.group import Group, Use
 from nnlayers.plan.kernels import as_groups
 from nnlayers.plan.rematerialize import Rematerializer
-from nnlayers.plan.stage import Buffer, Stage
+from nnlayers.plan.stage import Buffer, Stage, write_counts
 
 _MAX_MEMBERS = 40
 #: CUDA passes a kernel 4 KB of parameters, and half of that is left for numbers.
@@ -93,8 +93,8 @@ class _Fuser:
     def __init__(
         self, stages: Sequence[Stage], groups: Sequence[Group | None], merge: bool
     ) -> None:
-        counts = Counter(ref.buffer for stage in stages for ref in stage.outputs)
-        self._pieced = {buffer for buffer, count in counts.items() if count > 1}
+        #: The buffers that several stages write, a piece each.
+        self._pieced = {buffer for buffer, count in write_counts(stages).items() if count > 1}
         #: For a buffer made of pieces, the stage that first fills all of it, if one does.
         self._fills = {
             ref.buffer: stage
@@ -111,7 +111,7 @@ class _Fuser:
 
     def _add(self, task: _Task, merge: bool) -> None:
         stage, group = task.stage, task.group
-        reads = [x.buffer for x in (stage.inputs if group is None else group.members[0].reads)]
+        reads = [x.buffer for x in (stage.inputs if group is None else group.reads)]
         writes = [ref.buffer for ref in stage.outputs]
         barriers = [w for b in writes if b in self._fills for w in self._writers.get(b, [])[:1]]
         for buffer in self._pieced.intersection(reads):
@@ -126,10 +126,10 @@ class _Fuser:
 
         self._tasks.append(task)
         if group is not None and merge:
-            places = [(use.buffer, use.offset) for use in group.members[0].reads]
+            places = [(use.buffer, use.offset) for use in group.reads]
             siblings = [self._readers[place] for place in places if place in self._readers]
             task = self._merge(task, producers, siblings, {b.current() for b in barriers})
-            for use in group.members[0].reads:
+            for use in group.reads:
                 if all(use.strides) and group.size >= _MIN_SHARED_LOAD:
                     self._readers[use.buffer, use.offset] = task
         for other in task.waits_for():
@@ -178,23 +178,23 @@ class _Fuser:
         """Two independent reductions as one kernel, if rematerialising gave them a common load."""
         if Axis.REDUCE not in earlier.axes or Axis.REDUCE not in later.axes:
             return None
-        written = {use.buffer for member in earlier.members for use in member.writes}
-        if any(use.buffer in written for m in later.members for use in m.reads + m.writes):
+        written = {use.buffer for use in earlier.writes}
+        if any(use.buffer in written for use in later.reads + later.writes):
             return None
         return self._joined(earlier, later)
 
     def _needs_whole(self, group: Group, writer: Group) -> bool:
         """Whether `group` reads or fills a buffer of which `writer` writes a piece."""
-        pieced = self._pieced.intersection(u.buffer for m in writer.members for u in m.writes)
-        return bool(pieced) and any(
-            any(use.buffer in pieced for use in member.reads)
-            or any(self._fills.get(buffer) is member.stage for buffer in pieced)
-            for member in group.members
-        )
+        pieced = self._pieced.intersection(use.buffer for use in writer.writes)
+        if not pieced:
+            return False
+        fills = {self._fills.get(buffer) for buffer in pieced}
+        reads = any(use.buffer in pieced for use in group.reads)
+        return reads or any(member.stage in fills for member in group.members)
 
     def _joined(self, earlier: Group, later: Group) -> Group | None:
-        both = earlier.members + later.members
-        if len(both) > _MAX_MEMBERS or sum(len(m.reads + m.writes) for m in both) > _MAX_ARRAYS:
+        arrays = len(earlier.reads + earlier.writes + later.reads + later.writes)
+        if len(earlier.members + later.members) > _MAX_MEMBERS or arrays > _MAX_ARRAYS:
             return None
         if earlier.real != later.real or not _same_place(earlier.stage, later.stage):
             return None
@@ -204,7 +204,7 @@ class _Fuser:
             return None
         first, second, axes = aligned
         rowwise = first.rowwise or second.rowwise
-        written = {use.buffer: use for member in first.members for use in member.writes}
+        written = {use.buffer: use for use in first.writes}
         for member in second.members:
             whole = any(all(use.strides) for use in member.reads + member.writes)
             for use in member.reads:
@@ -218,21 +218,15 @@ class _Fuser:
     def ordered(self) -> list[_Task]:
         """Each task after those it waits for, and otherwise in the order of the program."""
         tasks = [task for task in self._tasks if task.merged_into is None]
-        waiting = {task: len(task.waits_for()) for task in tasks}
-        followers: dict[_Task, list[_Task]] = {task: [] for task in tasks}
-        for task in tasks:
-            for other in task.waits_for():
-                followers[other].append(task)
-        ready = [(task.first, task) for task in tasks if not waiting[task]]
-        heapq.heapify(ready)
+        sorter = graphlib.TopologicalSorter({task: task.waits_for() for task in tasks})
+        sorter.prepare()
+        ready: list[tuple[int, _Task]] = []
         order = []
-        while ready:
+        while sorter.is_active():
+            for task in sorter.get_ready():
+                heapq.heappush(ready, (task.first, task))
             order.append(heapq.heappop(ready)[1])
-            for task in followers[order[-1]]:
-                waiting[task] -= 1
-                if not waiting[task]:
-                    heapq.heappush(ready, (task.first, task))
-        assert len(order) == len(tasks)
+            sorter.done(order[-1])
         for task in self._tasks:
             task.after.clear()  # Merging made cycles, which would keep the users' Functions alive.
         return [task for task in order if task.first >= 0]
@@ -244,11 +238,11 @@ def _on_one_domain(earlier: Group, later: Group) -> tuple[Group, Group, tuple[Ax
     Reshapes split and join axes, so the groups' axes are matched through a buffer that both touch.
     """
     touched = {(u.buffer, u.offset): u for m in earlier.members for u in m.reads + m.writes}
-    shared = [u for m in later.members for u in m.reads if (u.buffer, u.offset) in touched]
+    shared = [use for use in later.reads if (use.buffer, use.offset) in touched]
     if not shared or Axis.SCAN in earlier.axes + later.axes:
         return None
-    produced = {use.buffer for member in earlier.members for use in member.writes}
-    anchor = max(shared, key=lambda use: (later.reach(use), use.buffer in produced))
+    produced = {use.buffer for use in earlier.writes}
+    anchor = max(shared, key=lambda use: (later.elements(use), use.buffer in produced))
     strides = {earlier: touched[anchor.buffer, anchor.offset].strides, later: anchor.strides}
     large, small = (later, earlier) if later.size > earlier.size else (earlier, later)
     if (mappings := align(large.shape, strides[large], small.shape, strides[small])) is None:

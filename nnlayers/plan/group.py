@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nnlayers.graph.spec import DType, Shape, order_of
@@ -22,7 +22,7 @@ from nnlayers.ir.expression import (
     walk,
 )
 from nnlayers.ir.kernel import Access, Axis, KernelIR, Position
-from nnlayers.plan.domain import Mapping, collapse
+from nnlayers.plan.domain import AxisMap, collapse
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Buffer, Ref, Stage, flat
 
@@ -35,7 +35,7 @@ class Use(NamedTuple):
     offset: int
     guards: tuple[Position, ...] = ()
 
-    def mapped(self, mapping: Mapping) -> Use:
+    def mapped(self, mapping: AxisMap) -> Use:
         guards = tuple(map(mapping.position, self.guards))
         return Use(self.buffer, mapping.strides(self.strides), self.offset, guards)
 
@@ -52,7 +52,7 @@ class Member(NamedTuple):
     #: False for a formula that is repeated here, and stored by another group if at all.
     stores: bool = True
 
-    def mapped(self, mapping: Mapping) -> Member:
+    def mapped(self, mapping: AxisMap) -> Member:
         return self._replace(
             reads=tuple(use.mapped(mapping) for use in self.reads),
             positions=tuple(map(mapping.position, self.positions)),
@@ -74,7 +74,7 @@ class Member(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Group:
-    """No axis has size 1, so a single element has shape ()."""
+    """Kernels over one domain. No axis has size 1, so a single element has shape ()."""
 
     shape: Shape
     axes: tuple[Axis, ...]
@@ -84,6 +84,12 @@ class Group:
     rowwise: bool = False
     #: Whether it holds a contraction or a scan, whose schedules take nothing else into the sweep.
     sealed: bool = False
+    reads: list[Use] = field(init=False)
+    writes: list[Use] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reads = [use for member in self.members for use in member.reads]
+        self.writes = [use for member in self.members for use in member.writes]
 
     @property
     def size(self) -> int:
@@ -95,16 +101,17 @@ class Group:
 
     @property
     def stage(self) -> Stage:
-        """One that stands for where and when the group runs."""
+        """A member's stage, which tells where and when the group runs."""
         return next(member.stage for member in self.members if member.stores)
 
-    def reach(self, use: Use) -> int:
+    def elements(self, use: Use) -> int:
+        """How many different elements `use` reaches."""
         return math.prod(n for n, step in zip(self.shape, use.strides, strict=True) if step)
 
     def with_members(self, members: Iterable[Member]) -> Group:
         return Group(self.shape, self.axes, self.real, tuple(members), self.rowwise, self.sealed)
 
-    def mapped(self, mapping: Mapping) -> Group:
+    def mapped(self, mapping: AxisMap) -> Group:
         if mapping.sources == tuple((axis, 1) for axis in range(len(self.shape))):
             return self
         members = tuple(member.mapped(mapping) for member in self.members)
@@ -147,7 +154,7 @@ class Group:
         in_memory: Collection[Buffer],
         kernels: dict[Hashable, KernelIR],
     ) -> Stage:
-        """The kernel that stores what is `live`. It is one of `kernels`, if an equal one is."""
+        """The kernel that stores what is `live`. An equal one in `kernels` is reused."""
         read, stored = self.resolve(live, in_memory)
         loads = [x for x in read if isinstance(x, Use)]
         positions = [x for x in read if isinstance(x, Position)]
@@ -161,15 +168,11 @@ class Group:
         order = self._best_order(loads, list(stored))
         mapping = collapse(self.shape, order, _all_strides([*read, *stored]), axes)
         if not mapping.shape:
-            mapping = Mapping((1,), (None,))
+            mapping = AxisMap((1,), (None,))
 
-        refs, accesses = zip(
-            *(
-                _placed(use.mapped(mapping), i, mapping.shape)
-                for i, use in enumerate([*loads, *stored])
-            ),
-            strict=True,
-        )
+        uses = [use.mapped(mapping) for use in (*loads, *stored)]
+        placed = (_placed(use, i, mapping.shape) for i, use in enumerate(uses))
+        refs, accesses = zip(*placed, strict=True)
         fields = (
             mapping.shape,
             mapping.kinds(axes),
@@ -183,8 +186,7 @@ class Group:
         )
         kernel = kernels.get(fields) or kernels.setdefault(fields, KernelIR(*fields))
         own = [m.stage for m in sorted(self.members, key=lambda m: m.order) if m.stores]
-        function = KernelCall([kernel])
-        function.context = own[0].function.context
+        function = KernelCall([kernel], own[0].function.context)
         origins = tuple(dict.fromkeys(origin for stage in own for origin in stage.origins))
         operands = refs[: len(loads)], refs[len(loads) :]
         return Stage(function, own[0].extension, *operands, own[0].phase, origins)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
+from nnlayers.graph.context import Context
 from nnlayers.graph.function import Arrays, Function, Specs
 from nnlayers.ir.evaluate import evaluate
 from nnlayers.ir.kernel import KernelIR
@@ -12,8 +13,8 @@ from nnlayers.ir.kernel import KernelIR
 class KernelCall(Function):
     """Independent kernels. The inputs are their loads, and the outputs their stores, in turn."""
 
-    def __init__(self, kernels: Sequence[KernelIR]) -> None:
-        self.kernels = tuple(kernels)
+    def __init__(self, kernels: Iterable[KernelIR], context: Context) -> None:
+        self.kernels, self.context = tuple(kernels), context
 
     @property
     def name(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
@@ -22,7 +21,7 @@ from nnlayers.ir.expression import (
 from nnlayers.ir.kernel import Access, Axis, KernelIR, Position
 from nnlayers.ir.reducers import parts_of, start_of
 from nnlayers.plan.group import Group, Member, Use
-from nnlayers.plan.stage import Buffer, Stage
+from nnlayers.plan.stage import Buffer, Stage, read_counts, write_counts
 
 # A row that is swept twice cannot be split, so rows must be short or many.
 _LONGEST_SINGLE_ROW = 16384
@@ -31,9 +30,9 @@ _ENOUGH_ROWS = 128
 
 def as_groups(stages: Sequence[Stage]) -> list[Group | None]:
     """None stands for a stage that has a kernel of its own. Constants and indices are folded in."""
-    lowering = _Lowering(stages)
+    grouper = _Grouper(stages)
     return [
-        lowering.group(order, stage, stage.function)
+        grouper.group(order, stage, stage.function)
         if isinstance(stage.function, Generated)
         and load_extension(stage.extension).generates_kernels
         else None
@@ -41,14 +40,14 @@ def as_groups(stages: Sequence[Stage]) -> list[Group | None]:
     ]
 
 
-class _Lowering:
+class _Grouper:
     def __init__(self, stages: Sequence[Stage]) -> None:
-        self._reads = Counter(ref.buffer for stage in stages for ref in stage.inputs)
-        self._writes = Counter(ref.buffer for stage in stages for ref in stage.outputs)
+        self._reads = read_counts(stages)
+        self._writes = write_counts(stages)
         #: Buffers that hold one known value, and those that hold 0, 1, 2, ...
         self._constants: dict[Buffer, Expr] = {}
         self._counters: set[Buffer] = set()
-        self._first_of_kind: dict[Hashable, Group] = {}
+        self._first_alike: dict[Hashable, Group] = {}
 
     def group(self, order: int, stage: Stage, function: Generated) -> Group:
         """Stages that differ only in their buffers are worked out once."""
@@ -58,9 +57,9 @@ class _Lowering:
             Key(function),
             *((*ref[1:], places[ref.buffer], self._facts(ref.buffer)) for ref in refs),
         )
-        first = self._first_of_kind.get(key)
+        first = self._first_alike.get(key)
         if first is None:
-            group = self._first_of_kind[key] = self._lowered(order, stage, function)
+            group = self._first_alike[key] = self._new_group(order, stage, function)
         else:
             group = first.with_members([first.members[0].moved_to(order, stage)])
         (member,) = group.members
@@ -73,7 +72,7 @@ class _Lowering:
         constant = id(self._constants.get(buffer))
         return buffer.dtype, constant, buffer in self._counters, self._reads[buffer] > 1
 
-    def _lowered(self, order: int, stage: Stage, function: Generated) -> Group:
+    def _new_group(self, order: int, stage: Stage, function: Generated) -> Group:
         refs = stage.inputs + stage.outputs
         kernel = function.kernel([ref.spec for ref in refs])
 

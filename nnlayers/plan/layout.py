@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from nnlayers.graph.elementwise import Elementwise, copier
 from nnlayers.graph.extension import load_extension
-from nnlayers.graph.function import Function, Specs
+from nnlayers.graph.function import Specs
 from nnlayers.graph.generated import Generated
-from nnlayers.graph.spec import Order, Spec, dense_strides, order_of
+from nnlayers.graph.spec import Order, dense_strides, order_of
 from nnlayers.graph.views import Assemble, Reshape, View, region_strides
 from nnlayers.ir.expression import kind_of, number
-from nnlayers.plan.ops import Graph, Op, Phase, Value
+from nnlayers.plan.choose import generating_extension
+from nnlayers.plan.ops import Graph, Op, Origin, Phase, Value
 from nnlayers.plan.stage import Buffer, Ref, Stage
 
 _VECTOR_BYTES = 16
@@ -44,16 +46,12 @@ def lay_out(graph: Graph, split: bool) -> list[Stage]:
     return _Layout(graph, split).stages
 
 
-def generating_extension(extension: str) -> str:
-    """The extension that makes copies for a stage of `extension`."""
-    chain = load_extension(extension).chain
-    return next((name for name in chain if load_extension(name).generates_kernels), "numpy")
-
-
-def copy_function(beside: Function, source: Buffer) -> Function:
-    function = copier(source.dtype, source.dtype)
-    function.context = beside.context
-    return function
+def copy_stage(beside: Op | Stage, source: Ref, target: Ref, origins: tuple[Origin, ...]) -> Stage:
+    """A copy that runs where and when `beside` does."""
+    function = copier(source.buffer.dtype, source.buffer.dtype)
+    function.context = beside.function.context
+    extension = generating_extension(load_extension(beside.extension).chain)
+    return Stage(function, extension, (source,), (target,), beside.phase, origins)
 
 
 class _Layout:
@@ -75,27 +73,13 @@ class _Layout:
                     self._store(slot, copy)
 
     def _emit(self, op: Op, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
-        self._emit_as(op, op.function, op.extension, inputs, outputs)
-
-    def _emit_as(
-        self,
-        op: Op,
-        function: Function,
-        extension: str,
-        inputs: Sequence[Ref],
-        outputs: Sequence[Ref],
-    ) -> None:
-        if any(math.prod(ref.shape) for ref in outputs) or (
-            op.must_run and function is op.function
-        ):
-            stage = Stage(
-                function, extension, tuple(inputs), tuple(outputs), op.phase, (op.origin,)
-            )
-            self.stages.append(stage)
+        if op.must_run or any(math.prod(ref.shape) for ref in outputs):
+            refs = tuple(inputs), tuple(outputs)
+            self.stages.append(Stage(op.function, op.extension, *refs, op.phase, (op.origin,)))
 
     def _emit_copy(self, op: Op, source: Ref, target: Ref) -> None:
-        function = copy_function(op.function, source.buffer)
-        self._emit_as(op, function, generating_extension(op.extension), [source], [target])
+        if math.prod(target.shape):
+            self.stages.append(copy_stage(op, source, target, (op.origin,)))
 
     def _fresh(self, op: Op, value: Value, order: Order | None, slot: int | None = None) -> Ref:
         memory = load_extension(op.extension).memory(op.function.context)
@@ -109,9 +93,11 @@ class _Layout:
         return ref
 
     def _in_order(self, op: Op, ref: Ref, order: Order | None) -> Ref:
-        if order is None or (ref.spec.has_order(order) and ref.alignment >= _VECTOR_BYTES):
-            return ref if order is None else ref._replace(strides=dense_strides(ref.shape, order))
-        key = (ref, order, generating_extension(op.extension))
+        if order is None:
+            return ref
+        if ref.spec.has_order(order) and ref.alignment >= _VECTOR_BYTES:
+            return ref._replace(strides=dense_strides(ref.shape, order))
+        key = (ref, order, generating_extension(load_extension(op.extension).chain))
         if key not in self._copies:
             self._copies[key] = self._fresh(op, Value(ref.shape, ref.buffer.dtype), order)
             self._emit_copy(op, ref, self._copies[key])
@@ -160,7 +146,7 @@ class _Layout:
         if sum(math.prod(piece.shape) for piece in pieces) < whole.buffer.size:
             fill = Elementwise([number(assemble.fill, kind_of(y.dtype))], "Fill", dtype=y.dtype)
             fill.context = assemble.context
-            self._emit_as(op, fill, op.extension, [], [whole])
+            self._emit(replace(op, function=fill), [], [whole])
         for piece, region in zip(pieces, assemble.regions, strict=True):
             window = Ref(whole.buffer, piece.shape, *region_strides(region, whole.strides))
             self._emit_copy(op, piece, window)
@@ -173,17 +159,10 @@ def _prevailing_order(inputs: Sequence[Ref], ndim: int) -> Order | None:
     whole = [ref for ref in inputs if len(ref.shape) == ndim and ref.size == math.prod(ref.shape)]
     if not whole or max(ref.size for ref in whole) < max(ref.size for ref in inputs):
         return None
-    ref = max(whole, key=lambda ref: (ref.size, not _ascending(ref.spec)))
-    longer = [axis for axis in order_of(ref.strides) if ref.shape[axis] > 1]
-    if len(longer) < ndim:  # Axes of size 1 say nothing, so they keep their places.
-        remaining = iter(longer)
-        return tuple(next(remaining) if n > 1 else axis for axis, n in enumerate(ref.shape))
-    return tuple(longer)
-
-
-def _ascending(spec: Spec) -> bool:
-    longer = [axis for axis in order_of(spec.strides) if spec.shape[axis] > 1]
-    return longer == sorted(longer)
+    orders = {ref: [axis for axis in order_of(ref.strides) if ref.shape[axis] > 1] for ref in whole}
+    ref = max(whole, key=lambda ref: (ref.size, orders[ref] != sorted(orders[ref])))
+    longer = iter(orders[ref])  # Axes of size 1 say nothing, so they keep their places.
+    return tuple(next(longer) if n > 1 else axis for axis, n in enumerate(ref.shape))
 
 
 def _direct_stores(graph: Graph, split: bool) -> dict[Value, int]:

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nnlayers.graph.elementwise import Elementwise
-from nnlayers.graph.function import Function
-from nnlayers.plan.bundle import merge_by_level
+from nnlayers.plan.bundle import launch_together
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.ops import Phase
-from nnlayers.plan.stage import Collective, Stage, hazards, share_only_pieces
+from nnlayers.plan.stage import Collective, Stage, hazards
 
 
 def overlap_collectives(stages: Sequence[Stage]) -> list[Stage]:
@@ -29,16 +28,17 @@ def overlap_collectives(stages: Sequence[Stage]) -> list[Stage]:
         place = max(place, max(fixed, default=-1) + 1)
         feeders = [i for i in feeders if i >= place]
         moved.update(feeders, [exchange])
+        moving = before.setdefault(place, [])
+        moving += [stages[i] for i in feeders if i < update]
         packing = [i for i in feeders if i >= update]
+        if all(isinstance(stages[i].function, KernelCall) for i in packing):
+            moving += launch_together(stages, after, packing)
+        else:
+            moving += [stages[i] for i in packing]
         stage = stages[exchange]
-        start, *ending = _halves(stage.function)
-        before.setdefault(place, []).extend(
-            [
-                *(stages[i] for i in feeders if i < update),
-                *_launched_together(stages, after, packing),
-                replace(stage, function=start),
-            ]
-        )
+        assert isinstance(stage.function, Collective)
+        start, *ending = stage.function.halves() or (stage.function,)
+        moving.append(replace(stage, function=start))
         endings += [replace(stage, function=function) for function in ending]
     before.setdefault(update, []).extend(endings)
 
@@ -48,11 +48,6 @@ def overlap_collectives(stages: Sequence[Stage]) -> list[Stage]:
         if position not in moved:
             ordered.append(stage)
     return ordered
-
-
-def _halves(function: Function) -> tuple[Function, ...]:
-    assert isinstance(function, Collective)
-    return function.halves() or (function,)
 
 
 def _feeders(
@@ -74,18 +69,3 @@ def _feeders(
         else:
             fixed.add(position)
     return sorted(feeders), fixed
-
-
-def _launched_together(
-    stages: Sequence[Stage], after: list[set[int]], positions: list[int]
-) -> list[Stage]:
-    if not all(isinstance(stages[i].function, KernelCall) for i in positions):
-        return [stages[i] for i in positions]
-    levels: dict[int, int] = {}
-    for i in positions:
-        waits = (
-            levels[j] + (not share_only_pieces(stages[j], stages[i]))
-            for j in after[i] & levels.keys()
-        )
-        levels[i] = max(waits, default=0)
-    return merge_by_level([(levels[i], stages[i]) for i in positions])

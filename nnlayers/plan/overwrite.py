@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.ir.expression import arguments_of
-from nnlayers.plan.fuse import fuse
 from nnlayers.plan.kernel_call import KernelCall
-from nnlayers.plan.layout import copy_function, generating_extension
+from nnlayers.plan.kernels import as_groups
+from nnlayers.plan.layout import copy_stage
 from nnlayers.plan.stage import Buffer, Ref, Stage, flat
 
 
@@ -54,21 +54,15 @@ def protect_old_values(stages: Sequence[Stage]) -> list[Stage]:
                 continue
             if old not in copies:
                 copies[old] = replace(old, slot=None, loaded=False)
-                copy = _copy_stage(stage, old, copies[old])
-                before.setdefault(written_at, []).append(
-                    replace(copy, phase=stages[written_at].phase)
-                )
+                copy = replace(_copying(stage, old, copies[old]), phase=stages[written_at].phase)
+                before.setdefault(written_at, []).append(copy)
             inputs[i] = ref._replace(buffer=copies[old])
         safe.append(replace(stage, inputs=tuple(inputs)))
     return [s for position, stage in enumerate(safe) for s in (*before.get(position, ()), stage)]
 
 
-def _copy_stage(reader: Stage, source: Buffer, target: Buffer) -> Stage:
-    function, extension = (
-        copy_function(reader.function, source),
-        generating_extension(reader.extension),
-    )
-    stored = flat(replace(target, slot=source.slot))  # The fuser drops what nothing stores.
-    copy = Stage(function, extension, (flat(source),), (stored,), reader.phase, ())
-    (loop,) = fuse([copy], merge=False, rematerialize=False, split=False)
-    return replace(loop, outputs=(loop.outputs[0]._replace(buffer=target),))
+def _copying(reader: Stage, source: Buffer, target: Buffer) -> Stage:
+    """The fuser has run already, so the copy becomes a kernel here."""
+    copy = copy_stage(reader, flat(source), flat(target), ())
+    (group,) = as_groups([copy])
+    return copy if group is None else group.as_stage({target}, {target}, {})

@@ -14,8 +14,7 @@ from nnlayers.plan.lower import lower
 from nnlayers.plan.overlap import overlap_collectives
 from nnlayers.plan.overwrite import protect_old_values
 from nnlayers.plan.recompute import repeat_marked
-from nnlayers.plan.rewrite import rewrite
-from nnlayers.plan.simplify import merge_common, remove_dead
+from nnlayers.plan.simplify import merge_common, remove_dead, rewrite
 from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.plan.transfer import insert_transfers
@@ -24,7 +23,7 @@ T = TypeVar("T")
 
 #: The passes that only optimise, and so can be skipped.
 OPTIONAL_PASSES = ("simplify", "fuse", "rematerialize", "epilogue", "overlap", "bundle", "reuse")
-#: Is given each pass's name and its result: a Graph, or a list of stages.
+#: An observer is given each pass's name and its result: a Graph, or a list of stages.
 Observer = Callable[[str, Any], None]
 
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from nnlayers.plan.domain import align
 from nnlayers.plan.group import Group, Use
 from nnlayers.plan.ops import Phase
-from nnlayers.plan.stage import Buffer, Stage
+from nnlayers.plan.stage import Buffer, Stage, write_counts
 
 _MAX_DEPTH = 6
 _ROUNDS = 2
 
 
 class _Recipe(NamedTuple):
+    """One way to get a value: the buffers that it loads, and those that it computes again."""
+
     loads: frozenset[Buffer]
     formulas: frozenset[Buffer]
 
@@ -29,13 +30,13 @@ class Rematerializer:
         self, stages: Sequence[Stage], groups: Sequence[Group | None], split: bool
     ) -> None:
         self._split = split
-        writes = Counter(ref.buffer for stage in stages for ref in stage.outputs)
+        writes = write_counts(stages)
         #: The map that fills each buffer.
         self._formulas = {
             use.buffer: group
             for group in groups
             if group and not (group.sealed or any(group.reduced))
-            for use in group.members[0].writes
+            for use in group.writes
             if writes[use.buffer] == 1
         }
         self._stored_anyway = {
@@ -49,16 +50,17 @@ class Rematerializer:
         }
 
     def improve(self, group: Group, live: Collection[Buffer]) -> Group:
-        reads = {use.buffer for m in group.members for use in m.reads if all(use.strides)}
-        reads.difference_update(use.buffer for m in group.members for use in m.writes)
-        for _ in range(0 if group.sealed or self._formulas.keys().isdisjoint(reads) else _ROUNDS):
+        reads = {use.buffer for use in group.reads if all(use.strides)}
+        reads.difference_update(use.buffer for use in group.writes)
+        if group.sealed or self._formulas.keys().isdisjoint(reads):
+            return group
+        for _ in range(_ROUNDS):
             before = group
-            loads = [
-                use for use in group.resolve(live)[0] if isinstance(use, Use) and all(use.strides)
-            ]
+            operands, _ = group.resolve(live)
+            loads = [x for x in operands if isinstance(x, Use) and all(x.strides)]
             # A window of a larger buffer does not make its other windows free.
             available = {use.buffer for use in loads if use.buffer.size <= group.size}
-            available.update(use.buffer for m in group.members for use in m.writes)
+            available.update(use.buffer for use in group.writes)
             for buffer in sorted((use.buffer for use in loads), key=self._is_stored_anyway):
                 recipe = self._recipe(group, buffer, available - {buffer}, {}, _MAX_DEPTH)
                 if recipe.formulas:
@@ -87,7 +89,7 @@ class Rematerializer:
         best = _Recipe(frozenset([buffer]), frozenset())
         formula = self._formulas.get(buffer)
         if depth and formula is not None and self._can_repeat(formula, group):
-            operands = [use.buffer for use in formula.members[0].reads if all(use.strides)]
+            operands = [use.buffer for use in formula.reads if all(use.strides)]
             parts = [self._recipe(group, x, available, known, depth - 1) for x in operands]
             computed = _Recipe(
                 frozenset().union(*(part.loads for part in parts)),
@@ -114,11 +116,11 @@ class Rematerializer:
 
     def _inlined(self, group: Group, buffers: frozenset[Buffer]) -> Group:
         for buffer in sorted(buffers, key=lambda b: -self._formulas[b].members[0].order):
-            written = {use for member in group.members for use in member.writes}
-            uses = (u for m in group.members for u in m.reads if u.buffer is buffer)
+            written = set(group.writes)
+            uses = (u for u in group.reads if u.buffer is buffer)
             use = next((u for u in uses if u not in written and all(u.strides)), None)
             formula = self._formulas[buffer]
-            (write,) = (w for w in formula.members[0].writes if w.buffer is buffer)
+            (write,) = (w for w in formula.writes if w.buffer is buffer)
             if use is None or use.offset != write.offset:
                 continue
             mappings = align(group.shape, use.strides, formula.shape, write.strides)

@@ -1,10 +1,11 @@
-"""Removes ops whose results nothing reads, and ops that repeat an earlier one."""
+"""Removes ops that nothing reads or that repeat another, and applies the extensions' rewrites."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
+from nnlayers.graph.extension import load_extension
 from nnlayers.plan.ops import Graph, Op, Store, Value
 
 
@@ -36,3 +37,11 @@ def merge_common(graph: Graph) -> Graph:
             same.update(zip(op.outputs, first.outputs, strict=True))
     stores = tuple(Store(slot, renamed(copy)) for slot, copy in graph.stores)
     return replace(graph, ops=tuple(ops), stores=stores)
+
+
+def rewrite(graph: Graph) -> Graph:
+    """Lets each extension replace some of its ops by others that do less work."""
+    rewritten = graph
+    for name in dict.fromkeys(op.extension for op in graph.ops):
+        rewritten = load_extension(name).rewrite(rewritten)
+    return graph if rewritten is graph else remove_dead(rewritten)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -89,6 +90,14 @@ class Stage:
     @property
     def memory(self) -> Memory:
         return load_extension(self.extension).memory(self.function.context)
+
+
+def read_counts(stages: Sequence[Stage]) -> Counter[Buffer]:
+    return Counter(ref.buffer for stage in stages for ref in stage.inputs)
+
+
+def write_counts(stages: Sequence[Stage]) -> Counter[Buffer]:
+    return Counter(ref.buffer for stage in stages for ref in stage.outputs)
 
 
 def hazards(stages: Sequence[Stage], in_turn: bool = True) -> list[set[int]]:

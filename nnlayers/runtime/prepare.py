@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nnlayers.graph.extension import load_extension
@@ -14,27 +14,22 @@ from nnlayers.plan.stage import Buffer, Ref, Stage
 
 
 def set_up_kernels(stages: Sequence[Stage]) -> list[Stage]:
-    # Generated kernels go first, so that they compile in the background while others are tuned.
-    generated = {s: set_up(s) for s in stages if isinstance(s.function, KernelCall)}
-    stages = _set_up_all(stages, generated)
-    for name in dict.fromkeys(stage.extension for stage in stages):
-        load_extension(name).build([stage.function for stage in stages if stage.extension == name])
-    return stages
-
-
-def _set_up_all(stages: Sequence[Stage], done: Mapping[Stage, Stage]) -> list[Stage]:
     """Collects every stage that declines, so that planning has to be repeated only once."""
-    ready: list[Stage] = []
+    ready: dict[Stage, Stage] = {}
     declined: list[Call] = []
-    for stage in stages:
+    # Generated kernels go first, so that they compile in the background while others are tuned.
+    for stage in sorted(stages, key=lambda stage: not isinstance(stage.function, KernelCall)):
         try:
-            ready.append(done.get(stage) or set_up(stage))
+            ready[stage] = set_up(stage)
         except Declined as error:
             declined += error.calls or [call_of(type(stage.function), _input_specs(stage))]
             reason = str(error)
     if declined:
         raise Declined(reason, declined)
-    return ready
+    stages = [ready[stage] for stage in stages]
+    for name in dict.fromkeys(stage.extension for stage in stages):
+        load_extension(name).build([stage.function for stage in stages if stage.extension == name])
+    return stages
 
 
 def _input_specs(stage: Stage) -> Specs:

@@ -187,7 +187,7 @@ def seeds(usual, in_all):
 
 @pytest.mark.parametrize("seed", seeds(len(SKIPS), 120))
 def test_the_planned_stages_on_numpy(seed, uncompiled_cpu):
-    """Fused loops run on their reference, so that many graphs cost no compiling."""
+    """Fused kernels run on their reference, so that many graphs cost no compiling."""
     contexts = [double("cpu"), double("numpy" if seed % 4 == 3 else "cpu")]
     check_compiled(seed, contexts, skips(seed))
     check_loop(seed, contexts)

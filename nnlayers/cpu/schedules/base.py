@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from nnlayers.cpu.kernel import c_type, ceil_div
@@ -33,16 +33,17 @@ class Schedule:
     out: Emitter
     #: The map axes from the slowest to the fastest.
     kept: Sequence[int]
-    sides: Mapping[int, int]
+    sides: dict[int, int]
     #: The compiler's options, besides the usual ones.
     flags: tuple[str, ...] = ()
-    #: Of the operands' pointers.
+    #: The qualifier of the operands' pointers.
     qualifier = ""
 
     def __init__(self, kernel: KernelIR) -> None:
         self.kernel = kernel
 
     def passes(self, axes: Sequence[int]) -> int:
+        """How many tiles with the extents `sides` cover `axes`."""
         return math.prod(ceil_div(self.kernel.shape[a], self.sides.get(a, 1)) for a in axes)
 
     def wanted_parts(self) -> int:
@@ -61,7 +62,7 @@ class Schedule:
                 "typedef long Index; typedef unsigned long Count;",
                 f"const long *numbers = *arrays++, *extents = numbers + {len(kernel.numbers)};",
             )
-            out.declare_numbers(kernel.numbers)
+            out.declare_numbers()
             with out.block(f"FOR_SHARE(job, (long){items} * {kernel.parts})"):
                 part = f"job / {items}" if kernel.parts > 1 else "0"
                 out.line(f"const long part = {part}, item = job - part * {items};")

@@ -20,23 +20,21 @@ _LONGEST_RUN = 256
 
 
 def arithmetic_cost(kernel: KernelIR, lane: int) -> float:
-    """In vector operations, with the vectors along the axis `lane`."""
+    """The number of vector operations, if the vectors lie along the axis `lane`."""
     masks = sum(bool(guard.strides[lane]) for guard in kernel.guards)
     operations = sum(bool(e.args) for e in kernel.nodes)
     merging = 2 * instruction_set().lanes(kernel.real) * kernel.count(kernel.kept)
-    return kernel.size * _share(kernel, lane) * (operations + 3 * masks) + merging * (
-        lane in kernel.swept
-    )
+    cost = kernel.size * _vectors_per_point(kernel, lane) * (operations + 3 * masks)
+    return cost + merging if lane in kernel.swept else cost
 
 
 def access_cost(kernel: KernelIR, lane: int, access: Access) -> float:
     visits = kernel.size if kernel.is_swept(access.strides) else kernel.count(kernel.kept)
     step = abs(access.strides[lane])
-    return visits * (_share(kernel, lane) * (1 + step) if step <= 2 else 2)
+    return visits * (_vectors_per_point(kernel, lane) * (1 + step) if step <= 2 else 2)
 
 
-def _share(kernel: KernelIR, lane: int) -> float:
-    """Vectors for each point."""
+def _vectors_per_point(kernel: KernelIR, lane: int) -> float:
     return ceil_div(kernel.shape[lane], instruction_set().lanes(kernel.real)) / kernel.shape[lane]
 
 
@@ -47,13 +45,13 @@ class ContractionSchedule(Schedule):
     def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
         self.out = Emitter(kernel, C)
-        accesses, machine = kernel.loads + kernel.stores, instruction_set()
-        self._lane = lane = min(
-            reversed(range(len(kernel.shape))),
-            key=lambda a: (
-                arithmetic_cost(kernel, a) + sum(access_cost(kernel, a, x) for x in accesses)
-            ),
-        )
+        machine = instruction_set()
+
+        def cost(lane: int) -> float:
+            accesses = sum(access_cost(kernel, lane, x) for x in kernel.accesses)
+            return arithmetic_cost(kernel, lane) + accesses
+
+        self._lane = lane = min(reversed(range(len(kernel.shape))), key=cost)
         tested = {axis for g in kernel.guards for axis, step in enumerate(g.strides) if step}
         budget = Budget(machine.registers // 4, machine.registers, operations=256)
         tile = choose_tile(kernel, tested | {lane}, budget)
@@ -120,15 +118,11 @@ class ContractionSchedule(Schedule):
     def _over_lanes(self, write: Callable[[], None]) -> None:
         out, index = self.out, f"i{self._lane}"
         whole, rest = divmod(self.kernel.shape[self._lane], self._run)
-        cases = (
-            {f"if ({index} < {whole * self._run})": self._run, "else": rest}
-            if rest
-            else {"": self._run}
-        )
+        cases = {"": self._run}
+        if rest:
+            cases = {f"if ({index} < {whole * self._run})": self._run, "else": rest}
         for case, count in cases.items():
-            head = (
-                f"INDEPENDENT ROLLED for (long lane = 0, first = {index}; lane < {count}; lane++)"
-            )
-            with out.block(case), out.block(head):
+            head = f"for (long lane = 0, first = {index}; lane < {count}; lane++)"
+            with out.block(case), out.block(f"INDEPENDENT ROLLED {head}"):
                 out.line(f"const long {index} = first + lane;")
                 write()

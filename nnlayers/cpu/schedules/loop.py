@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from nnlayers.cpu.kernel import ceil_div, round_up
 from nnlayers.cpu.machine import instruction_set
 from nnlayers.cpu.schedules.base import ENOUGH_ITEMS, C, Schedule
-from nnlayers.ir.emit import Assignment, Emitter, Names
+from nnlayers.ir.emit import Emitter, Names
+from nnlayers.ir.expression import Expr
 from nnlayers.ir.kernel import KernelIR, Sweep
 
 _LONGEST_RUN, _LONGEST_COLUMN_RUN, _LONGEST_SCAN_RUN = 4096, 1024, 64
@@ -27,7 +28,7 @@ _MOST_PARTIAL_RESULTS = 1 << 18
 
 
 class LoopSchedule(Schedule):
-    # Without contraction a formula gives the same bits in every loop that repeats it.
+    # Without fused multiply-adds, a formula gives the same bits in every kernel that repeats it.
     flags = ("-ffp-contract=off",)
 
     def __init__(self, kernel: KernelIR) -> None:
@@ -39,7 +40,7 @@ class LoopSchedule(Schedule):
         self._banded, self._transposed = _transposed_loads(kernel)
 
         longest, fastest = _LONGEST_RUN, self._banded
-        strided = [x.strides for x in kernel.loads + kernel.stores if abs(x.strides[-1]) >= lanes]
+        strided = [x.strides for x in kernel.accesses if abs(x.strides[-1]) >= lanes]
         across = [strides.index(1) for strides in strided if 1 in strides]
         if kernel.reductions and not self._by_rows:
             longest = _LONGEST_SCAN_RUN if kernel.is_scan else _LONGEST_COLUMN_RUN
@@ -52,9 +53,9 @@ class LoopSchedule(Schedule):
         length = kernel.shape[-1]
         even = min(length, round_up(ceil_div(length, ceil_div(length, longest)), 2 * lanes))
         self._run = longest if self._inner in kernel.launch_axes else even
-        self.sides = {self._inner: self._run} | (
-            {} if self._banded is None else {self._banded: lanes}
-        )
+        self.sides = {self._inner: self._run}
+        if self._banded is not None:
+            self.sides[self._banded] = lanes
         # Two vectors of sums hide the latency of adding.
         folded = 2 * lanes if length >= 8 * lanes else min(lanes, 1 << length.bit_length() - 1)
         self._width = folded if self._by_rows else self._run
@@ -99,30 +100,28 @@ class LoopSchedule(Schedule):
         count = f"min({run}, {length} - start)" if uneven else run
         self.out.line(f"const long start = i{self._inner}, count = {count};")
 
-    def _leaves(self, own_lanes: Sweep | None = None) -> Names:
-        """A row's finished state is in its first lane."""
+    def _leaves(self, updated: Sequence[Expr] = ()) -> Names:
+        """A row's finished state is in its first lane, but those being `updated` use all."""
         out, kernel = self.out, self.kernel
         leaves = out.operands() | out.states("0" if self._by_rows else "lane")
-        for e in own_lanes.reductions if own_lanes else ():
+        for e in updated:
             leaves |= out.parts(e, "lane")
         for e in kernel.arguments:
             if e.payload in self._transposed:
-                leaves[e] = out.read(
-                    f"band{e.payload}[line][lane]", kernel.loads[e.payload], e.kind
-                )
+                element = f"band{e.payload}[line][lane]"
+                leaves[e] = out.read(element, kernel.loads[e.payload], e.kind)
         return leaves
 
     def _sweep_run(self, sweep: Sweep) -> None:
         out, width = self.out, self._width
-        assignments, leaves = out.step(sweep, "lane", out.storing), self._leaves(sweep)
-        moving = out.moving(self._inner, states=not self._by_rows)
+        assignments, leaves = out.step(sweep, "lane", out.storing), self._leaves(sweep.reductions)
+        moving = out.moving(self._inner, sweep.reductions)
         if not (self._by_rows and sweep.reductions):
             out.across("count", assignments, leaves, moving, self._index_from("start"))
             return
-        moving += [part for e in sweep.reductions for part in out.parts(e, "lane")]
         known = out.hoist(assignments, leaves, moving)
 
-        def lanes(start: str, count: str, assignments: Sequence[Assignment] = assignments) -> None:
+        def lanes(start: str, count: str) -> None:
             with out.block(C.lanes.format(count)):
                 out.line(*self._index_from(start))
                 out.assign(assignments, leaves, known)

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nnlayers.cuda.kernel import C_NAMES
+from nnlayers.cuda.kernel import C_NAMES, ceil_div
 from nnlayers.ir.emit import C_TYPES, Emitter, Language
 from nnlayers.ir.expression import Expr, Kind
-from nnlayers.ir.kernel import KernelIR
+from nnlayers.ir.kernel import Access, KernelIR, Position
 from nnlayers.ir.reducers import parts_of
 
 CUDA = Language(
@@ -38,7 +38,7 @@ class Body(NamedTuple):
 def declare_types(out: Emitter, threads: int = 0) -> None:
     """`Index` and `Count` have 32 bits if every index and address fits with room to spare."""
     kernel = out.kernel
-    operands = kernel.loads + kernel.stores + kernel.positions + tuple(kernel.guards)
+    operands: list[Access | Position] = [*kernel.accesses, *kernel.positions, *kernel.guards]
     reaches = (kernel.reach(x.strides) + abs(x.offset) for x in operands)
     counts = (kernel.count(kernel.kept), kernel.count(kernel.swept), threads)
     limits = (guard.limit or 0 for guard in kernel.guards)
@@ -59,12 +59,9 @@ def define_state(out: Emitter, reduction: Expr, lanes: int) -> str:
 
 
 def state_bytes(kernel: KernelIR, lanes: int) -> int:
-    """Of the largest state, or a little more."""
-    return max(
-        (
-            -(-sum(lanes * (8 if p.kind is Kind.INT else kernel.real.itemsize) for p in parts) // 8)
-            * 8
-            for parts in map(parts_of, kernel.reductions)
-        ),
-        default=0,
+    """The size of the largest state, rounded up to whole words of 8 bytes."""
+    sizes = (
+        sum(8 if part.kind is Kind.INT else kernel.real.itemsize for part in parts_of(e))
+        for e in kernel.reductions
     )
+    return ceil_div(lanes * max(sizes, default=0), 8) * 8

@@ -43,7 +43,7 @@ class ContractionSchedule:
         return max(parts, 1) if 2 * threads <= self._wanted else 1
 
     def body(self, kernel: KernelIR, numbers: Sequence[Expr]) -> Body:
-        """For the kernel itself, or for the first half of its split."""
+        """`kernel` is the one that was scheduled, or the first half of its split."""
         out, lanes, sides = Emitter(kernel, CUDA), self._lanes, dict(enumerate(self._tile))
         tile, count = Tile(out, self._tile), self._owners * kernel.parts * lanes
         threads = min(launch_size(count)[1], _MOST_THREADS)
@@ -71,9 +71,8 @@ class ContractionSchedule:
                 out.unravel("pass", self._order, sides)
                 tile.step("0")
         if lanes > 1:
-            out.line(
-                *(f"reduce_threads<1, {lanes}>({name}, shared, true);" for _, name in tile.states)
-            )
+            for _, name in tile.states:
+                out.line(f"reduce_threads<1, {lanes}>({name}, shared, true);")
             out.line(f"if (thread % {lanes}) return;")
         tile.store("0")
         return Body("\n".join(out.lines), ceil_div(count, threads), threads)
@@ -92,7 +91,6 @@ def _lanes(kernel: KernelIR, order: list[int]) -> int:
     """How many threads share a tile: a warp, if its loads then touch fewer lines of memory."""
     if kernel.count(order) < 2 * WARP:
         return 1
-    moving = [load for load in kernel.loads if kernel.is_swept(load.strides)]
 
     def lines(axes: list[int]) -> float:
         lanes = min(WARP, kernel.count(axes))
@@ -103,7 +101,7 @@ def _lanes(kernel: KernelIR, order: list[int]) -> int:
                 // _LINE_ELEMENTS
                 for lane in range(lanes)
             }
-            for x in moving
+            for x in kernel.swept_loads
         ]
         return (1 + sum(map(len, places))) / lanes
 

@@ -24,12 +24,12 @@ def loop_body(
     plan = plan if may_split or not kernel.reductions else replace(plan, splits=1)
     within_warp = plan.sweep_threads <= (WARP if plan.by_rows else 1)
     shared = 0 if within_warp else threads * state_bytes(kernel, 1 if plan.by_rows else plan.lanes)
-    blocks, arrays = plan.kept_blocks * plan.splits, len(kernel.loads + kernel.stores)
+    blocks, arrays = plan.kept_blocks * plan.splits, len(kernel.accesses)
     if plan.splits == 1 or not kernel.reductions:
         return Body(_LoopWriter(plan).write(numbers, arrays), blocks, threads, shared)
 
     # The last block to arrive merges all blocks' results, always in the same order.
-    partial, merge, scratch = split(kernel, plan.splits, arrays)
+    partial, merge, scratch = split(kernel, plan.splits)
     merging = replace(plan, kernel=merge, lanes=1 if plan.by_rows else plan.lanes, splits=1)
     lines = [
         f"{{\n{_LoopWriter(replace(plan, kernel=partial)).write(numbers, arrays + 2)}\n}}",
@@ -87,9 +87,7 @@ class _LoopWriter:
 
     def _is_packed(self, access: Access) -> bool:
         needed = min(VECTOR_BYTES, self.lanes * access.dtype.itemsize)
-        steps = (
-            step * access.dtype.itemsize for step in (*access.strides[:-1], access.part_stride)
-        )
+        steps = (n * access.dtype.itemsize for n in (*access.strides[:-1], access.part_stride))
         return access.strides[-1] == 1 and math.gcd(access.alignment, *steps) % needed == 0
 
     def _load(self, k: int) -> str:
@@ -122,7 +120,7 @@ class _LoopWriter:
 
     def _sweeps(self) -> None:
         out, plan, kernel = self.out, self.plan, self.kernel
-        held = plan.steps == plan.batch
+        held = plan.steps == plan.batch  # One batch stays in registers through all sweeps.
         if held and kernel.sweeps:
             self._load_batch(self._loads_of(kernel.results), "0")
         for sweep in kernel.sweeps:
@@ -130,9 +128,8 @@ class _LoopWriter:
                 out.line(f"{define_state(out, e, self._state_lanes)} {out.state(e)};")
                 out.reset(e, self._state_lanes)
             roots = [term for e in sweep.reductions for term in e.args]
-            loads = self._loads_of(
-                roots + [kernel.results[k] for k in sweep.stores], one_sweep=True
-            )
+            roots += [kernel.results[k] for k in sweep.stores]
+            loads = self._loads_of(roots, one_sweep=True)
             if held:
                 self._compute_batch(sweep, loads, "0")
             else:
@@ -187,17 +184,12 @@ class _LoopWriter:
         for e in kernel.arguments:
             x = kernel.operand(e)
             if isinstance(x, Position):
-                leaves[e] = (
-                    f"{out.position(x)} + lane * Index({x.strides[-1]})"
-                    if x.strides[-1]
-                    else out.position(x)
-                )
+                shift = f" + lane * Index({x.strides[-1]})" if x.strides[-1] else ""
+                leaves[e] = out.position(x) + shift
             else:
                 pack = f"a{e.payload}[step]" if self.plan.is_streamed(x) else f"a{e.payload}"
                 leaves[e] = out.read(f"{pack}.at[{'lane' if x.strides[-1] else 0}]", x, e.kind)
-        # A row's lanes take turns with one state.
-        moving = out.moving(self._inner, states=not self.plan.by_rows)
-        moving += [part for e in sweep.reductions * self.plan.by_rows for part in out.parts(e, "0")]
+        moving = out.moving(self._inner, sweep.reductions)  # A row's lanes take turns at one state.
         out.line(*(f"{C_TYPES[kernel.results[k].kind]} result{k}[{lanes}];" for k in sweep.stores))
         work = out.step(
             sweep, lane, lambda k: Assignment(f"result{k}[lane] = {{}};", kernel.results[k])

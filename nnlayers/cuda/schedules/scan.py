@@ -5,12 +5,9 @@ The thread sums up its segment, merges the segments before its own, and runs aga
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from nnlayers.cuda.kernel import ceil_div, power_of_two_above
 from nnlayers.cuda.schedules.base import CUDA, Body, declare_types, define_state, state_bytes
 from nnlayers.ir.emit import Emitter
-from nnlayers.ir.expression import Expr
 from nnlayers.ir.kernel import KernelIR, Sweep
 
 _THREADS = 256
@@ -18,7 +15,7 @@ _ENOUGH_THREADS = 1 << 16
 _SHORTEST_SEGMENT = 8
 
 
-def scan_body(kernel: KernelIR, numbers: Sequence[Expr]) -> Body:
+def scan_body(kernel: KernelIR) -> Body:
     (axis,), (scan,), (sweep,) = kernel.swept, kernel.reductions, kernel.sweeps
     length, lines = kernel.shape[axis], kernel.count(kernel.kept)
     # Adjacent lines are read together. A contiguous line needs its own threads for that.
@@ -28,7 +25,7 @@ def scan_body(kernel: KernelIR, numbers: Sequence[Expr]) -> Body:
 
     out = Emitter(kernel, CUDA)
     declare_types(out, kernel.size)
-    out.declare_numbers(numbers)
+    out.declare_numbers()
     out.declare_arrays()
     out.line(
         f"const Count line = Count(block) * {width} + threadIdx.x % {width};",
