@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from nnlayers.ir.expression import Expr, Trees, is_constant, walk
-from nnlayers.notation.statement import Program, Statement
+from nnlayers.notation.statement import Bound, Program, Statement
 
 
 class _Change(NamedTuple):
@@ -29,11 +29,11 @@ _Changed = Mapping[str, tuple[_Change, tuple[int, ...]]]
 
 def cancels_out(program: Program, position: int) -> bool:
     """Whether no output depends on the result of the statement at `position`."""
-    first, *later = (statement for statement, _ in program.statements[position:])
+    (first, _), *later = program.statements[position:]
     if first.reduction == "sum":
         return False
     changed = {first.array: (_Change(shift=1), tuple(range(len(first.target.args))))}
-    for statement in later:
+    for statement, bounds in later:
         reads = [e for e in statement.reads if e.payload in changed]
         if statement.array in changed or any(e.payload in program.padding for e in reads):
             return False
@@ -42,22 +42,27 @@ def cancels_out(program: Program, position: int) -> bool:
         if change is None:
             return False
         if change != _NONE:
-            axes = _axes_of(picks.pop(), statement, change, program)
-            if axes is None:
+            axes = _axes_of(picks.pop(), statement, program)
+            # A sum shifts once for each of its terms, and so not at all where it has none.
+            uneven = statement.reduction == "sum" and not _has_one_term_each(statement, bounds)
+            if axes is None or (change.shift and uneven):
                 return False
             changed[statement.array] = change, axes
     return changed.keys().isdisjoint(program.outputs)
 
 
-def _axes_of(
-    picks: Trees, statement: Statement, change: _Change, program: Program
-) -> tuple[int, ...] | None:
+def _has_one_term_each(statement: Statement, bounds: Mapping[Expr, Bound]) -> bool:
+    """Whether exactly one term reaches each element, given that all subscripts are indices."""
+    each_once = len(set(statement.target.args)) == len(statement.target.args) == len(bounds)
+    return each_once and all(is_constant(bound.start, 0) for bound in bounds.values())
+
+
+def _axes_of(picks: Trees, statement: Statement, program: Program) -> tuple[int, ...] | None:
     """The result's axes that pick `c`, if all of an element's terms change as one."""
     target = {subscript: axis for axis, subscript in enumerate(statement.target.args)}
     plain = all(subscript.op == "index" for subscript in target)
     shared = sum(other.array == statement.array for other, _ in program.statements) > 1
-    sums = statement.reduction == "sum" and any(i not in target for i in statement.indices)
-    if shared or not plain or (sums and change.shift) or any(i not in target for i in picks):
+    if shared or not plain or any(i not in target for i in picks):
         return None
     return tuple(target[i] for i in picks)
 

@@ -59,6 +59,19 @@ def test_a_tie_credits_the_first_term(context):
     assert x.g.tolist() == [1, 0, 0, 1, 0, 0]
 
 
+@pytest.mark.parametrize(
+    ("rest", "bounds"),
+    [
+        ("a[n, n] = x[n, 0] - top[n]\ny[i, n] = a[i, n] + top[n]", {}),
+        ("a[m] = x[m, 0] - top[m]\ny[n] = a[n] + top[n]", {"m": (1, 3)}),
+        ("a[n, k] = x[n, k] - top[n]\ny[n, j] = a[n, j] + top[n]", {"k": (1, 4)}),
+    ],
+)
+def test_a_maximum_does_not_cancel_where_no_term_subtracts_it(rest, bounds):
+    layer = nn.loop_nest(f"top[n] max= x[n, j]\n{rest}", bounds=bounds)
+    assert nn.check_gradients(layer, [A]).checked
+
+
 def test_an_inner_sum_may_pass_the_range_of_half(context):
     normalise = nn.loop_nest("total[n] += x[n, j] * x[n, j]\ny[n, j] = x[n, j] / sqrt(total[n])")
     loss_scale = 1024
