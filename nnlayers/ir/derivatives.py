@@ -64,7 +64,8 @@ def gradients(
     order = walk(outputs)
     shared: set[Expr] = set()
     for e in order if broadcast else ():
-        if e.payload in broadcast if e.op == "argument" else shared.issuperset(e.args):
+        is_shared = e.payload in broadcast if e.op == "argument" else shared.issuperset(e.args)
+        if is_shared:
             shared.add(e)
 
     def credit(target: Expr, gradient: Expr) -> None:

@@ -31,16 +31,16 @@ class Language(NamedTuple):
     #: By the name of a dtype, how a stored element becomes a number, and how a number is stored.
     reads: Mapping[str, str]
     writes: Mapping[str, str]
-    #: A launch argument, from its type and its position.
+    #: The format of a launch argument, given its type and its position.
     number: str
-    #: The head of a loop over lanes, from their count.
+    #: The format of the head of a loop over lanes, given their count.
     lanes: str
-    #: One part of a reducer's state, from the state's name and the part's number.
+    #: The format of one part of a reducer's state, given the state's name and the part's number.
     part: str
 
 
 class Assignment(NamedTuple):
-    statement: str  # With {} for the value.
+    statement: str  # It has {} in place of the value.
     value: Expr
     #: Whether all lanes share the target, which then changes after them.
     shared: bool = False
@@ -192,6 +192,7 @@ class Emitter(Writer):
         return f"s{[*map(id, self.kernel.reductions)].index(id(reduction))}{cell}"
 
     def is_shared(self, part: Expr) -> bool:
+        """Whether `part` is a count of terms, which all lanes have in common."""
         return self.by_columns and part.payload == 0 and part.args[0].payload.counts
 
     def parts(self, reduction: Expr, lane: str, state: str | None = None) -> Names:

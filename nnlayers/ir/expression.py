@@ -29,7 +29,7 @@ class Kind(enum.IntEnum):
     BOOL = 0
     INT = 1
     FLOAT = 2
-    #: Not known until a formula meets its inputs. `typed` then settles it.
+    #: The kind is not known until a formula meets its inputs. `typed` then settles it.
     ANY = 3
 
 

@@ -51,13 +51,14 @@ class _Solver:
         self.extents.append(extent)
         return Affine.variable(len(self.extents) - 1)
 
-    def _widest(self, equation: Affine, but: Affine) -> int | None:
+    def _widest(self, equation: Affine, excluded: Affine) -> int | None:
+        """The free variable that moves `equation` the farthest, other than `excluded`."""
         reaches = {v: abs(c) * self.extents[v] for v, c in equation.terms}
-        candidates = [v for v in reaches if v in self.free and v not in but.variables]
+        candidates = [v for v in reaches if v in self.free and v not in excluded.variables]
         return max(candidates, key=reaches.__getitem__, default=None)
 
     def _eliminate(self, equation: Affine, pivot: int) -> tuple[Affine, Affine]:
-        """Trade `pivot` for a narrower variable. Returns the equation that is left, and that."""
+        """Trade `pivot` for a narrower variable. Returns the new equation and that variable."""
         if equation.coefficient(pivot) < 0:
             equation *= -1
         step = equation.coefficient(pivot)

@@ -86,7 +86,7 @@ class Nest:
 
     @property
     def reducer(self) -> Reducer:
-        return REDUCERS["arg" * (len(self.values) - 1) + self.reduction]
+        return REDUCERS[f"arg{self.reduction}" if len(self.values) > 1 else self.reduction]
 
     def typed(self, kinds: Sequence[Kind]) -> Nest:
         """This nest for operands of these kinds, without stated gradients."""
@@ -101,7 +101,7 @@ class Nest:
 
         reads = {e: leaf(e) for e in arguments_of(self.values) if e.kind is Kind.ANY}
         values = substitute(typed(self.values, reads), {}, keep_gradients=False)
-        # Truth values stay so only where each element is one term.
+        # A truth value keeps its kind only if each element has exactly one term.
         one_to_one = self.size == math.prod(self.shape) and self.count(self.reduced) == 1
         single = one_to_one and not self.guards and all(len(at.terms) < 2 for at in self.target)
         least = Kind.BOOL if single else Kind.INT

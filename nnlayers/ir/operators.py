@@ -88,9 +88,9 @@ OPERATORS: dict[str, Operator] = {
     "div": Operator(Signature.FLOAT, np.divide, "{0} / {1}"),
     # A product that no compiler may merge into the sum that follows it.
     "rounded_mul": Operator(Signature.FLOAT, np.multiply, "nl_rounded_mul({0}, {1})"),
-    # Right to 11 bits at least, which is enough for a bfloat16 result.
+    # This is right to 11 bits at least, which is enough for a bfloat16 result.
     "coarse_tanh": Operator(Signature.FLOAT, np.tanh, "nl_coarse_tanh({0})"),
-    # Of a count, and right to the last bit but one. A GPU's exact division branches.
+    # The reciprocal of a count may be off in its last bit, since a GPU's exact division branches.
     "per_count": Operator(Signature.FLOAT, np.reciprocal, "nl_per_count({0})"),
     "pow": Operator(Signature.FLOAT, np.power, "nl_pow({0}, {1})"),
     "atan2": Operator(Signature.FLOAT, np.arctan2, "nl_atan2({0}, {1})"),

@@ -16,9 +16,9 @@ _ALIGNMENT = 64
 
 
 class Split(NamedTuple):
-    #: Its schedule decides which terms each part takes.
+    #: The first kernel, whose schedule decides which terms each part takes.
     partial: KernelIR
-    #: It has the same map axes, and the parts lie along its last reduce axis.
+    #: The second kernel has the same map axes, and the parts lie along its last reduce axis.
     merge: KernelIR
     scratch_bytes: int
 

@@ -67,7 +67,7 @@ class _NestParser(_SizeParser):
 
 
 def _names_in_subscripts(body: Iterable[ast.AST]) -> set[str]:
-    """Those that stand alone there, and not before a bracket or a dot."""
+    """The names that stand alone in a subscript, and not before a bracket or a dot."""
     names = set()
     stack = [(part, False) for part in body]
     while stack:

@@ -73,7 +73,7 @@ class RunNest(Generated):
     @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         totals: list[Variable | None] = [None] * len(inputs)
-        if len(outputs) > 1:  # Only its ranks are used.
+        if len(outputs) > 1:  # Only the ranks of a ranked nest are used.
             return tuple(totals)
         operands = [*inputs, grads[0]]
         if self.nest.reduction != "sum":

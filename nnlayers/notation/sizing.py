@@ -54,7 +54,7 @@ class Sizing:
         return substitute([value], known)[0]
 
     def _check_whole_axes(self) -> None:
-        elements = [*self._statement.reads, *[self._statement.target] * self._adds]
+        elements = [*self._statement.reads, *([self._statement.target] if self._adds else [])]
         for i, (first, *others) in whole_axes(elements).items():
             for other in others:
                 if i not in self._program.stated and self._number(other) != self._number(first):
@@ -107,9 +107,9 @@ class Sizing:
             low, high = subscript.span(self._extents)
             if low >= 0 and high < n:
                 continue
-            names = [i.payload for i in self._ranges]
-            ranges = list(self._ranges.values())
-            at = [f"{names[v]} = {ranges[v][-((c > 0) == (low >= 0))]}" for v, c in subscript.terms]
+            names, ranges = [i.payload for i in self._ranges], list(self._ranges.values())
+            ends = {v: -1 if (c > 0) == (low >= 0) else 0 for v, c in subscript.terms}
+            at = [f"{names[v]} = {ranges[v][end]}" for v, end in ends.items()]
             writes = e is self._statement.target
             raise FormulaError(
                 f"{show(e)} {'writes' if writes else 'reads'} position {low if low < 0 else high} "

@@ -131,14 +131,16 @@ def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
             elif reuse and not (overlaps and buffer in exchanged):
                 late = any(stages[user].is_compute_bound for user in users[buffer])
                 rest = _LONG_REST_STAGES if late else _REST_STAGES
-                releases[users[buffer][-1] + 1].append((buffer, overlaps * rest))
+                releases[users[buffer][-1] + 1].append((buffer, rest if overlaps else 0))
     small = {memory: arena.size for (memory, large), arena in arenas.items() if not large}
     sizes: dict[Memory, int] = defaultdict(int)
     for (memory, _), arena in arenas.items():
         if memory is not None:
             sizes[memory] += arena.size
     for buffer in offsets:
-        offsets[buffer] += small.get(buffer.memory, 0) * _region(buffer)[1]
+        memory, large = _region(buffer)
+        if large:
+            offsets[buffer] += small.get(memory, 0)
     return Allocation(offsets, dict(sizes), after)
 
 

@@ -16,7 +16,7 @@ from nnlayers.plan.stage import Buffer, Ref, Stage, read_counts
 class TakesEpilogue:
     """A base for a Function whose kernel can apply a map to its one output."""
 
-    #: Over the output's axes. Its first load is the output, and the rest follow the inputs.
+    #: It has the output's axes. Its first load is the output, and the rest follow the inputs.
     epilogue: KernelIR | None = None
 
     def can_apply(self, epilogue: KernelIR) -> bool:
@@ -68,7 +68,8 @@ def _absorbed(producer: Stage, stage: Stage, position: int) -> Stage | None:
     if kernel is None or producer.phase is not stage.phase:
         return None
     (output,), load, (store,) = producer.outputs, stage.inputs[position], stage.outputs
-    if store[1:] != load[1:] or not kernel.size == store.buffer.size == output.buffer.size > 1:
+    whole = kernel.size == store.buffer.size == output.buffer.size
+    if store.window != load.window or not whole or kernel.size < 2:
         return None
     others = [i for i in range(len(stage.inputs)) if i != position]
     operands = _on_axes_of(output, kernel.shape, load, [stage.inputs[i] for i in others])

@@ -140,7 +140,7 @@ class _Fuser:
             self._writers.setdefault(buffer, []).append(task)
 
     def _join(self, writers: list[_Task]) -> _Task:
-        """Puts one task in place of a buffer's `writers`, since it may have as many readers."""
+        """Puts one task in place of a buffer's `writers`, so that each reader waits only once."""
         if len(writers) > 1:
             last = writers[-1]
             levels = {task.current(): task.current().close() for task in writers}

@@ -32,7 +32,7 @@ class Options(NamedTuple):
     keep_grads: bool = True
     #: Forward and backward are planned together, but run by separate calls.
     split: bool = False
-    #: Native code from the first run on.
+    #: Whether native code is used from the first run on.
     hot: bool = False
     #: Whether a backward in another plan may follow, and need the state that this one overwrites.
     saves_state: bool = True

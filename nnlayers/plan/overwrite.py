@@ -16,7 +16,7 @@ from nnlayers.plan.stage import Buffer, Ref, Stage, flat
 def can_overwrite(stage: Stage, position: int, output: Ref) -> bool:
     """Whether `output` may lie on top of the stage's input at `position`."""
     source, function = stage.inputs[position], stage.function
-    if source[1:] != output[1:] or source.buffer.dtype != output.buffer.dtype:
+    if source.window != output.window or source.buffer.dtype != output.buffer.dtype:
         return False
     if not isinstance(function, KernelCall):
         return isinstance(function, Elementwise)

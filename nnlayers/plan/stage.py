@@ -31,6 +31,8 @@ class Buffer:
 
 
 class Ref(NamedTuple):
+    """A strided window of a buffer. Strides and offset count elements."""
+
     buffer: Buffer
     shape: Shape
     strides: Shape
@@ -40,6 +42,10 @@ class Ref(NamedTuple):
     def size(self) -> int:
         """How many elements it reaches; a broadcast axis counts once."""
         return math.prod(n for n, step in zip(self.shape, self.strides, strict=True) if step)
+
+    @property
+    def window(self) -> tuple[Shape, Shape, int]:
+        return self.shape, self.strides, self.offset
 
     @property
     def alignment(self) -> int:

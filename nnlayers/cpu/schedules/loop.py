@@ -83,16 +83,21 @@ class LoopSchedule(Schedule):
                 if self._by_rows:
                     self._start_run()
                 self._sweep_run(sweep)
-            for e in sweep.reductions * self._by_rows:
-                for level in range(1, self._width.bit_length()):
-                    half = self._width >> level
-                    out.merge(e, half, out.parts(e, "lane"), out.parts(e, f"lane + {half}"))
+            if self._by_rows:
+                self._merge_lanes(sweep)
         if self._by_rows:
             out.assign(out.step(kernel.last, "0", out.storing), self._leaves(), out.known)
         elif self._banded is not None:
             self._band()
         elif kernel.last.stores:
             self._sweep_run(kernel.last)
+
+    def _merge_lanes(self, sweep: Sweep) -> None:
+        out = self.out
+        for e in sweep.reductions:
+            for level in range(1, self._width.bit_length()):
+                half = self._width >> level
+                out.merge(e, half, out.parts(e, "lane"), out.parts(e, f"lane + {half}"))
 
     def _start_run(self) -> None:
         length, run = self.out.count([self._inner]), self._run

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from nnlayers.cuda.kernel import C_NAMES, VECTOR_BYTES, WARP
+from nnlayers.cuda.kernel import C_NAMES, VECTOR_BYTES, WARP, ceil_div
 from nnlayers.cuda.schedules.base import CUDA, Body, declare_types, define_state, state_bytes
 from nnlayers.cuda.schedules.threads import Threads, deal
 from nnlayers.ir.emit import C_TYPES, Assignment, Emitter
@@ -53,7 +53,7 @@ class _LoopWriter:
         out.declare_numbers(numbers)
         points = out.count(kernel.kept, {self._inner: self.lanes})
         out.line(f"const Count blocks = ({points} - 1) / {plan.kept_threads} + 1;")
-        if not kernel.reductions:  # From the end, which a library's kernel leaves in the L2 cache.
+        if not kernel.reductions:  # Start at the end, which a library's kernel leaves in L2.
             out.line(f"block = blocks * {plan.splits} - 1 - block;")
         slow, fast = ("kept", "sweep") if plan.by_rows else ("sweep", "kept")
         width = plan.sweep_threads if plan.by_rows else plan.kept_threads
@@ -151,12 +151,14 @@ class _LoopWriter:
             else:
                 chunk = f"part * {plan.steps} + {first} + step"
             out.line(f"const Count along = ({chunk}) * {plan.sweep_threads} + sweep_thread;")
-            covered = -(-plan.steps // plan.batch) * plan.batch * plan.splits * plan.sweep_threads
+            covered = (
+                ceil_div(plan.steps, plan.batch) * plan.batch * plan.splits * plan.sweep_threads
+            )
             inside = f"along < {plan.sweep_count}" if covered > plan.sweep_count else "true"
             if not reduces and plan.steps % plan.batch:
                 inside += f" && {first} + step < {plan.steps}"
             with out.block(f"if (active && {inside})"):
-                # From the end, which the previous kernel left in the L2 cache.
+                # Start at the end, which the previous kernel left in the L2 cache.
                 backwards = reduces and plan.splits > 1 and not plan.by_rows
                 along = f"({plan.sweep_count - 1} - along)" if backwards else "along"
                 out.unravel(along, self.kernel.swept, {self._inner: self.lanes})
