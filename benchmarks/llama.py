@@ -1,0 +1,169 @@
+"""Time examples/llama.py beside transformers and peft on the CPU: `python -m benchmarks.llama`.
+
+The peer runs in a process of its own, in float32 and in bfloat16, and all take turns.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.custom_layers import medians
+
+ROOT = Path(__file__).parents[1]
+PEER_TYPES = ("float32", "bfloat16")
+RANK, LEARNING_RATE = 8, 1e-4
+PROMPT = "The three most important inventions of the nineteenth century were, in order of time,"
+
+
+def timed(work):
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
+
+
+def our_work(folder, prompt, batch, tokens):
+    """By name, functions that give the generated tokens and the step's loss."""
+    from llama import lora_step
+    from llama_generation import Generator
+    from llama_loading import load_model
+
+    import nnlayers.solvers as S
+
+    generate, tuned = Generator(load_model(folder)), load_model(folder)
+    tuned.add_adapters(RANK, np.random.default_rng(0))
+    train_on = lora_step(tuned, S.Adam(LEARNING_RATE), len(batch), len(batch[0]) - 1)
+    return {
+        "generation": lambda: list(itertools.islice(generate(prompt), tokens)),
+        "LoRA step": functools.partial(train_on, np.array(batch)),
+    }
+
+
+def peer_work(dtype, folder, prompt, batch, tokens, compiles):
+    import peft
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model, base = (load(folder, dtype=dtype, attn_implementation="sdpa") for _ in range(2))
+    prompt, batch = torch.tensor([prompt]), torch.tensor(batch)
+    settings = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None}
+    lora = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=["q_proj", "v_proj"])
+    tuned = peft.get_peft_model(base, lora).train()
+    adapters = [p for p in tuned.parameters() if p.requires_grad]
+    optimizer = torch.optim.Adam(adapters, LEARNING_RATE, fused=True)
+
+    def loss_of(batch):
+        logits = tuned(batch[:, :-1], use_cache=False).logits.float()
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+
+    if compiles:
+        torch._inductor.config.cpp_wrapper = True
+        model.forward, loss_of = torch.compile(model.forward), torch.compile(loss_of)
+        settings["cache_implementation"] = "static"
+
+    @torch.inference_mode(not compiles)
+    def generate():
+        written = model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
+        return written[0, prompt.shape[1] :].tolist()
+
+    def step():
+        loss = loss_of(batch)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(adapters, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return {"generation": generate, "LoRA step": step}
+
+
+def serve(*arguments):
+    """Answer each line, a type and a task, with that task's seconds and result."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    work = {dtype: peer_work(dtype, *arguments) for dtype in PEER_TYPES}
+    for dtype, task in map(json.loads, sys.stdin):
+        print(json.dumps(timed(work[dtype][task])), file=answers, flush=True)
+
+
+def check_agreement(task, ours, in_float32, in_bfloat16):
+    if task == "generation":
+        agree = ours == in_float32 and len(in_bfloat16) == len(ours)
+    else:
+        agree = abs(ours - in_float32) < 1e-3 * in_float32
+    if not agree:
+        sys.exit(f"{task}: nnlayers gives {ours}, and transformers {in_float32} and {in_bfloat16}")
+
+
+def compare(task, sides, rounds):
+    """Each side is a function that gives seconds and a result. Ours comes first."""
+    check_agreement(task, *(side()[1] for side in sides))
+    for side in sides:
+        side()
+    ours, *theirs = medians([lambda side=side: side()[0] for side in sides], rounds)
+    print(f"  nnlayers              {ours * 1e3:8.1f} ms  {min(theirs) / ours:.2f}x the fastest")
+    for dtype, seconds in zip(PEER_TYPES, theirs, strict=True):
+        print(
+            f"  transformers {dtype:8} {seconds * 1e3:8.1f} ms  {seconds / ours:.2f}x", flush=True
+        )
+
+
+def main():
+    sys.path.insert(0, str(ROOT / "examples"))
+    from llama import DEFAULT_MODEL
+    from llama_loading import find_folder, load_tokenizer, read_config
+
+    from nnlayers.cpu.machine import thread_count
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.llama", description=__doc__)
+    parser.add_argument("--peer-python", default=sys.executable, help="with transformers and peft")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--tokens", type=int, default=64, help="to generate")
+    parser.add_argument("--length", type=int, default=256, help="of the LoRA step's window")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--compile", action="store_true", help="the peer, which takes minutes")
+    options = parser.parse_args()
+
+    folder = find_folder(options.model)
+    prompt = list(load_tokenizer(folder).encode(PROMPT).ids)
+    vocabulary = read_config(folder / "config.json").vocabulary
+    batch = np.random.default_rng(0).integers(vocabulary, size=(1, options.length + 1)).tolist()
+    work = our_work(folder, prompt, batch, options.tokens)
+    titles = {
+        "generation": f"{options.tokens} greedy tokens after a prompt of {len(prompt)}",
+        "LoRA step": f"rank {RANK}, {options.length} tokens",
+    }
+
+    request = json.dumps([str(folder.resolve()), prompt, batch, options.tokens, options.compile])
+    command = [options.peer_python, "-m", "benchmarks.llama", "--serve", request]
+    # Keeping freed memory makes the peer faster.
+    keep = dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 32))
+    environment = os.environ | keep | {"OMP_NUM_THREADS": str(thread_count())}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes) as peer:
+
+        def ask(dtype, task):
+            print(json.dumps([dtype, task]), file=peer.stdin, flush=True)
+            return json.loads(peer.stdout.readline() or sys.exit("the peer failed: see above"))
+
+        for task, title in titles.items():
+            print(f"{task}: {title}, on {thread_count()} threads", flush=True)
+            theirs = [functools.partial(ask, dtype, task) for dtype in PEER_TYPES]
+            compare(task, [functools.partial(timed, work[task]), *theirs], options.rounds)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--serve"]:
+        serve(*json.loads(sys.argv[2]))
+    else:
+        main()
