@@ -20,7 +20,8 @@ INLINE void accumulate(vec sums[ROWS][GROUP], const real *a, const STORED *const
                        long k, long count) {
   vec right[GROUP];
   FOR_GROUP(j) {
-    prefetch(columns[j] + GROUP * B_COLUMN + k);
+    // The next group, in the order of memory, which the processor's own prefetcher then follows.
+    prefetch(columns[0] + GROUP * (B_COLUMN + k) + j * LANES);
     right[j] = load_first_stored(columns[j] + k, count);
   }
   FOR_ROWS(r) {
