@@ -1,6 +1,6 @@
 """Time examples/llama.py beside transformers and peft on the CPU: `python -m benchmarks.llama`.
 
-The peer runs in a process of its own, in float32 and in bfloat16, and all take turns.
+The peer runs in a process of its own. Both sides run in float32 and in bfloat16, and take turns.
 """
 
 import argparse
@@ -15,10 +15,11 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.custom_layers import medians
+from benchmarks.custom_layers import enter, medians
 
 ROOT = Path(__file__).parents[1]
-PEER_TYPES = ("float32", "bfloat16")
+#: With our `type_config` for each.
+TYPES = {"float32": "float", "bfloat16": "bfloat16"}
 RANK, LEARNING_RATE = 8, 1e-4
 PROMPT = "The three most important inventions of the nineteenth century were, in order of time,"
 
@@ -29,21 +30,22 @@ def timed(work):
     return time.perf_counter() - start, result
 
 
-def our_work(folder, prompt, batch, tokens):
+def our_work(dtype, folder, prompt, batch, tokens):
     """By name, functions that give the generated tokens and the step's loss."""
     from llama import lora_step
     from llama_generation import Generator
     from llama_loading import load_model
 
-    import nnlayers.solvers as S
-
+    nn, context = enter("cpu", TYPES[dtype])
     generate, tuned = Generator(load_model(folder)), load_model(folder)
     tuned.add_adapters(RANK, np.random.default_rng(0))
-    train_on = lora_step(tuned, S.Adam(LEARNING_RATE), len(batch), len(batch[0]) - 1)
-    return {
-        "generation": lambda: list(itertools.islice(generate(prompt), tokens)),
-        "LoRA step": functools.partial(train_on, np.array(batch)),
-    }
+    train_on = lora_step(tuned, nn.solvers.Adam(LEARNING_RATE), len(batch), len(batch[0]) - 1)
+
+    def write():
+        with nn.context_scope(context):  # The first call builds its graphs.
+            return list(itertools.islice(generate(prompt), tokens))
+
+    return {"generation": write, "LoRA step": functools.partial(train_on, np.array(batch))}
 
 
 def peer_work(dtype, folder, prompt, batch, tokens, compiles):
@@ -91,31 +93,37 @@ def serve(*arguments):
     """Answer each line, a type and a task, with that task's seconds and result."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    work = {dtype: peer_work(dtype, *arguments) for dtype in PEER_TYPES}
+    work = {dtype: peer_work(dtype, *arguments) for dtype in TYPES}
     for dtype, task in map(json.loads, sys.stdin):
         print(json.dumps(timed(work[dtype][task])), file=answers, flush=True)
 
 
-def check_agreement(task, ours, in_float32, in_bfloat16):
-    if task == "generation":
-        agree = ours == in_float32 and len(in_bfloat16) == len(ours)
-    else:
-        agree = abs(ours - in_float32) < 1e-3 * in_float32
-    if not agree:
-        sys.exit(f"{task}: nnlayers gives {ours}, and transformers {in_float32} and {in_bfloat16}")
+def check_agreement(task, results):
+    """In bfloat16, rounding may choose another token, so only their number is compared."""
+    expected = results["transformers", "float32"]
+    for (side, dtype), result in results.items():
+        if task == "generation":
+            agrees = result == expected if dtype == "float32" else len(result) == len(expected)
+        else:
+            agrees = abs(result - expected) < (1e-3 if dtype == "float32" else 3e-2) * expected
+        if not agrees:
+            sys.exit(f"{task}: {side} in {dtype} gives {result}, expected {expected}")
 
 
 def compare(task, sides, rounds):
-    """Each side is a function that gives seconds and a result. Ours comes first."""
-    check_agreement(task, *(side()[1] for side in sides))
-    for side in sides:
+    """`sides` has, by framework and type, a function that gives seconds and a result."""
+    check_agreement(task, {name: side()[1] for name, side in sides.items()})
+    for side in sides.values():
         side()
-    ours, *theirs = medians([lambda side=side: side()[0] for side in sides], rounds)
-    print(f"  nnlayers              {ours * 1e3:8.1f} ms  {min(theirs) / ours:.2f}x the fastest")
-    for dtype, seconds in zip(PEER_TYPES, theirs, strict=True):
-        print(
-            f"  transformers {dtype:8} {seconds * 1e3:8.1f} ms  {seconds / ours:.2f}x", flush=True
-        )
+    timers = [lambda side=side: side()[0] for side in sides.values()]
+    seconds = dict(zip(sides, medians(timers, rounds), strict=True))
+    rows = {
+        dtype: [seconds[side, dtype] for side in ("nnlayers", "transformers")] for dtype in TYPES
+    }
+    rows["fastest"] = np.min(list(rows.values()), axis=0)
+    for name, (ours, theirs) in rows.items():
+        times = f"nnlayers {ours * 1e3:7.1f} ms  transformers {theirs * 1e3:7.1f} ms"
+        print(f"  {name:8}  {times}  {theirs / ours:.2f}x", flush=True)
 
 
 def main():
@@ -128,9 +136,9 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.llama", description=__doc__)
     parser.add_argument("--peer-python", default=sys.executable, help="with transformers and peft")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--tokens", type=int, default=64, help="to generate")
+    parser.add_argument("--tokens", type=int, default=48, help="to generate")
     parser.add_argument("--length", type=int, default=256, help="of the LoRA step's window")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="the peer, which takes minutes")
     options = parser.parse_args()
 
@@ -138,7 +146,7 @@ def main():
     prompt = list(load_tokenizer(folder).encode(PROMPT).ids)
     vocabulary = read_config(folder / "config.json").vocabulary
     batch = np.random.default_rng(0).integers(vocabulary, size=(1, options.length + 1)).tolist()
-    work = our_work(folder, prompt, batch, options.tokens)
+    work = {dtype: our_work(dtype, folder, prompt, batch, options.tokens) for dtype in TYPES}
     titles = {
         "generation": f"{options.tokens} greedy tokens after a prompt of {len(prompt)}",
         "LoRA step": f"rank {RANK}, {options.length} tokens",
@@ -158,8 +166,11 @@ def main():
 
         for task, title in titles.items():
             print(f"{task}: {title}, on {thread_count()} threads", flush=True)
-            theirs = [functools.partial(ask, dtype, task) for dtype in PEER_TYPES]
-            compare(task, [functools.partial(timed, work[task]), *theirs], options.rounds)
+            sides = {}
+            for dtype in TYPES:
+                sides["nnlayers", dtype] = functools.partial(timed, work[dtype][task])
+                sides["transformers", dtype] = functools.partial(ask, dtype, task)
+            compare(task, sides, options.rounds)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def read_tokens(path, tokenizer):
 
 
 def run(args):
-    nn.set_default_context(get_extension_context(args.context))
+    nn.set_default_context(get_extension_context(args.context, type_config=args.type_config))
     folder, rng = find_folder(args.model), np.random.default_rng(args.seed)
     model, tokenizer, stops = load_model(folder), load_tokenizer(folder), stop_tokens(folder)
     prompt, longest = tokenizer.encode(args.prompt).ids, model.config.longest
@@ -111,6 +111,7 @@ def parse_arguments(arguments):
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, help=f"a folder, or a name on the hub: {DEFAULT_MODEL}")
     add("--context", default="cpu", help="numpy, cpu (default), cuda or cudnn")
+    add("--type-config", default="float", help="float (default), tf32, half, bfloat16 or double")
     add("--prompt", metavar="TEXT", default="Once upon a time", help="the text to continue")
     add("--text", metavar="FILE", type=Path, help="a text in UTF-8 to fine-tune on")
     add("--adapters", metavar="FILE", type=Path, help="start from those of an earlier run")

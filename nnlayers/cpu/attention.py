@@ -9,6 +9,8 @@ from nnlayers.cpu.kernel import FLOATS, CpuKernel, Native, ceil_div, round_up, t
 from nnlayers.cpu.machine import thread_count
 from nnlayers.cpu.tiles import choose_tile
 from nnlayers.functions.sequence.attention import Attention
+from nnlayers.graph.context import CONTEXT
+from nnlayers.graph.elementwise import cast
 from nnlayers.graph.function import Function, Gradients, Specs, Variables
 from nnlayers.graph.fused import Fused
 from nnlayers.graph.spec import Order, Spec, dense_strides
@@ -101,6 +103,15 @@ class AttentionCpu(_AttentionKernel, Attention, extension="cpu", dtypes=FLOATS):
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         fused = Fused(_AttentionGradient(self.causal, self.scale), reference=super().backward)
         return fused(grads, inputs, (None,))
+
+
+class NarrowAttentionCpu(Attention, extension="cpu", dtypes=("bfloat16", "float16")):
+    """Under a 16-bit type, the same kernel runs in float32."""
+
+    def expand(self, inputs: Variables) -> Variables:
+        with CONTEXT.scope(self.context.widened()):
+            y = Attention(self.causal, self.scale)(*inputs)
+        return (cast(y, self.context.dtype),)
 
 
 class AttentionGradientCpu(_AttentionKernel, _AttentionGradient, extension="cpu", dtypes=FLOATS):

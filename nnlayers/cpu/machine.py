@@ -61,6 +61,17 @@ def instruction_set() -> InstructionSet:
     return INSTRUCTION_SETS[name]
 
 
+def has_fast_bfloat16() -> bool:
+    """Whether to multiply bfloat16 with `vdpbf16ps`, which doubles the rate of AMD's Zen 4.
+
+    Intel's processors with AVX512-FP16 are left out: their fast unit for bfloat16 is AMX.
+    """
+    has = __cpu_features__.get
+    return instruction_set().vector_bytes == 64 and bool(
+        has("AVX512BF16") and not has("AVX512FP16")
+    )
+
+
 @functools.cache
 def thread_count() -> int:
     """The least of `OMP_NUM_THREADS`, the cores this process may use and its container's quota.

@@ -6,13 +6,17 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from nnlayers.cpu.epilogue import AppliesEpilogue
 from nnlayers.cpu.kernel import FLOATS, CpuKernel, ceil_div, round_up, task_count
-from nnlayers.cpu.machine import instruction_set, thread_count
+from nnlayers.cpu.machine import has_fast_bfloat16, instruction_set, thread_count
 from nnlayers.cpu.tiles import choose_tile
 from nnlayers.functions.linalg.products import MatMul, leading_stride
 from nnlayers.graph.function import Specs
-from nnlayers.graph.spec import Spec
+from nnlayers.graph.precision import is_narrow
+from nnlayers.graph.spec import Shape, Spec
+from nnlayers.plan.layout import Layouts
 
 _PANEL_BYTES = 256 << 10
 #: The floats in a cache line.
@@ -25,10 +29,17 @@ _NEAR_BYTES = 512
 
 
 class MatMulCpu(AppliesEpilogue, MatMul, extension="cpu", dtypes=FLOATS):
-    """Beside float32, `b` may have 16 bits: see `nnlayers.cpu.stored`."""
+    """Under float32, `nnlayers.cpu.stored` may give it a 16-bit `b`, or bfloat16 on both sides."""
+
+    def layouts(self, inputs: Specs) -> Layouts:
+        (a, b), y = super().layouts(inputs)
+        return Layouts([y[0] if is_narrow(inputs[0].dtype) else a, b], y)
 
     def setup(self, inputs: Specs) -> Specs:
-        (y,), (a, b) = super().setup(inputs), inputs
+        a, b = inputs
+        if pairs := is_narrow(a.dtype):
+            a = Spec((*a.shape[:-1], a.shape[-1] // 2), np.dtype(np.float32))
+        (y,) = super().setup((a, b))
         batch, (rows, columns), depth = math.prod(y.shape[:-2]), y.shape[-2:], a.shape[-1]
         (a_row, a_depth), (b_depth, b_column) = _strides(a), _strides(b)
         kernel = functools.partial(
@@ -37,6 +48,7 @@ class MatMulCpu(AppliesEpilogue, MatMul, extension="cpu", dtypes=FLOATS):
             work=2 * y.size * depth,
             preamble=self._finish(2, y.shape, tuple(range(y.ndim))),
             STORED="real" if b.dtype == y.dtype else b.dtype.name,
+            PAIRS=pairs,
             BATCH=batch,
             ROWS=rows,
             COLUMNS=columns,
@@ -48,11 +60,18 @@ class MatMulCpu(AppliesEpilogue, MatMul, extension="cpu", dtypes=FLOATS):
             B_DEPTH=b_depth,
             B_COLUMN=b_column,
         )
-        machine = instruction_set()
-        few_rows = rows <= machine.registers // 4
-        along_depth = a_depth == b_depth == 1 and depth >= machine.lanes(y.dtype)
-        self.kernel, scratch = (_dots if few_rows and along_depth else _tiles)(kernel, a, y)
+        along_depth = a_depth == b_depth == 1 and depth >= instruction_set().lanes(y.dtype)
+        self.kernel, scratch = (_dots if _are_few(rows) and along_depth else _tiles)(kernel, a, y)
         return (y, *scratch)
+
+
+def multiplies_pairs(a: Shape) -> bool:
+    """Whether a product of two bfloat16 operands should take its left one as such too."""
+    return has_fast_bfloat16() and a[-1] % 2 == 0 and not _are_few(a[-2])
+
+
+def _are_few(rows: int) -> bool:
+    return rows <= instruction_set().registers // 4
 
 
 def _dots(kernel: Callable[..., CpuKernel], a: Spec, y: Spec) -> tuple[CpuKernel, Specs]:

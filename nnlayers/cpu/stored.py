@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnlayers.cpu.matmul import MatMulCpu
+from nnlayers.cpu.matmul import MatMulCpu, multiplies_pairs
 from nnlayers.cpu.rows import TakeRowsCpu
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.keys import Key
@@ -32,6 +32,8 @@ class _Rewriter:
         self._stored = set(graph.loads)
         #: For the conversion of such a value, or a view of that: the conversion, then the views.
         self._converted: dict[Value, tuple[Op, ...]] = {}
+        #: For the conversion of any bfloat16 value, that value.
+        self._bfloat16: dict[Value, Value] = {}
         for op in graph.ops:
             self._follow(op)
             if self._rewrite_product(op) or self._rewrite_lookup(op):
@@ -48,8 +50,11 @@ class _Rewriter:
                 self._stored.add(op.outputs[0])
             elif x in self._converted:
                 self._converted[op.outputs[0]] = (*self._converted[x], op)
-        elif x in self._stored and _converts_reals(op):
-            self._converted[op.outputs[0]] = (op,)
+        elif _converts_reals(op):
+            if x in self._stored:
+                self._converted[op.outputs[0]] = (op,)
+            if x.dtype.name == "bfloat16":
+                self._bfloat16[op.outputs[0]] = x
 
     def _rewrite_product(self, op: Op) -> bool:
         """The kernel widens its right operand, so a large one on the left changes sides."""
@@ -60,7 +65,9 @@ class _Rewriter:
             operands = (self._swap(op, b), self._swap(op, self._unconverted(op, a)))
             self._swap(op, self._add(op, operands, _swapped(y)), y)
         elif self._is_widened(b):
-            self._add(op, (a, self._unconverted(op, b)), y)
+            b = self._unconverted(op, b)
+            pairs = a in self._bfloat16 and b.dtype.name == "bfloat16" and multiplies_pairs(a.shape)
+            self._add(op, (self._bfloat16[a] if pairs else a, b), y)
         else:
             return False
         return True

@@ -16,6 +16,14 @@ def test_matches_the_composition(queries, keys, depth, width, causal):
     assert ran(functions, "AttentionCpu") and ran(functions, "AttentionGradientCpu")
 
 
+@pytest.mark.parametrize("type_config", ["bfloat16", pytest.param("half", marks=pytest.mark.slow)])
+def test_16_bit_types_use_the_same_kernel(type_config):
+    attend = functools.partial(F.scaled_dot_product_attention, causal=False)
+    shapes = (2, 3, 9, 5), (2, 3, 33, 5), (2, 3, 33, 20)
+    functions = check(attend, *shapes, type_config=type_config, tolerance=2e-2)
+    assert ran(functions, "AttentionCpu") and ran(functions, "AttentionGradientCpu")
+
+
 def test_the_gradients_of_a_packed_operand_are_written_in_place():
     def attend(x):
         q, k, v = (F.transpose(part, (0, 2, 1, 3)) for part in F.split(F.tanh(x), axis=2))

@@ -6,6 +6,8 @@ from ml_dtypes import bfloat16
 
 import nnlayers as nn
 import nnlayers.functions as F
+from nnlayers.cpu.machine import has_fast_bfloat16
+from nnlayers.ext_utils import get_extension_context
 from tests.cpu.compare import check, draw
 from tests.support.case import assert_close
 
@@ -57,6 +59,32 @@ def test_every_bit_pattern_widens_exactly(dtype):
     np.testing.assert_array_equal(y.d, stored.astype(np.float32))
 
 
+@pytest.mark.parametrize(
+    ("batch", "rows", "depth", "columns"),
+    [
+        (1, 29, 150, 38),
+        pytest.param(1, 9, 2, 3, marks=pytest.mark.slow),
+        pytest.param(3, 20, 64, 130, marks=pytest.mark.slow),
+        pytest.param(1, 70, 4200, 2300, marks=pytest.mark.slow),
+        pytest.param(1, 12, 35, 33, marks=pytest.mark.slow),
+    ],
+)
+def test_bfloat16_on_both_sides(batch, rows, depth, columns):
+    # Sums of small integers are exact in float32, so only the result is rounded.
+    rng = np.random.default_rng(0)
+    shapes = (batch, depth, rows), (batch, columns, depth + 1), (batch, rows, columns)
+    values, stored, dy = (rng.integers(-4, 5, shape).astype(np.float32) for shape in shapes)
+    x, w = leaf(values.astype(bfloat16), need_grad=True), leaf(stored.astype(bfloat16))
+    with nn.context_scope(get_extension_context("cpu", type_config="bfloat16", fallback=False)):
+        y = x.swapaxes(1, 2) @ w[:, :, 1:].swapaxes(1, 2)
+        step = nn.compile([F.sum(y * dy), y], backward=True)
+        step()
+    np.testing.assert_array_equal(y.d, (stored[:, :, 1:] @ values).mT.astype(bfloat16))
+    np.testing.assert_array_equal(x.g.astype(bfloat16), (dy @ stored[:, :, 1:]).mT.astype(bfloat16))
+    product = next(stage for stage in step._plan().stages if stage.function.name == "MatMul")
+    assert (product.inputs[0].buffer.dtype == bfloat16) == (has_fast_bfloat16() and depth % 2 == 0)
+
+
 def test_batches_of_windows_on_the_left():
     stored, (values,) = weights((2, 21, 40), bfloat16), draw((2, 37, 1))
     w = leaf(stored)
@@ -93,3 +121,17 @@ def test_a_product_reads_what_was_assigned_before_it():
     nn.compile([before, doubled, after])()
     assert_close(before.d, values @ stored.astype(float).T, 1e-5)
     assert_close(after.d, 2 * before.d, 1e-5)
+
+
+@pytest.mark.slow
+def test_backward_reads_the_weights_that_forward_read():
+    stored, (values,) = weights((40, 20), bfloat16), draw((2, 20))
+    w, x = leaf(stored), leaf(values, need_grad=True)
+    loss = F.sum(x @ w.T)
+    for _ in range(3):  # The later ones have a joint plan.
+        w.d = stored
+        loss.forward(clear_no_need_grad=True)
+        w.d = -stored
+        x.grad.zero()
+        loss.backward(clear_buffer=True)
+        assert_close(x.g, np.ones((2, 40)) @ stored.astype(float), 1e-5)

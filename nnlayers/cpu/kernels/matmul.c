@@ -2,7 +2,11 @@
 // B_BATCH, B_DEPTH, B_COLUMN are their strides. A task packs one panel of b, SLAB rows at a time
 // so that it stays in the second-level cache, and multiplies one of ROW_BLOCKS blocks of a by it.
 // It prefetches a once in each STRETCH of the depth. A slab is whole stretches, or all the depth.
+// With PAIRS, the depth and the strides of a count pairs of bfloat16.
 #include "tile.h"
+#if PAIRS
+#include "pairs.h"
+#endif
 
 #define TILES CEIL_DIV(ROWS, TILE_ROWS)
 #define PANELS CEIL_DIV(COLUMNS, PANEL)
@@ -49,7 +53,9 @@ INLINE void multiply_tile(void *const *arrays, long batch, long row, long column
     if (PACKS_A) FOR_ROWS(r) prefetch(left[0] + (first + 4 * STRETCH) * TILE_ROWS + r * STRETCH);
     else FOR_ROWS(r) prefetch_far(left[r] + TILE_ROWS * A_ROW + first + (r + 1) * STRETCH);
     const long count = DEPTH % STRETCH ? min(STRETCH, depth - first) : STRETCH;
+#if !PAIRS  // GCC would spill their sums.
 #pragma GCC unroll 4
+#endif
     for (long i = 0; i < count; i++) {
       const long k = first + i;
       vec right[TILE_VECTORS];
@@ -75,10 +81,10 @@ TASK(multiply) {
     const long batch = item / (ROW_BLOCKS * PANELS), block = item / PANELS % ROW_BLOCKS;
     const long column = item % PANELS * PANEL, width = LEFT(COLUMNS, column, PANEL);
     // Packing pays only if several tiles read the panel.
-    const bool in_place = TILES <= 2 && B_COLUMN == 1 && width == PANEL;
+    const bool in_place = !PAIRS && TILES <= 2 && B_COLUMN == 1 && width == PANEL;
     for (long start = 0; start < DEPTH; start += SLAB) {
-      const STORED *b =
-          (const STORED *)arrays[1] + batch * B_BATCH + start * B_DEPTH + column * B_COLUMN;
+      const STORED *b = (const STORED *)arrays[1] + batch * B_BATCH + column * B_COLUMN;
+      b += (PAIRS ? 2 : 1) * start * B_DEPTH;
       const long depth = LEFT(DEPTH, start, SLAB);
       if (B_COLUMN != 1) pack_columns(packed, b, B_COLUMN, depth, width);
       else if (!in_place) pack_rows(packed, b, B_DEPTH, depth, width);

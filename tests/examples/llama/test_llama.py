@@ -97,6 +97,14 @@ def test_it_learns_a_verse_and_its_adapters_load(llama, capsys):
     assert capsys.readouterr().out == expected
 
 
+@pytest.mark.slow
+def test_it_learns_in_bfloat16(llama, capsys):
+    Path("verse.txt").write_text(f"{VERSE}\n" * 9, encoding="utf-8")
+    training = "--text verse.txt --steps 60 --length 12 --batch-size 8 --learning-rate .03"
+    run(llama, f"--context cpu --type-config bfloat16 --prompt größer --tokens 11 {training}")
+    assert capsys.readouterr().out == f"{VERSE} {VERSE}\n"
+
+
 def test_writing_ends_at_a_stop_token(llama, capsys):
     Path("generation_config.json").write_text(json.dumps({"eos_token_id": list(range(len(WORDS)))}))
     run(llama, "--prompt eins")
