@@ -93,11 +93,11 @@ def test_address_sanitizer():
         from nnlayers.cpu.launches import LaunchList
         from tests.support.exact_buffers import allocate
         real = np.dtype(np.float32)
-        constants = {"ELEMENT": real, "ROWS": 1, "WIDTH": 6, "BEATS": ">"}
-        kernel = CpuKernel("reduction.c", {"find_extremes": 1}, real, 6, **constants)
+        constants = {"ELEMENT": real, "SUM": real, "ROWS": 1, "WIDTH": 6, "INDICES": 1}
+        kernel = CpuKernel("rows.c", {"add_rows": 1}, real, 6, **constants)
         x = allocate(5, real)
         x[...] = 0
-        LaunchList([[kernel.launch([x, np.zeros(1, np.int64)])]])()
+        LaunchList([[kernel.launch([x, np.zeros(1, np.int64), allocate(6, real)])]])()
     """
     with pytest.raises(AssertionError, match="heap-buffer-overflow"):
         process.run(one_too_many, **variables)
