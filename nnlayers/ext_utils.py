@@ -29,11 +29,12 @@ def get_extension_context(
         deterministic: use only kernels that give the same bits on every run.
         winograd: allow Winograd convolution on the CPU, whose relative error is up to 2e-5.
 
-    Other keywords are ignored, as in nnabla, with a warning if they look like one of these.
+    Any other keyword gives a warning, where nnabla says nothing.
     """
     for name in ignored:
-        for meant in difflib.get_close_matches(name, _OPTIONS, n=1):
-            warnings.warn(f"{name}= is ignored: did you mean {meant}=?", stacklevel=2)
+        close = difflib.get_close_matches(name, _OPTIONS, n=1)
+        hint = f"did you mean {close[0]}=?" if close else f"the options are {', '.join(_OPTIONS)}"
+        warnings.warn(f"{name}= is ignored: {hint}", stacklevel=2)
     extension = load_extension(ext_name)
     context = Context(
         [f"{ext_name}:{type_config}"],

@@ -106,7 +106,9 @@ def test_two_threads_train_under_their_own_contexts_and_scopes():
     assert b.result() == train("d", "float", False)
 
 
-def test_only_a_misspelt_option_warns():
-    with pytest.warns(UserWarning, match="did you mean deterministic=") as caught:
-        get_extension_context("numpy", determinstic=True, channel_last=True)
+def test_an_unknown_option_warns():
+    with pytest.warns(UserWarning, match="did you mean deterministic="):
+        get_extension_context("numpy", determinstic=True)
+    with pytest.warns(UserWarning, match="dtype= is ignored: .*type_config") as caught:
+        get_extension_context("numpy", dtype="half")
     assert len(caught) == 1

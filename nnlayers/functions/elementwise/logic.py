@@ -1,4 +1,4 @@
-"""Comparisons and logic, which give 1 or 0 and have no gradient, and choices between values."""
+"""Comparisons and logic, which give bools and have no gradient, and choices between values."""
 
 from __future__ import annotations
 
