@@ -8,6 +8,7 @@ from dataclasses import replace
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.generated import Generated
 from nnlayers.graph.keys import Key
+from nnlayers.graph.precision import is_narrow
 from nnlayers.graph.spec import order_of
 from nnlayers.ir.expression import (
     Expr,
@@ -15,6 +16,7 @@ from nnlayers.ir.expression import (
     apply,
     argument,
     arguments_of,
+    narrowed,
     substitute,
     with_operator,
 )
@@ -44,6 +46,8 @@ class _Grouper:
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._reads = read_counts(stages)
         self._writes = write_counts(stages)
+        own_kernels = (s for s in stages if not isinstance(s.function, Generated))
+        self._read_from_memory = {ref.buffer for stage in own_kernels for ref in stage.inputs}
         #: Buffers that hold one known value, and those that hold 0, 1, 2, ...
         self._constants: dict[Buffer, Expr] = {}
         self._counters: set[Buffer] = set()
@@ -115,7 +119,12 @@ class _Grouper:
             if self._writes[use.buffer] > 1:
                 continue
             if not member.positions:
-                self._constants[use.buffer] = result
+                # What is also stored must equal its stored self.
+                stored = use.buffer in self._read_from_memory or use.buffer.slot is not None
+                rounds = stored and is_narrow(use.buffer.dtype)
+                self._constants[use.buffer] = (
+                    narrowed(result, use.buffer.dtype) if rounds else result
+                )
             elif result is argument(0, Kind.INT) and member.positions[0] == Position(use.strides):
                 self._counters.add(use.buffer)
 

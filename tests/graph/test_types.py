@@ -192,6 +192,23 @@ def test_float_labels_that_are_compared_with_integers_keep_their_digits(context)
     assert hits.d.tolist() == [True, True, False]
 
 
+def test_a_constant_equals_its_stored_self(context):
+    with under("bfloat16"):
+        tenth = F.constant(0.1, (4,))
+        same = F.equal(tenth, F.sort(tenth))
+    nn.compile(same)()
+    assert same.d.all()
+
+
+def test_a_mask_of_ones_and_zeros_is_not_added_to_the_scores(context):
+    q = reals(np.arange(8).reshape(1, 1, 4, 2) / 8)
+    attend, mask = F.scaled_dot_product_attention, leaf([1, 1, 0, 0])
+    added, hidden = computed(attend(q, q, q, (mask - 1) * 10_000), attend(q, q, q, mask != 0))
+    assert_allclose(added, hidden, rtol=1e-6)
+    with pytest.raises(ValueError, match="pass mask != 0"):
+        computed(attend(q, q, q, mask))
+
+
 def test_arithmetic_on_a_reduction_keeps_float32(context):
     with under("half"):
         x, mask = reals(np.zeros((2, 8))), leaf(np.ones(70_000, bool))

@@ -14,7 +14,7 @@ from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Role, Specs, Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce
-from nnlayers.graph.spec import Spec
+from nnlayers.graph.spec import Spec, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int
@@ -37,6 +37,13 @@ def _unless_all_hidden(value: Expr, peak: Expr) -> Expr:
     return s.where(peak == -math.inf, 0, value)
 
 
+@elementwise
+def _penalty(mask: Int) -> Int:
+    """Adding a tokenizer's ones and zeros to the scores would hide nothing."""
+    what = "an integer mask is added to the scores (to hide keys, pass mask != 0), so its value"
+    return s.checked(mask, -(2**63) + 1, 1, what)
+
+
 def masked_softmax(scores: Variable) -> Variable:
     """Softmax over the last axis, except that a row of -inf gives zeros."""
     peak = reduce("max", scores, (scores.ndim - 1,))
@@ -54,7 +61,9 @@ def _weights(
     if mask is None:
         weights: Variable = Softmax(scores.ndim - 1)(scores)
         return weights
-    return masked_softmax(_hide_masked(scores, mask) if mask.dtype == bool else scores + mask)
+    if mask.dtype == bool:
+        return masked_softmax(_hide_masked(scores, mask))
+    return masked_softmax(scores + (mask if is_float(mask.dtype) else _penalty(mask)))
 
 
 class Attention(Composite):
@@ -87,9 +96,9 @@ def scaled_dot_product_attention(
     """`softmax(scale * q @ k.T + mask) @ v`.
 
     q (B, H, T, D), k (B, H, S, D) and v (B, H, S, E) give (B, H, T, E). `mask` broadcasts to
-    (B, H, T, S): a boolean one is true where a key is visible, and any other is added. `causal`
-    hides the keys after each query's position. A query that sees no key gives zeros. `scale`
-    defaults to `1 / sqrt(D)`.
+    (B, H, T, S): a boolean one is true where a key is visible, and any other is added. An integer
+    one must not be positive. `causal` hides the keys after each query's position. A query that sees
+    no key gives zeros. `scale` defaults to `1 / sqrt(D)`.
     """
     fits = q.ndim == 4 and k.shape[:-1] == v.shape[:-1] and k.shape[:2] == q.shape[:2]
     if not fits or k.shape[3:] != q.shape[3:]:
