@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from nnlayers.ir.kernel import Axis, KernelIR
 from nnlayers.plan.domain import align
 from nnlayers.plan.group import Group, Use
-from nnlayers.plan.kernels import as_groups
+from nnlayers.plan.kernels import as_groups, stored_values
 from nnlayers.plan.rematerialize import Rematerializer
 from nnlayers.plan.stage import Buffer, Stage, write_counts
 
@@ -77,7 +77,7 @@ def fuse(stages: Sequence[Stage], *, merge: bool, rematerialize: bool, split: bo
         live.update(use.buffer for use in read if isinstance(use, Use))
         needed.append(group)
 
-    in_memory = live | {r.buffer for s in stages for r in s.outputs if r.buffer.slot is not None}
+    in_memory = stored_values(stages, live)
     kernels: dict[Hashable, KernelIR] = {}
     return [
         x.as_stage(live, in_memory, kernels) if isinstance(x, Group) else x

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
+from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.generated import Generated
 from nnlayers.graph.keys import Key
@@ -42,12 +43,29 @@ def as_groups(stages: Sequence[Stage]) -> list[Group | None]:
     ]
 
 
+def stored_values(stages: Sequence[Stage], loaded: Iterable[Buffer]) -> set[Buffer]:
+    """The buffers whose values reach memory: `loaded`, the user's, and those that they copy."""
+    stored = set(loaded)
+    for stage in reversed(stages):
+        stored.update(ref.buffer for ref in stage.outputs if ref.buffer.slot is not None)
+        if _is_copy(stage) and stage.outputs[0].buffer in stored:
+            stored.add(stage.inputs[0].buffer)
+    return stored
+
+
+def _is_copy(stage: Stage) -> bool:
+    function, refs = stage.function, stage.inputs + stage.outputs
+    if not isinstance(function, Elementwise) or len(refs) != 2:
+        return False
+    return function.results[0].op == "argument" and refs[0].buffer.dtype == refs[1].buffer.dtype
+
+
 class _Grouper:
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._reads = read_counts(stages)
         self._writes = write_counts(stages)
         own_kernels = (s for s in stages if not isinstance(s.function, Generated))
-        self._read_from_memory = {ref.buffer for stage in own_kernels for ref in stage.inputs}
+        self._stored = stored_values(stages, (r.buffer for s in own_kernels for r in s.inputs))
         #: Buffers that hold one known value, and those that hold 0, 1, 2, ...
         self._constants: dict[Buffer, Expr] = {}
         self._counters: set[Buffer] = set()
@@ -120,8 +138,7 @@ class _Grouper:
                 continue
             if not member.positions:
                 # What is also stored must equal its stored self.
-                stored = use.buffer in self._read_from_memory or use.buffer.slot is not None
-                rounds = stored and is_narrow(use.buffer.dtype)
+                rounds = use.buffer in self._stored and is_narrow(use.buffer.dtype)
                 self._constants[use.buffer] = (
                     narrowed(result, use.buffer.dtype) if rounds else result
                 )

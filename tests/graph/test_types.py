@@ -192,10 +192,11 @@ def test_float_labels_that_are_compared_with_integers_keep_their_digits(context)
     assert hits.d.tolist() == [True, True, False]
 
 
-def test_a_constant_equals_its_stored_self(context):
+@pytest.mark.parametrize("constant", [True, False])
+def test_a_value_equals_its_stored_copy(context, constant):
     with under("bfloat16"):
-        tenth = F.constant(0.1, (4,))
-        same = F.equal(tenth, F.sort(tenth))
+        h = F.constant(0.1, (4, 64)) if constant else reals(np.ones(64)) * reals([[0.1]] * 4)
+        same = F.equal(h, F.sort(F.concatenate(h, h, axis=0), axis=0)[:4])
     nn.compile(same)()
     assert same.d.all()
 
