@@ -112,9 +112,7 @@ def check_agreement(task, results):
 
 def compare(task, sides, rounds):
     """`sides` has, by framework and type, a function that gives seconds and a result."""
-    check_agreement(task, {name: side()[1] for name, side in sides.items()})
-    for side in sides.values():
-        side()
+    check_agreement(task, {name: side()[1] for name, side in sides.items()})  # Also warms up.
     timers = [lambda side=side: side()[0] for side in sides.values()]
     seconds = dict(zip(sides, medians(timers, rounds), strict=True))
     rows = {
@@ -136,7 +134,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.llama", description=__doc__)
     parser.add_argument("--peer-python", default=sys.executable, help="with transformers and peft")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--tokens", type=int, default=48, help="to generate")
+    parser.add_argument("--tokens", type=int, default=32, help="to generate")
     parser.add_argument("--length", type=int, default=256, help="of the LoRA step's window")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="the peer, which takes minutes")

@@ -77,6 +77,8 @@ def run(args):
     folder, rng = find_folder(args.model), np.random.default_rng(args.seed)
     model, tokenizer, stops = load_model(folder), load_tokenizer(folder), stop_tokens(folder)
     prompt, longest = tokenizer.encode(args.prompt).ids, model.config.longest
+    if (size := tokenizer.get_vocab_size()) > model.config.vocabulary:
+        raise ValueError(f"the tokenizer has {size} tokens, the model {model.config.vocabulary}")
     if not prompt:
         raise ValueError("--prompt has no tokens")
     if len(prompt) + args.tokens > longest:

@@ -138,6 +138,13 @@ def test_another_model_is_named(llama, settings, message):
     assert message in refusal(llama)
 
 
+def test_a_tokenizer_with_too_many_tokens_is_refused(llama):
+    tokenizer = tokenizers.Tokenizer.from_file("tokenizer.json")
+    tokenizer.add_tokens(["fünf"])
+    tokenizer.save("tokenizer.json")
+    assert refusal(llama) == "error: the tokenizer has 9 tokens, the model 8"
+
+
 def test_a_missing_or_damaged_tensor_is_named(llama):
     tensors = load_file("model.safetensors")
     save_file(tensors | {NORM: np.ones(24, np.int8)}, "model.safetensors")
