@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -11,6 +12,7 @@ from nnlayers.ir.emit import Assignment, Emitter, Names
 from nnlayers.ir.expression import Expr, Trees, constant, node, substitute
 from nnlayers.ir.kernel import Access, KernelIR, Position
 from nnlayers.ir.reducers import parts_of, start_of
+from nnlayers.ir.scalar import where
 
 Point = tuple[int, ...]
 _LONGEST_SIDE = 8
@@ -108,14 +110,22 @@ class Tile:
     def step(self, lane: str, tested: Collection[Position] = ()) -> None:
         """Take in one tile's terms. The guards in `tested` are known to hold."""
         out, leaves, assignments = self._out, dict[Expr, str](), []
+        # Skipping an addition is free, while choosing between a term and zero is not.
+        decisive = decisive_guards(self._kernel)
+        guards = [e for e in self._kernel.arguments if self._kernel.operand(e) in decisive]
+        holding = dict.fromkeys(guards, constant(True))
         for corner, names in self._cells.items():
             for e, name in names.items():
                 parts = out.parts(e, lane, name)
                 state = tuple(_leaf(part, text, leaves) for part, text in parts.items())
                 for step in self._points(self._kernel.swept):
                     point = [a + b for a, b in zip(corner, step, strict=True)]
-                    terms = substitute(e.args, self._operands(point, tested, leaves))
-                    state = e.payload.add(state, terms)
+                    operands = self._operands(point, tested, leaves)
+                    added = e.payload.add(state, substitute(e.args, operands | holding))
+                    inside = functools.reduce(
+                        Expr.__and__, (operands[g] for g in guards), constant(True)
+                    )
+                    state = tuple(where(inside, *pair) for pair in zip(added, state, strict=True))
                 assignments += out.setting(parts, state)
         out.assign(assignments, leaves, out.known)
 

@@ -16,7 +16,6 @@ Run = Callable[[Sequence[int]], None]
 #: Prepares the algorithm at an index: how to run it and its workspace's bytes, or None.
 Candidate = Callable[[int], tuple[Run, int] | None]
 
-_TIMINGS = 2
 _RUNS_PER_TIMING = 2
 # A later algorithm must win by this much, so that noise does not decide.
 _MARGIN = 0.98
@@ -47,7 +46,8 @@ def seconds(gpu: Gpu, run: Run, workspace_bytes: int, operands: Sequence[Spec], 
 
     def measure() -> bytes:
         arrays = [_noise(gpu, spec) for spec in operands]
-        taken = _seconds(gpu, run, workspace_bytes, [gpu.address(array) for array in arrays])
+        addresses = [gpu.address(array) for array in arrays]
+        taken = min(_seconds(gpu, run, workspace_bytes, addresses) for _ in range(2))
         del arrays
         gpu.release_unused()
         return json.dumps(taken).encode()
@@ -63,7 +63,7 @@ def _seconds(gpu: Gpu, run: Run, workspace_bytes: int, addresses: list[int]) -> 
             run([*addresses, gpu.address(workspace)])
 
     run([*addresses, gpu.address(workspace)])
-    return min(gpu.timed(repeat) for _ in range(_TIMINGS)) / _RUNS_PER_TIMING
+    return gpu.timed(repeat) / _RUNS_PER_TIMING
 
 
 def _noise(gpu: Gpu, spec: Spec) -> Array:
