@@ -21,6 +21,7 @@ from nnlayers.ir.expression import (
     FormulaError,
     Kind,
     Trees,
+    applied,
     argument,
     check_size,
     constant,
@@ -69,7 +70,9 @@ class _StatedGradient:
     def _pull_back(self, output: int, incoming: Expr, *operands: Expr) -> list[Expr | None]:
         grads = [incoming if i == output else constant(0.0) for i in range(len(self.rules))]
         values = dict(zip(self.leaves, (*grads, *operands), strict=True))
-        parts = [None if tree is None else _applied([tree], values)[0] for tree in self.trees]
+        parts = [
+            None if tree is None else _typed_if_known([tree], values)[0] for tree in self.trees
+        ]
         return parts + [None] * (len(operands) - len(parts))
 
 
@@ -140,12 +143,13 @@ class Formula:
             operands = dict(zip(leaves, map(wrap, inputs), strict=False))
             results = substitute(results, replacements | operands)
             if traces is None:
-                results = _applied(results, {x: x for x in operands.values()})
+                results = _typed_if_known(results, {x: x for x in operands.values()})
             return results if several else results[0]
         for name, x in zip(names, inputs, strict=True):
             if x is None:
                 raise TypeError(f"{self.__name__}: {name} must be a Variable, got None")
-        results = substitute(results, replacements) if replacements else results
+        if values:
+            results = applied(results, leaves[: len(inputs)] + values)
         try:
             function = Elementwise(results, self._type_name, tuple(settings.items()))
             return BUILDER.get().call(function, inputs) if several else function(*inputs)
@@ -258,7 +262,7 @@ class Formula:
             )
 
 
-def _applied(roots: Sequence[Expr], operands: dict[Expr, Expr]) -> tuple[Expr, ...]:
+def _typed_if_known(roots: Sequence[Expr], operands: dict[Expr, Expr]) -> tuple[Expr, ...]:
     known = all(x.kind is not Kind.ANY for x in operands.values())
     return typed(roots, operands) if known else substitute(roots, operands)
 

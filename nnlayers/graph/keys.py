@@ -14,7 +14,7 @@ from nnlayers.graph.spec import Spec
 from nnlayers.ir.expression import Expr
 
 _COMMONEST = frozenset((int, str, type(None), type))
-_PLAIN = (int, str, bytes, type(None), type, enum.Enum, np.dtype, range, Spec, Context)
+_PLAIN = (int, str, bytes, type(None), type, enum.Enum, range, Spec, Context)
 
 
 class Identity:
@@ -56,6 +56,10 @@ class Key:
             for x in value:  # Not a comprehension, which would be one more call.
                 parts.append(x if type(x) in _COMMONEST else self._freeze(x))
             return tuple(parts)
+        if type(value) is Expr:
+            return Identity(value)
+        if isinstance(value, np.dtype):
+            return value
         if isinstance(value, (float, bool, np.generic)):
             return (type(value), repr(value))
         if isinstance(value, _PLAIN):
@@ -65,7 +69,7 @@ class Key:
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             return (value.dtype, value.shape, value.tobytes())
         closed = isinstance(value, types.FunctionType) and value.__closure__ is None
-        if not (closed or isinstance(value, Expr)):
+        if not closed:
             self.shareable = False
         return Identity(value)
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import CONTEXT, Context
-from nnlayers.graph.elementwise import cast, full
+from nnlayers.graph.elementwise import cast, copier, full
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function, Specs, Variables
 from nnlayers.graph.generated import Generated
 from nnlayers.graph.keys import Key
-from nnlayers.graph.spec import Spec
+from nnlayers.graph.spec import DType, Spec
 from nnlayers.graph.tracer import Tracer
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias, Assemble, View
@@ -45,6 +45,7 @@ class Chooser(Tracer):
         self.primal = True
         self.recompute = False
         self._origins: dict[Variable, Origin] = {}
+        self._copies: dict[tuple[DType, Context], Op] = {}
         self._load_foreign = load_foreign
 
     def chain(self, context: Context) -> tuple[str, ...]:
@@ -56,6 +57,16 @@ class Chooser(Tracer):
         if x not in self.values:
             self.values[x] = self._load_foreign(x)
         return self.values[x]
+
+    def copy_of(self, x: Variable) -> Op:
+        """An op that would copy `x`, and is not written down. Most are never needed."""
+        x, kind = self.state.get(x, x), (x.dtype, CONTEXT.get())
+        if kind not in self._copies:
+            copier(x.dtype, x.dtype)(x)
+            self._copies[kind] = self.ops.pop()
+        like, values = self._copies[kind], ((self.value(x),), (Value(x.shape, x.dtype),))
+        place = (self.phase, self.origin, self.primal, self.recompute)
+        return Op(like.function, like.extension, *values, like.key, *place)
 
     def differentiating(self, result: Variable) -> None:
         """Credit the next ops to the user's node that made `result`."""

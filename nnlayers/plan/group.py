@@ -64,11 +64,13 @@ class Member(NamedTuple):
         pairs = zip(
             self.stage.inputs + self.stage.outputs, stage.inputs + stage.outputs, strict=True
         )
-        buffers = {old.buffer: new.buffer for old, new in pairs}
-        reads, writes = (
-            tuple(Use(buffers[use.buffer], *use[1:]) for use in uses)
-            for uses in (self.reads, self.writes)
-        )
+        moves = {old.buffer: (new.buffer, new.offset - old.offset) for old, new in pairs}
+
+        def moved(use: Use) -> Use:
+            buffer, shift = moves[use.buffer]
+            return Use(buffer, use.strides, use.offset + shift, use.guards)
+
+        reads, writes = tuple(map(moved, self.reads)), tuple(map(moved, self.writes))
         return Member(order, stage, self.results, reads, self.positions, writes)
 
 

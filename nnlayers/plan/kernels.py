@@ -24,7 +24,7 @@ from nnlayers.ir.expression import (
 from nnlayers.ir.kernel import Access, Axis, KernelIR, Position
 from nnlayers.ir.reducers import parts_of, start_of
 from nnlayers.plan.group import Group, Member, Use
-from nnlayers.plan.stage import Buffer, Stage, read_counts, write_counts
+from nnlayers.plan.stage import Buffer, Ref, Stage, read_counts, write_counts
 
 # A row that is swept twice cannot be split, so rows must be short or many.
 _LONGEST_SINGLE_ROW = 16384
@@ -72,13 +72,10 @@ class _Grouper:
         self._first_alike: dict[Hashable, Group] = {}
 
     def group(self, order: int, stage: Stage, function: Generated) -> Group:
-        """Stages that differ only in their buffers are worked out once."""
+        """Stages that differ only in where their operands lie are worked out once."""
         refs = stage.inputs + stage.outputs
-        places = {ref.buffer: i for i, ref in enumerate(refs)}
-        key = (
-            Key(function),
-            *((*ref[1:], places[ref.buffer], self._facts(ref.buffer)) for ref in refs),
-        )
+        last = {ref.buffer: (i, ref.offset) for i, ref in enumerate(refs)}
+        key = Key(function), *(self._facts(ref, *last[ref.buffer]) for ref in refs)
         first = self._first_alike.get(key)
         if first is None:
             group = self._first_alike[key] = self._new_group(order, stage, function)
@@ -90,9 +87,12 @@ class _Grouper:
             self._note_known(member)
         return group
 
-    def _facts(self, buffer: Buffer) -> Hashable:
-        constant = id(self._constants.get(buffer))
-        return buffer.dtype, constant, buffer in self._counters, self._reads[buffer] > 1
+    def _facts(self, ref: Ref, place: int, origin: int) -> Hashable:
+        """`place` and `origin` are those of the stage's last operand in the same buffer."""
+        buffer, constant = ref.buffer, id(self._constants.get(ref.buffer))
+        first_count = ref.offset if buffer in self._counters else None
+        where = ref.shape, ref.strides, place, ref.offset - origin
+        return where, buffer.dtype, constant, first_count, self._reads[buffer] > 1
 
     def _new_group(self, order: int, stage: Stage, function: Generated) -> Group:
         refs = stage.inputs + stage.outputs

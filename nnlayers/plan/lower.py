@@ -13,7 +13,7 @@ from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.differentiate import pull_back
 from nnlayers.graph.edits import next_serial
-from nnlayers.graph.elementwise import add, cast, copier, full
+from nnlayers.graph.elementwise import add, cast, full
 from nnlayers.graph.function import BUILDER, Variables
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.node import Node
@@ -120,8 +120,8 @@ class _Lowering:
             self._store(storage, stored)
 
     def _store(self, storage: Storage, value: Variable) -> None:
-        copier(value.dtype, value.dtype)(value)
-        self._stores[storage] = Store(self.trace.slots[storage], self.chooser.ops.pop())
+        copy = self.chooser.copy_of(value)
+        self._stores[storage] = Store(self.trace.slots[storage], copy)
 
     def _set(self, storage: Storage, value: Variable) -> None:
         """From here on `storage` holds `value`, also as seen through others on its memory."""

@@ -51,5 +51,5 @@ def insert_transfers(stages: Sequence[Stage]) -> list[Stage]:
     for stage in stages:
         report_fallback(stage)
         inputs = tuple(ref._replace(buffer=within_reach(ref.buffer, stage)) for ref in stage.inputs)
-        placed.append(replace(stage, inputs=inputs))
+        placed.append(stage if inputs == stage.inputs else replace(stage, inputs=inputs))
     return placed

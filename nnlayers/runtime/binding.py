@@ -18,6 +18,7 @@ from nnlayers.plan.job import Keep
 from nnlayers.plan.ops import Phase
 from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
+from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.executable import Executable, Location, StageCall
 from nnlayers.runtime.interrupts import deferral
 from nnlayers.runtime.lockstep import Lockstep
@@ -249,7 +250,8 @@ class Part:
         segments, runs = self.executable.segments, self._replays
         if runs is None:
             if self._tasks is None:
-                self._tasks = [self._tasks_of(segment.calls) for segment in segments]
+                with collector_paused():
+                    self._tasks = [self._tasks_of(segment.calls) for segment in segments]
             firsts = [segment.first for segment in segments]
             runs = list(map(_recorded if repeated or hot else _unrecorded, firsts, self._tasks))
             self._replays = runs if repeated or hot else None

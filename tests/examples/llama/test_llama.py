@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import tokenizers
 from safetensors.numpy import load_file, save_file
 
 import nnlayers as nn
@@ -18,6 +17,7 @@ from tests.examples.llama import inputs
 from tests.examples.llama.inputs import RECORDED, TINY_TOKENS, VARIANTS, WORDS, write_tiny
 from tests.support.case import assert_close
 
+tokenizers = pytest.importorskip("tokenizers", minversion="1")
 EXAMPLES = Path(__file__).parents[3] / "examples"
 VERSE = "größer eins kleiner eins zwei drei"
 NORM = "model.layers.1.input_layernorm.weight"
