@@ -55,40 +55,35 @@ def gpt(tokens, vocabulary, width, heads, blocks):
 
 def train(model, codes, args, rng):
     windows = sliding_window_view(codes, args.length + 1)
-    shape = (args.batch_size, args.length)
-    tokens, following = (nn.Variable.from_numpy_array(np.zeros(shape, int)) for _ in range(2))
-    loss = F.mean(F.softmax_cross_entropy(model(tokens), following))
     solver = S.AdamW(args.learning_rate, beta2=0.99)
-    solver.set_parameters(nn.get_parameters())
-    step = nn.compile(loss, solver=solver, clip_norm=1.0)
+
+    @nn.compile(solver=solver, clip_norm=1.0)
+    def step(tokens, following):
+        return F.mean(F.softmax_cross_entropy(model(tokens), following))
 
     cosine = S.CosineScheduler(args.learning_rate, args.steps)
     schedule = S.LinearWarmupScheduler(cosine, args.steps // 10)
     start = time.perf_counter()
     for i in (bar := trange(args.steps, unit="step")):
         batch = windows[rng.integers(len(windows), size=args.batch_size)]
-        tokens.d, following.d = batch[:, :-1], batch[:, 1:]
         solver.set_learning_rate(schedule.get_learning_rate(i))
-        step()
+        loss = step(batch[:, :-1], batch[:, 1:])
         if (i + 1) % STEPS_PER_REPORT == 0 or i + 1 == args.steps:
             value, seconds = float(loss.d), time.perf_counter() - start
-            speed = f"{(i + 1) * tokens.size / seconds:,.0f} characters/s"
+            speed = f"{(i + 1) * args.batch_size * args.length / seconds:,.0f} characters/s"
             bar.set_postfix_str(f"loss {value:.3f}, {speed}", refresh=False)
     print(f"{args.steps} steps: {seconds:.3f} s, loss {value:.3f}")
 
 
 def write(model, prompt, args, rng, temperature=0.8):
     """`prompt`, continued one drawn token at a time."""
-    tokens = nn.Variable.from_numpy_array(np.zeros((1, args.length), int))
-    scores = model(tokens)
-    forward = nn.compile(scores)
+    scores_of, tokens = nn.compile(model), np.zeros((1, args.length), int)
     written = list(prompt)
     for _ in range(args.sample):
         # Attention looks only back, so what lies past a short window does not matter.
         window = written[-args.length :]
-        tokens.d[0, : len(window)] = window
-        forward()
-        last = scores.d[0, len(window) - 1].astype(float) / temperature
+        tokens[0, : len(window)] = window
+        last = scores_of(tokens).d[0, len(window) - 1].astype(float) / temperature
         written.append(np.argmax(last + rng.gumbel(size=last.shape)))  # A draw from the softmax.
     return written
 

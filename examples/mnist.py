@@ -41,15 +41,9 @@ def train(batches, run, communicator):
 
 def predict(images):
     """The digit that the network sees in each image."""
-    batches = ArrayIterator([images], min(len(images), 500))
-    scores = lenet(*batches.as_variables())
-    forward = nn.compile(scores)
-    digits = []
-    while batches.epoch == 0:
-        batches.advance()
-        forward()
-        digits.extend(scores.d.argmax(axis=1))
-    return np.array(digits[: len(images)])
+    scores_of = nn.compile(lenet)  # It takes any number of images, such as the last few.
+    batches = np.split(images, range(500, len(images), 500))
+    return np.concatenate([scores_of(batch).d.argmax(axis=1) for batch in batches])
 
 
 def report(examples, curve, folder):

@@ -54,25 +54,10 @@ def augmented(image):
     return F.random_flip(shifted) if image.shape[1] == 3 else shifted
 
 
-def evaluator(examples, classes, args):
-    """A function that measures the present parameters' accuracy on `examples`."""
-    count = len(examples.images)
-    batches = ArrayIterator([examples.images], min(count, 250))
-    start = batches.get_state()
-    (image,) = batches.as_variables()
-    scores = resnet18(image / 255, classes, args.width, training=False)
-    forward = nn.compile(scores)
-
-    def accuracy():
-        batches.set_state(start)
-        guesses = []
-        while batches.epoch == 0:
-            batches.advance()
-            forward()
-            guesses.extend(scores.d.argmax(axis=1))
-        return np.mean(guesses[:count] == examples.labels[:, 0])
-
-    return accuracy
+def accuracy(scores_of, examples):
+    batches = np.split(examples.images, range(250, len(examples.images), 250))
+    guesses = np.concatenate([scores_of(batch).d.argmax(axis=1) for batch in batches])
+    return np.mean(guesses == examples.labels[:, 0])
 
 
 def train(data, args):
@@ -84,7 +69,7 @@ def train(data, args):
     solver = S.Nesterov(args.learning_rate)
     solver.set_parameters(nn.get_parameters())
     step = nn.compile(loss, solver=solver, weight_decay=5e-4)
-    accuracy = evaluator(data.test, classes, args)
+    scores_of = nn.compile(lambda x: resnet18(x / 255, classes, args.width, training=False))
 
     steps = math.ceil(batches.size / args.batch_size)
     total = args.epochs * steps
@@ -101,7 +86,7 @@ def train(data, args):
             bar.set_postfix_str(f"loss {value:.3f}, {speed}", refresh=False)
         if done == steps:
             nn.save_parameters(args.output / "parameters.safetensors")
-            result = f"loss {value:.3f}, test accuracy {accuracy():.1%}"
+            result = f"loss {value:.3f}, test accuracy {accuracy(scores_of, data.test):.1%}"
             bar.write(f"epoch {epoch}: {seconds:.3f} s, {result}")
             start = time.perf_counter()
 

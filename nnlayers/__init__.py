@@ -63,9 +63,9 @@ from nnlayers.parameter import (
 )
 from nnlayers.pytorch import to_torch
 from nnlayers.random import seed
+from nnlayers.runtime.compile import compile
 from nnlayers.runtime.debug import debug_nans
 from nnlayers.runtime.kernel_source import kernel_source
-from nnlayers.runtime.step import compile
 from nnlayers.runtime.summary import summary
 from nnlayers.transforms.derivatives import hvp, jacobian, jvp
 from nnlayers.transforms.gradient_check import GradientError, check_gradients

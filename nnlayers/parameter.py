@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnlayers.graph.context import CONTEXT, NO_GRAD, Mode
+from nnlayers.graph.edits import next_serial
 from nnlayers.graph.spec import as_shape
 from nnlayers.graph.variable import Variable
 
@@ -29,6 +30,18 @@ Scope: TypeAlias = dict[str, Any]
 Initializer: TypeAlias = Callable[[Any], Any] | np.ndarray | None
 
 _SCOPE: Mode[Scope] = Mode("parameter_scope", OrderedDict())
+
+
+class _Replacements:
+    """`count` changes when a name loses its Variable, so that compiled functions trace again."""
+
+    count = 0
+
+    def note(self) -> None:
+        self.count = next_serial()
+
+
+replacements = _Replacements()
 
 
 class ParameterName(str):
@@ -78,6 +91,7 @@ def pop_parameter(key: str) -> Variable | None:
     if found is not None:
         scope, name = _locate(key)
         del scope[name]
+        replacements.note()
     return found
 
 
@@ -87,6 +101,8 @@ def set_parameter(key: str, param: Variable) -> None:
     scope = _descend(_SCOPE.get(), [step for step in path if step])
     if isinstance(scope.get(name), dict) and scope[name]:
         raise ValueError(f"{key!r} is a scope, so it cannot also be a parameter")
+    if scope.get(name, param) is not param:
+        replacements.note()
     scope[name] = param
 
 
@@ -155,3 +171,4 @@ def get_parameters(
 def clear_parameters() -> None:
     """Remove every parameter under the current scope."""
     _SCOPE.get().clear()
+    replacements.note()

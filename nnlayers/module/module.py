@@ -16,9 +16,13 @@ from nnlayers.io import parameters as files
 from nnlayers.io.files import File, name_of
 from nnlayers.module import containers
 from nnlayers.module.state import ModuleState, Place, is_free
+from nnlayers.runtime.compiled_function import CompiledFunction
+from nnlayers.runtime.tracing import Settings
 from nnlayers.solvers.models import Model
 
 __all__ = ["Module", "Sequential"]
+
+_ATTRIBUTE_METHODS = ("__init__", "__getattribute__", "__getattr__", "__setattr__")
 
 
 def _in_own_scope(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,6 +32,8 @@ def _in_own_scope(method: Callable[..., Any]) -> Callable[..., Any]:
     def scoped(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         # Not `self._module_state`, since the method may be `__getattribute__`.
         state = object.__getattribute__(self, "_module_state")
+        if method.__name__ not in _ATTRIBUTE_METHODS:
+            Settings.note_use(self)
         if takes_inputs:
             inputs = containers.find((Variable,), [("", args), ("", kwargs)])
             state.inputs.update(x._data._storage for _, x in inputs if is_free(x))
@@ -54,7 +60,7 @@ class Module:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for name, member in list(vars(cls).items()):
-            if inspect.isfunction(member):
+            if inspect.isfunction(member) or isinstance(member, CompiledFunction):
                 setattr(cls, name, _in_own_scope(member))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -65,6 +71,7 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
+        Settings.note_change()
         if isinstance(value, Module):
             self._module_state.children[name] = value
             self._become_parent(name, value)
@@ -73,7 +80,12 @@ class Module:
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
+        Settings.note_change()
         self._module_state.children.pop(name, None)
+
+    def _settings(self) -> dict[str, Any]:
+        """What a compiled function follows."""
+        return vars(self) | {"training": self._module_state.training}
 
     def _become_parent(self, name: str, child: Module) -> None:
         if not any(child is module for module in self._lineage()):
@@ -161,15 +173,17 @@ class Module:
     @property
     def training(self) -> bool:
         """A flag for `call` to read, at first True. Setting it also sets the children's."""
+        Settings.note_use(self)
         return self._module_state.training
 
     @training.setter
     def training(self, value: bool) -> None:
         for _, module, _ in self._walk(set()):
+            Settings.note_use(module)
             module._module_state.training = value
 
     def train(self, mode: bool = True) -> Self:
-        """Set `training`, for the graphs built from now on."""
+        """Set `training`, for compiled functions and for the graphs built from now on."""
         self.training = mode
         return self
 

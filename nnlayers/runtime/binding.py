@@ -8,8 +8,6 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from nnlayers.graph.extension import Task, load_extension
 from nnlayers.graph.memory import HOST, Memory
 from nnlayers.graph.spec import Array
@@ -18,6 +16,7 @@ from nnlayers.plan.job import Keep
 from nnlayers.plan.ops import Phase
 from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
+from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.executable import Executable, Location, StageCall
 from nnlayers.runtime.interrupts import deferral
@@ -40,12 +39,12 @@ Inspector = Callable[[Stage, Callable[[], None], Sequence[Array]], None]
 class Binding:
     """Holds no Variable, so that a root can own it. A split plan has two parts, others one."""
 
-    def __init__(self, plan: Plan, trace: Trace) -> None:
+    def __init__(self, plan: Plan, trace: Trace, arena: Arena | None = None) -> None:
         self.plan = plan
         self.storages = [*trace.slots, *plan.constants]
         self.gradients = [x.grad._storage for x in trace.trained]
         options = trace.job.options
-        arenas: dict[Memory, Array] = {}
+        arena = arena or Arena()
         dropped = [
             (storage, _NOT_KEPT.format(node.name))
             for storage, node in trace.computed.items()
@@ -60,14 +59,14 @@ class Binding:
         if options.split:
             forward, backward = plan.executables
             self.parts = [
-                Part(forward, self.storages, arenas, detached, dropped, True),
-                Part(backward, self.storages, arenas, detached, dropped_grads, False),
+                Part(forward, self.storages, arena, detached, dropped, True),
+                Part(backward, self.storages, arena, detached, dropped_grads, False),
             ]
         else:
             (whole,) = plan.executables
             freed = dropped if options.forward or options.backward is Keep.NONE else []
             dropped, stamps = freed + dropped_grads, bool(options.forward)
-            self.parts = [Part(whole, self.storages, arenas, detached, dropped, stamps)]
+            self.parts = [Part(whole, self.storages, arena, detached, dropped, stamps)]
         self.recomputed = [] if options.forward else _recomputed_pairs(plan, trace)
 
     def check_recomputation(self) -> None:
@@ -135,13 +134,13 @@ class Part:
         self,
         executable: Executable,
         storages: Sequence[Storage],
-        arenas: dict[Memory, Array],
+        arena: Arena,
         detached: Mapping[Storage, _Detached],
         dropped: Sequence[tuple[Storage, str]],
         stamps: bool,
     ) -> None:
         self.executable = executable
-        self._arenas, self._dropped, self._stamps = arenas, dropped, stamps
+        self._arena, self._dropped, self._stamps = arena, dropped, stamps
         self._sources: list[Storage | _Detached] = [
             detached.get(storages[slot], storages[slot]) if buffer.loaded else storages[slot]
             for buffer, slot in executable.reads.items()
@@ -155,8 +154,14 @@ class Part:
         #: Shared memory that a device writes to a copy of.
         self._copied_back = [s for s, memory in targets if s.lent not in (None, memory)]
         self._lockstep = Lockstep.of(executable.collectives) if executable.collectives else None
+        self.forget_arrays()
+
+    def forget_arrays(self) -> None:
         #: The arrays of the last run: those of the sources, then those of the targets.
         self._arrays: list[Array] = [None] * (len(self._sources) + len(self._targets))
+        self.vacate()
+
+    def vacate(self) -> None:
         self._tasks: list[list[Task]] | None = None  # For each segment.
         self._replays: list[Callable[[], None]] | None = None
 
@@ -204,9 +209,8 @@ class Part:
             for i, (storage, memory, dtype) in enumerate(targets):
                 if spares[i] is None and (memory not in storage.copies or storage.dtype != dtype):
                     spares[i] = memory.allocate(storage.size, dtype)
-            for memory in executable.arena_memories.difference(self._arenas):
-                size = executable.allocation.sizes[memory]
-                self._arenas[memory] = memory.allocate(size, np.dtype(np.uint8))
+            for memory in executable.arena_memories:
+                self._arena.reserve(memory, executable.allocation.sizes[memory], self)
         except MemoryError as error:
             spares.clear()  # The traceback would hold them.
             raise MemoryError(self._needs(memory)) from error
@@ -287,7 +291,7 @@ class Part:
     def _views(self, operands: Sequence[Location]) -> tuple[Array, ...]:
         views = []
         for memory, position, start, spec, _ in operands:
-            flat = self._arenas[memory] if position is None else self._arrays[position]
+            flat = self._arena.blocks[memory] if position is None else self._arrays[position]
             views.append(memory.view(flat, start, spec))
         return tuple(views)
 

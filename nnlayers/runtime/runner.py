@@ -13,6 +13,7 @@ from nnlayers.graph.snapshot import Snapshot
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Options
 from nnlayers.plan.trace import Trace
+from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.binding import Binding
 from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.debug import DEBUG_NANS, UNFUSED, raise_on_nan
@@ -30,7 +31,9 @@ class Runner:
     binding: Binding
     _guard: Guard
 
-    def __init__(self) -> None:
+    def __init__(self, arena: Arena | None = None) -> None:
+        """Without an `arena` to share, each binding has its own."""
+        self._arena = arena
         self._made_for: object = None
         self._key: tuple[object, bool, object] | None = None
         self._count: RunCount | None = None
@@ -61,6 +64,10 @@ class Runner:
     def run_part(self, part: int) -> int:
         return self.binding.parts[part].run(False, raise_on_nan if DEBUG_NANS.get() else None)
 
+    def unbind(self) -> None:
+        for part in self.binding.parts if self._key else ():
+            part.forget_arrays()
+
     def prepare(self, job: Job) -> None:
         if not self.is_current(job) or (self._count and self._count.add() > self._runs_needed):
             with collector_paused():
@@ -85,7 +92,7 @@ class Runner:
             self._made_for = self._key = None
             # A shared plan would name the lines of the first graph that it was made for.
             plan = make_plan(trace, native) if debugging else plan_for(trace, guard, native)
-            self.binding = Binding(plan, trace)
+            self.binding = Binding(plan, trace, self._arena)
             self.snapshot = None if job.since else _snapshot(trace, self.binding)
         if self.snapshot:
             self.leaves = [(weakref.ref(x), x._data) for x in trace.given]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 _INLINED: dict[str, Callable[..., Any]] = {}
+_MOST_GRAPHS = 32
 
 
 def inlined(method: Method) -> Method:
@@ -63,6 +64,9 @@ class Trainer:
         count = len(solvers)
         self._plain = Call(True, (frozenset(),) * count, self._dynamic, (False,) * count)
         self._state: object = None
+        self.revision = 0
+        # Ranks exchange data when they build one, so the steps of all shapes share these.
+        self._graphs: dict[tuple[Call, Context], tuple[Variable, ...]] = {}
         self._turns: dict[Storage, int] = {}
         self._reached: list[frozenset[str]] = []
         self._refuse_overrides()
@@ -91,10 +95,10 @@ class Trainer:
                         "to one"
                     )
 
-    def follow(self, reached: dict[Storage, Storage], roots: Sequence[Variable]) -> bool:
+    def follow(self, reached: dict[Storage, Storage], roots: Sequence[Variable]) -> None:
         state = (reached, [solver._revision for solver in self._solvers])
         if state == self._state:
-            return False
+            return
         self._refuse_shared_parameters()
         if self._communicator is not None:
             self._start_alike(roots)
@@ -106,12 +110,13 @@ class Trainer:
         if not any(self._reached):
             raise ValueError(
                 "compile: the loss depends on none of the solver's parameters: call "
-                "solver.set_parameters(nn.get_parameters()) after building the network"
+                "solver.set_parameters(nn.get_parameters()) after building the network, "
+                "which for a compiled function is step.trace(...)"
             )
         for solver in self._solvers:
             solver._warn_if_empty()
-        self._state = state
-        return True
+        self._state, self._graphs = state, {}
+        self.revision += 1
 
     def _start_alike(self, roots: Sequence[Variable]) -> None:
         for solver in self._solvers:
@@ -171,6 +176,13 @@ class Trainer:
         return None if scale is None else NdArray.from_numpy_array(np.float32(scale))
 
     def graph(self, call: Call, context: Context) -> tuple[Variable, ...]:
+        if (call, context) not in self._graphs:
+            if len(self._graphs) == _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[call, context] = self._new_graph(call, context)
+        return self._graphs[call, context]
+
+    def _new_graph(self, call: Call, context: Context) -> tuple[Variable, ...]:
         with CONTEXT.scope(context.widened()), AUTO_FORWARD.scope(False):
             grads = self._totals(call)
             if call.updates:

@@ -37,7 +37,7 @@ def in_turn(gpu, tasks):
 
 
 def views(part, operands):
-    own = part._arenas.setdefault("own", {})
+    own = part._arena.blocks.setdefault("own", {})
 
     def view(memory, position, start, spec, buffer):
         if position is not None:

@@ -1,0 +1,199 @@
+"""`nn.compile(function)`: a step for each shape of the arguments, all in one arena."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from nnlayers import forks, parameter
+from nnlayers.graph.context import CONTEXT, NO_GRAD, RECOMPUTE
+from nnlayers.graph.keys import Identity
+from nnlayers.graph.memory import HOST, Memory
+from nnlayers.graph.ndarray import NdArray
+from nnlayers.graph.spec import ALIGNMENT, Array, Spec
+from nnlayers.graph.storage import Storage, tick
+from nnlayers.graph.variable import Variable
+from nnlayers.runtime.arena import Arena
+from nnlayers.runtime.arguments import Values, describe, replaced
+from nnlayers.runtime.collector import collector_paused
+from nnlayers.runtime.step import Step, StepMaker, trained_leaves
+from nnlayers.runtime.tracing import NO_VALUES, TRACING, TracedGraph, is_variable
+
+#: How many kinds of call keep their graph and plan.
+_MOST_SIGNATURES = 128
+#: How many graphs one kind of call keeps, for settings such as `training`.
+_MOST_VARIANTS = 4
+
+
+class _Variant:
+    """One graph and its step. Its inputs and outputs lie in `ports` while it runs."""
+
+    def __init__(self, graph: TracedGraph, step: Step, ports: Arena) -> None:
+        self.graph, self.step, self._ports = graph, step, ports
+        self.has_run = False
+        #: Whether `trace` has let the user choose a solver for its parameters.
+        self.was_shown = False
+        parent = graph.roots[0].parent
+        self._memory = (CONTEXT.get() if parent is None else parent.context).memory
+        outputs = (y._data._storage for y in graph.roots)
+        # Another output is a parameter or a constant, or something else has a share in it.
+        own = [s for s in outputs if s.cleared == NO_VALUES and not s.shared]
+        self._dtypes = {storage: storage.dtype for storage in graph.inputs + own}
+        self._copies: dict[Storage, dict[Memory, Array]] = {}
+
+    def vacate(self) -> None:
+        self._copies = {}
+        self.step._unbind()
+
+    def _move_in(self) -> None:
+        starts, end = [], 0
+        for storage, dtype in self._dtypes.items():
+            starts.append(end)
+            end += -(-storage.size * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        memory = self._memory
+        block = self._ports.reserve(memory, end + ALIGNMENT, self)
+        self._copies = {
+            storage: {memory: memory.view(block, start, Spec((storage.size,), dtype))}
+            for (storage, dtype), start in zip(self._dtypes.items(), starts, strict=True)
+        }
+
+    def feed(self, arrays: Sequence[Values]) -> None:
+        memory = self._memory
+        for storage, values in zip(self.graph.inputs, arrays, strict=True):
+            if isinstance(values, NdArray):
+                if memory is not HOST and memory in values._storage.current:
+                    source = values._storage.read(memory)
+                    memory.copy_into(storage.write(memory, values.dtype, tick()), source)
+                    continue
+                values = values.get_data("r")
+            memory.upload(storage.write(memory, values.dtype, tick()), np.ravel(values))
+
+    def run(self, arrays: Sequence[Values]) -> Any:
+        if not self._copies:
+            self._move_in()
+        for storage, copies in self._copies.items():
+            storage.clear(NO_VALUES)
+            storage.copies, storage.dtype = copies, self._dtypes[storage]
+        try:
+            self.feed(arrays)
+            self.step()
+            self.has_run = True
+            return replaced(self.graph.results, is_variable, _copy_of)
+        finally:
+            for storage in self._dtypes:  # The next call may have another shape.
+                storage.clear(NO_VALUES)
+
+
+def _copy_of(y: Variable) -> Variable:
+    storage = y._data._storage
+    if not y.size:  # No plan writes it.
+        return Variable._blank(y.shape, y.dtype)
+    if not storage.current or storage.base is not storage:
+        return Variable.from_numpy_array(y.data.get_data("r"))
+    return Variable._on(NdArray._on(storage.duplicate(), y.shape))
+
+
+class CompiledFunction:
+    """What `nn.compile` makes of a function. It takes arrays, and returns Variables with values."""
+
+    def __init__(self, function: Callable[..., Any], maker: StepMaker) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._maker, self._ports = function, maker, Arena()
+        self._variants: collections.OrderedDict[Hashable, list[_Variant]]
+        self._variants = collections.OrderedDict()
+        self._replacements = parameter.replacements.count
+        self._generators: dict[tuple[int, int], Variable] = {}
+        self._fills_solver = False
+        self._lock = forks.lock()
+
+    def __repr__(self) -> str:
+        return f"<compiled {getattr(self._function, '__qualname__', self._function)}>"
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if TRACING.get() is not None:
+            if self._maker.options.backward is not None:
+                raise RuntimeError(
+                    f"compile: {self!r} has a backward of its own, so it cannot be a part of "
+                    "another compiled function: call the two in turn"
+                )
+            return self._function(*args, **kwargs)
+        with self._lock:
+            variant, arrays = self._find(args, kwargs)
+            if self._maker.solvers and not variant.has_run:
+                self._hand_over_parameters(variant)
+            return variant.run(arrays)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Step:
+        """Build the graph for these arguments, which creates its parameters, and run nothing.
+
+        Until the function's next call, the Step that is returned can `dump` and `profile`.
+        """
+        with self._lock:
+            variant, arrays = self._find(args, kwargs)
+            variant.feed(arrays)
+            variant.was_shown = True
+            return variant.step
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Variant, list[Values]]:
+        arrays: list[Values] = []
+        scope = Identity(parameter.get_current_parameter_scope())
+        modes = (CONTEXT.get(), NO_GRAD.get(), RECOMPUTE.get(), scope)
+        key = (describe(args, arrays), describe(kwargs, arrays) if kwargs else None, modes)
+        if self._replacements != parameter.replacements.count:
+            self._variants.clear()
+        for variant in self._variants.get(key, ()):
+            if variant.graph.settings.hold():
+                self._variants.move_to_end(key)
+                return variant, arrays
+        with collector_paused():
+            graph = TracedGraph(self._function, args, kwargs, arrays)
+            self._share_generators(graph)
+            variant = _Variant(graph, self._maker.step(graph.roots), self._ports)
+        self._replacements = parameter.replacements.count
+        self._variants[key] = [variant, *self._variants.pop(key, ())][:_MOST_VARIANTS]
+        if len(self._variants) > _MOST_SIGNATURES:
+            self._variants.popitem(last=False)
+        return variant, arrays
+
+    def _share_generators(self, graph: TracedGraph) -> None:
+        """A call with a seed of its own goes on drawing where it left off for another shape."""
+        uses: collections.Counter[int] = collections.Counter()
+        for state in graph.generators:
+            seed = int(state.data.get_data("r")[0])
+            uses[seed] += 1
+            state.data = self._generators.setdefault((seed, uses[seed]), state).data
+
+    def _hand_over_parameters(self, variant: _Variant) -> None:
+        """A lone solver that has no parameters takes all that the loss depends on."""
+        solvers, graph = self._maker.solvers, variant.graph
+        held = {w._data._storage for s in solvers for w in s.get_parameters().values()}
+        missing = {x._data._storage: x for x in trained_leaves(graph.roots)}
+        missing = {storage: x for storage, x in missing.items() if storage not in held}
+        named = {k: w for k, w in graph.parameters().items() if w._data._storage in missing}
+        self._fills_solver |= len(solvers) == 1 and not held
+        if not self._fills_solver:
+            new = [k for k, w in named.items() if w._data._storage.written > graph.start]
+            if new and held and not variant.was_shown:
+                warnings.warn(
+                    f"compile: this call created the parameter {new[0]!r}, which no solver of the "
+                    "step has: call step.trace(...) with a first batch, and then set_parameters",
+                    stacklevel=3,
+                )
+        elif missing:
+            (solver,) = solvers
+            taken = solver.get_parameters()
+            for w in named.values():
+                del missing[w._data._storage]
+            named |= {f"unnamed/{len(taken) + i}": x for i, x in enumerate(missing.values())}
+            # Two Modules' parameters may have the same names.
+            fresh = {f"{k}/{len(taken)}" if k in taken else k: w for k, w in named.items()}
+            solver.set_parameters(fresh, reset=False)
