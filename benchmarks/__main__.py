@@ -18,6 +18,8 @@ from benchmarks.workloads import WORKLOADS
 #: ReLU and max pooling turn rounding into a few wholly different terms, even in float32.
 FLOAT_TOLERANCE = 0.02
 ROUND_SECONDS = 0.15
+#: The models whose layers `sides/jax.py` has.
+JAX_MODELS = ("lenet", "mlp", "resnet18", "resnet50", "gpt", "depthwise")
 
 
 def check_gradients(ours, peer, folder):
@@ -112,7 +114,8 @@ def measure(contest, first, options):
 def default_sides(name, gpu, type_config):
     if name == "lstm":
         return ["nnlayers", "torch"]
-    with_jax = ["jax"] if type_config != "bfloat16" else []
+    in_jax = WORKLOADS[name].model in JAX_MODELS and type_config != "bfloat16"
+    with_jax = ["jax"] if in_jax else []
     return ["nnlayers", "torch.compile", *([] if gpu else ["torch"]), *with_jax]
 
 

@@ -25,7 +25,7 @@ def work(name, batch, steps):
     from benchmarks.sides.ours import Side
 
     comm = nn.communicators.world()
-    side = Side(WORKLOADS[name], batch, "cpu", "float", "compiled")
+    side = Side(WORKLOADS[name].on("cpu"), batch, "cpu", "float", "compiled")
     step = nn.compile(side.loss, solver=side.solver, communicator=comm if comm.size > 1 else None)
     seconds = []
     for _ in range(WARM_UP_STEPS + steps):

@@ -16,7 +16,7 @@ class Worker:
     def __init__(self, framework, name, batch, context, type_config, mode):
         module = importlib.import_module(f"benchmarks.sides.{framework}")
         self.gpu = context in ("cuda", "cudnn")
-        self._arguments = WORKLOADS[name], batch, context, type_config, mode
+        self._arguments = WORKLOADS[name].on(context), batch, context, type_config, mode
         self._make = module.Side
 
     def first_step(self):

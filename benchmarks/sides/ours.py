@@ -22,7 +22,24 @@ class Layers:
         self.position += 1
         return self.parameters[self.position - 1]
 
-    relu, gelu = staticmethod(F.relu), staticmethod(F.gelu)
+    relu, gelu, silu = staticmethod(F.relu), staticmethod(F.gelu), staticmethod(F.swish)
+    transpose, broadcast = staticmethod(F.transpose), staticmethod(F.broadcast)
+    lookup, dropout = staticmethod(F.embed), staticmethod(F.dropout)
+
+    def attention(self, q, k, v, **options):
+        batch, key_heads, length, width = k.shape
+        grouped = (batch, key_heads, q.shape[1] // key_heads, length, width)
+        k, v = (F.broadcast(x[:, :, None], grouped).reshape(q.shape) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, **options)
+
+    def constant(self, make, *sizes):
+        return nn.Variable.from_numpy_array(np.float32(make(*sizes)))
+
+    def concatenate(self, parts, axis):
+        return F.concatenate(*parts, axis=axis)
+
+    def upsample(self, x):
+        return F.interpolate(x, scale=(2, 2), mode="nearest")
 
     def conv(self, x, maps, kernel, stride=1, pad=0, groups=1, bias=False):
         fan_in = x.shape[1] // groups * kernel**2
@@ -30,9 +47,10 @@ class Layers:
         b = self.parameter((maps,), fan_in) if bias else None
         return F.convolution(x, w, b, pad=(pad, pad), stride=(stride, stride), group=groups)
 
-    def linear(self, x, width):
+    def linear(self, x, width, bias=True):
         w = self.parameter((x.shape[-1], width), x.shape[-1])
-        return F.affine(x, w, self.parameter((width,), x.shape[-1]), base_axis=x.ndim - 1)
+        b = self.parameter((width,), x.shape[-1]) if bias else None
+        return F.affine(x, w, b, base_axis=x.ndim - 1)
 
     def batch_norm(self, x):
         shape = (1, x.shape[1], 1, 1)
@@ -44,7 +62,15 @@ class Layers:
 
     def layer_norm(self, x):
         gamma, beta = self.parameter(x.shape[-1:], None), self.parameter(x.shape[-1:], 100)
-        return F.layer_normalization(x, beta, gamma, batch_axis=(0, 1))
+        return F.layer_normalization(x, beta, gamma, batch_axis=tuple(range(x.ndim - 1)))
+
+    def rms_norm(self, x):
+        return F.rms_normalization(x, self.parameter(x.shape[-1:], None), eps=1e-5)
+
+    def group_norm(self, x, groups):
+        shape = (1, x.shape[1], 1, 1)
+        gamma, beta = self.parameter(shape, None), self.parameter(shape, 100)
+        return F.group_normalization(x, beta, gamma, groups)
 
     def max_pool(self, x, kernel, stride, pad):
         return F.max_pooling(x, (kernel, kernel), (stride, stride), pad=(pad, pad))
@@ -55,8 +81,8 @@ class Layers:
     def average(self, x):
         return self.flatten(F.global_average_pooling(x))
 
-    def table(self, rows, width):
-        return self.parameter((rows, width), 1)
+    def table(self, rows, width, fan_in=1):
+        return self.parameter((rows, width), fan_in)
 
     def embed(self, tokens, rows, width):
         return F.embed(tokens, self.table(rows, width))
@@ -87,28 +113,32 @@ class Side:
         nn.set_default_context(self.context)
         self.workload, self.mode, self.layers = workload, mode, Layers()
         self.batch = workload.data(batch)
-        self.x, self.labels = map(nn.Variable.from_numpy_array, self.batch)
+        self.inputs = [nn.Variable.from_numpy_array(array) for array in self.batch]
         self.loss = self._network()
         solver = {"adam": S.Adam, "adamw": S.AdamW, "momentum": S.Momentum}[workload.solver]
         self.solver = solver(LEARNING_RATE)
         self.solver.set_parameters({str(i): w for i, w in enumerate(self.layers.parameters)})
         self.compiled = nn.compile(self.loss, solver=self.solver)
 
-    def _network(self):
+    def _network(self, checking=False):
         self.layers.position = 0
         model = getattr(models, self.workload.model)
-        logits = model(self.layers, self.x, self.workload.classes, **dict(self.workload.options))
-        return F.mean(F.softmax_cross_entropy(logits, self.labels))
+        *inputs, target = self.inputs
+        y = model(self.layers, *inputs, self.workload.classes, **self.workload.arguments(checking))
+        criterion = F.squared_error if target.dtype.kind == "f" else F.softmax_cross_entropy
+        return F.mean(criterion(y, target))
 
     def gradients(self):
-        nn.compile(self.loss, backward=True)()
-        return float(self.loss.d), [np.array(w.g) for w in self.layers.parameters]
+        loss = self._network(checking=True)
+        nn.compile(loss, backward=True)()
+        return float(loss.d), [np.array(w.g) for w in self.layers.parameters]
 
     def step(self):
         if self.mode == "compiled":
             self.compiled()
             return
-        self.x.d, self.labels.d = self.batch
+        for x, array in zip(self.inputs, self.batch, strict=True):
+            x.d = array
         if self.mode == "fed":
             self.compiled()
         else:

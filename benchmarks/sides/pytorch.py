@@ -30,10 +30,11 @@ class Builder:
             self._fill(parameter, x.shape[1] // groups * kernel**2)
         return self._add(module, x)
 
-    def linear(self, x, width):
-        module = torch.nn.Linear(x.shape[-1], width)
+    def linear(self, x, width, bias=True):
+        module = torch.nn.Linear(x.shape[-1], width, bias)
         self._fill(module.weight, x.shape[-1], (x.shape[-1], width), np.transpose, np.transpose)
-        self._fill(module.bias, x.shape[-1])
+        if bias:
+            self._fill(module.bias, x.shape[-1])
         return self._add(module, x)
 
     def _norm(self, module, x):
@@ -47,10 +48,21 @@ class Builder:
     def layer_norm(self, x):
         return self._norm(torch.nn.LayerNorm(x.shape[-1]), x)
 
-    def table(self, rows, width):
+    def group_norm(self, x, groups):
+        return self._norm(torch.nn.GroupNorm(groups, x.shape[1]), x)
+
+    def rms_norm(self, x):
+        module = torch.nn.RMSNorm(x.shape[-1], eps=1e-5)
+        self._fill(module.weight, None)
+        return self._add(module, x)
+
+    def table(self, rows, width, fan_in=1):
         module = Table(rows, width)
-        self._fill(module.weight, 1)
+        self._fill(module.weight, fan_in)
         return self._add(module)
+
+    def constant(self, make, *sizes):
+        return self._add(Constant(make(*sizes)))
 
     def embed(self, tokens, rows, width):
         module = torch.nn.Embedding(rows, width)
@@ -96,6 +108,15 @@ class Table(torch.nn.Module):
         return self.weight
 
 
+class Constant(torch.nn.Module):
+    def __init__(self, values):
+        super().__init__()
+        self.values = torch.nn.Buffer(torch.tensor(values, dtype=torch.float32))
+
+    def forward(self):
+        return self.values
+
+
 class LastState(torch.nn.Module):
     def __init__(self, width, layers):
         super().__init__()
@@ -116,10 +137,33 @@ class Replayer:
     def conv(self, x, *sizes, **options):
         return self._next()(x)
 
-    linear = batch_norm = layer_norm = embed = last_state = conv
+    linear = batch_norm = layer_norm = group_norm = rms_norm = embed = last_state = conv
 
-    def table(self, rows, width):
+    def table(self, *sizes, **options):
         return self._next()()
+
+    constant = table
+
+    def lookup(self, index, table):
+        return F.embedding(index, table)
+
+    def transpose(self, x, axes):
+        return x.permute(axes)
+
+    def broadcast(self, x, shape):
+        return x.expand(shape)
+
+    def concatenate(self, parts, axis):
+        return torch.cat(parts, axis)
+
+    def upsample(self, x):
+        return F.interpolate(x, scale_factor=2, mode="nearest")
+
+    def dropout(self, x, p):
+        return F.dropout(x, p)
+
+    def silu(self, x):
+        return F.silu(x)
 
     def relu(self, x):
         return F.relu(x)
@@ -135,6 +179,10 @@ class Replayer:
 
     def average(self, x):
         return x.mean((2, 3))
+
+    def attention(self, q, k, v, mask=None, causal=False, dropout=0.0):
+        grouped = k.shape[1] < q.shape[1]
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped)
 
     def causal_attention(self, packed, heads):
         batch, length, _ = packed.shape
@@ -157,24 +205,30 @@ class Side:
             type_config != "float"
         )
         self.batch = [torch.from_numpy(array) for array in workload.data(batch)]
-        self.x, self.labels = (array.to(device, copy=True) for array in self.batch)
-        if self.x.ndim == 4:
-            self.x = self.x.contiguous(memory_format=torch.channels_last)
-        model, options = getattr(models, workload.model), dict(workload.options)
+        self.inputs = [
+            x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+            for x in (array.to(device, copy=True) for array in self.batch)
+        ]
+        model, classes = getattr(models, workload.model), workload.classes
+        self.options, self.checked_options = workload.arguments(), workload.arguments(checking=True)
         self.builder = Builder(device)
         with torch.no_grad():
-            model(self.builder, self.x[:2], workload.classes, **options)
+            model(self.builder, *(x[:2] for x in self.inputs[:-1]), classes, **self.options)
         modules = list(self.builder.modules)
 
         self.initial = [w.detach().cpu().clone() for w in self.builder.modules.parameters()]
 
-        def loss(x, labels, autocast=type_config == "bfloat16"):
+        def loss(inputs, options, autocast=type_config == "bfloat16"):
             with torch.autocast(device, torch.bfloat16, enabled=autocast):
-                logits = model(Replayer(modules), x, workload.classes, **options)
-                return F.cross_entropy(logits.flatten(0, -2), labels.flatten())
+                y, target = model(Replayer(modules), *inputs[:-1], classes, **options), inputs[-1]
+                if target.is_floating_point():
+                    return F.mse_loss(y, target)
+                return F.cross_entropy(y.flatten(0, -2), target.flatten())
 
         self._plain_loss = loss
-        self.loss = torch.compile(loss, fullgraph=True) if mode == "compiled" else loss
+        self.loss = (
+            torch.compile(loss, fullgraph=True, dynamic=False) if mode == "compiled" else loss
+        )
         parameters, self.graph = self.builder.modules.parameters(), None
         self.captures = self.gpu and mode == "compiled"
         if workload.solver == "momentum":
@@ -188,7 +242,7 @@ class Side:
             for w, values in zip(self.builder.modules.parameters(), self.initial, strict=True):
                 w.copy_(values)
         self.optimizer.zero_grad(set_to_none=False)
-        value = (loss or self.loss)(self.x, self.labels)
+        value = (loss or self.loss)(self.inputs, self.checked_options)
         value.backward()
         return value.item(), [read() for read in self.builder.readers]
 
@@ -202,7 +256,7 @@ class Side:
 
     def _train(self):
         self.optimizer.zero_grad()
-        loss = self.loss(self.x, self.labels)
+        loss = self.loss(self.inputs, self.options)
         loss.backward()
         self.optimizer.step()
         return loss
@@ -226,8 +280,8 @@ class Side:
                 self._capture()
             self.graph.replay()
         elif self.mode == "loop":
-            self.x.copy_(self.batch[0])
-            self.labels.copy_(self.batch[1])
+            for x, array in zip(self.inputs, self.batch, strict=True):
+                x.copy_(array)
             self._train().item()
         else:
             self._train()
