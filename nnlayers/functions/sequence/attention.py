@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 
 from nnlayers.functions.linalg.products import matmul, swap_last
 from nnlayers.functions.losses.softmax import Softmax
@@ -25,6 +26,11 @@ __all__ = ["scaled_dot_product_attention"]
 @elementwise
 def _hide_future(score: Expr, query: Int, key: Int) -> Expr:
     return s.where(key <= query, score, -math.inf)
+
+
+@elementwise
+def _hide_distant(score: Expr, query: Int, key: Int, *, window: int) -> Expr:
+    return s.where(abs(query - key) < window, score, -math.inf)
 
 
 @elementwise
@@ -52,18 +58,29 @@ def masked_softmax(scores: Variable) -> Variable:
     return result
 
 
-def _weights(
-    q: Variable, k: Variable, mask: Variable | None, causal: bool, scale: float
-) -> Variable:
-    scores = matmul(q, swap_last(k)) * scale
+def _by_groups(a: Variable, b: Variable) -> Variable:
+    """(B, H, T, X) by (B, K, X, Y). The heads that share one of `b` are the rows of one product."""
+    (batch, heads, steps, depth), groups = a.shape, b.shape[1]
+    rows = views.reshape(a, (batch, groups, heads // max(groups, 1) * steps, depth))
+    return views.reshape(matmul(rows, b), (batch, heads, steps, b.shape[3]))
+
+
+def _weights(scores: Variable, mask: Variable | None, causal: bool, window: int | None) -> Variable:
+    queries, keys = scores.shape[2:]
     if causal:
-        scores = _hide_future(scores, positions(scores.shape, -2), positions(scores.shape, -1))
-    if mask is None:
-        weights: Variable = Softmax(scores.ndim - 1)(scores)
+        scores = _hide_future(scores, positions(scores.shape, 2), positions(scores.shape, 3))
+    if window is not None:
+        where = positions(scores.shape, 2), positions(scores.shape, 3)
+        scores = _hide_distant(scores, *where, window=min(window, queries + keys))
+    if mask is None and (window is None or queries < keys + window):
+        weights: Variable = Softmax(3)(scores)
         return weights
-    if mask.dtype == bool:
-        return masked_softmax(_hide_masked(scores, mask))
-    return masked_softmax(scores + (mask if is_float(mask.dtype) else _penalty(mask)))
+    if mask is not None and mask.dtype == bool:
+        scores = _hide_masked(scores, views.broadcast(mask, scores.shape))
+    elif mask is not None:
+        added = mask if is_float(mask.dtype) else _penalty(mask)
+        scores = scores + views.broadcast(added, scores.shape)
+    return masked_softmax(scores)
 
 
 class Attention(Composite):
@@ -80,7 +97,8 @@ class Attention(Composite):
 
     def expand(self, inputs: Variables) -> Variables:
         q, k, v = inputs
-        return (matmul(_weights(q, k, None, self.causal, self.scale), v),)
+        scores = matmul(q, swap_last(k)) * self.scale
+        return (matmul(_weights(scores, None, self.causal, None), v),)
 
 
 @operation("ScaledDotProductAttention")
@@ -92,24 +110,29 @@ def scaled_dot_product_attention(
     causal: bool = False,
     dropout: float = 0.0,
     scale: float | None = None,
+    window: int | None = None,
 ) -> Variable:
     """`softmax(scale * q @ k.T + mask) @ v`.
 
-    q (B, H, T, D), k (B, H, S, D) and v (B, H, S, E) give (B, H, T, E). `mask` broadcasts to
-    (B, H, T, S): a boolean one is true where a key is visible, and any other is added. An integer
-    one must not be positive. `causal` hides the keys after each query's position. A query that sees
-    no key gives zeros. `scale` defaults to `1 / sqrt(D)`.
+    q (B, H, T, D), k (B, K, S, D) and v (B, K, S, E) give (B, H, T, E). Each `H / K` consecutive
+    heads of q share one of k and v. `mask` broadcasts to (B, H, T, S): a boolean one is true where
+    a key is visible, and any other is added. An integer one must not be positive. `causal` hides
+    the keys after each query's position, and `window=n` those n or more positions from it. A query
+    that sees no key gives zeros. `scale` defaults to `1 / sqrt(D)`.
     """
-    fits = q.ndim == 4 and k.shape[:-1] == v.shape[:-1] and k.shape[:2] == q.shape[:2]
+    fits = q.ndim == 4 and k.shape[:-1] == v.shape[:-1] and k.shape[:1] == q.shape[:1]
     if not fits or k.shape[3:] != q.shape[3:]:
         raise ValueError(
-            "q, k and v must be (B, H, T, D), (B, H, S, D) and (B, H, S, E), got "
+            "q, k and v must be (B, H, T, D), (B, K, S, D) and (B, K, S, E), got "
             f"{q.shape}, {k.shape} and {v.shape}"
         )
+    if q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]:
+        raise ValueError(f"the {q.shape[1]} heads of q cannot share the {k.shape[1]} of k evenly")
+    if window is not None and (not isinstance(window, numbers.Integral) or window < 1):
+        raise ValueError(f"window must be a positive integer or None, got {window!r}")
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
-    if mask is None and not dropout:
+    if mask is None and not dropout and window is None and q.shape[1] == k.shape[1]:
         y: Variable = Attention(bool(causal), scale)(q, k, v)
         return y
-    if mask is not None:
-        mask = views.broadcast(mask, (*q.shape[:-1], k.shape[-2]))
-    return matmul(drop(_weights(q, k, mask, causal, scale), dropout), v)
+    weights = _weights(_by_groups(q, swap_last(k)) * scale, mask, causal, window)
+    return _by_groups(drop(weights, dropout), v)
