@@ -426,12 +426,6 @@ def _applied(roots: Trees, operands: Trees) -> tuple[Expr, ...]:
     return substitute(roots, {e: operands[e.payload] for e in arguments_of(roots)})
 
 
-@functools.lru_cache(_REMEMBERED_TREES)
-def renumbered(roots: Trees, leaves: Trees) -> tuple[Expr, ...]:
-    """`roots` with `argument(i)` in place of `leaves[i]`."""
-    return substitute(roots, {e: argument(i, e.kind) for i, e in enumerate(leaves)})
-
-
 def with_operator(roots: Sequence[Expr], old: str, new: str) -> tuple[Expr, ...]:
     """`roots` with the operator `new` wherever they have `old`, which takes the same kinds."""
     made: dict[Expr, Expr] = {}

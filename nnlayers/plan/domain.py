@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nnlayers.graph.spec import Shape
-from nnlayers.ir.kernel import Axis, Position
+from nnlayers.ir.kernel import Access, Axis, Position
 
 
 class AxisMap(NamedTuple):
@@ -22,6 +22,10 @@ class AxisMap(NamedTuple):
 
     def position(self, old: Position) -> Position:
         return old._replace(strides=self.strides(old.strides))
+
+    def access(self, old: Access) -> Access:
+        guards = tuple(map(self.position, old.guards))
+        return Access(old.array, old.dtype, self.strides(old.strides), old.offset, guards)
 
     def kinds(self, old: Sequence[Axis]) -> tuple[Axis, ...]:
         return tuple(Axis.MAP if s is None else old[s[0]] for s in self.sources)
@@ -83,9 +87,11 @@ def _refine(a: Shape, a_axes: list[int], b: Shape, b_axes: list[int]) -> list[_P
 
 
 def collapse(
-    shape: Shape, order: Iterable[int], accesses: Sequence[Shape], kinds: Sequence[Axis]
+    shape: Shape, order: Iterable[int], operands: Sequence[Access | Position], kinds: Sequence[Axis]
 ) -> AxisMap:
     """The axes in `order`, without those of size 1, and merged where no access tells them apart."""
+    guards = (guard for x in operands if isinstance(x, Access) for guard in x.guards)
+    accesses = [x.strides for x in (*operands, *guards)]
     runs: list[tuple[int, int]] = []
     for axis in order:
         if shape[axis] == 1:

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import graphlib
 import heapq
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from nnlayers.ir.kernel import Axis, KernelIR
+from nnlayers.ir.kernel import Access, Axis, KernelIR
 from nnlayers.plan.domain import align
-from nnlayers.plan.group import Group, Use
+from nnlayers.plan.group import Group
 from nnlayers.plan.kernels import as_groups, stored_values
+from nnlayers.plan.pattern import Pattern, remembered
 from nnlayers.plan.rematerialize import Rematerializer
 from nnlayers.plan.stage import Buffer, Stage, write_counts
 
@@ -67,14 +69,13 @@ def fuse(stages: Sequence[Stage], *, merge: bool, rematerialize: bool, split: bo
                 needed.append(task.stage)
             continue
         group = remat.improve(task.group, live) if merge and rematerialize else task.group
-        read, stored = group.resolve(live)
-        if not stored:
+        if (loads := group.loads(live)) is None:
             continue
         following = needed[-1] if needed and merge else None
         if isinstance(following, Group) and (both := fuser.side_by_side(group, following)):
             group = both
             needed.pop()
-        live.update(use.buffer for use in read if isinstance(use, Use))
+        live.update(buffer for buffer, _ in loads)
         needed.append(group)
 
     in_memory = stored_values(stages, live)
@@ -111,7 +112,7 @@ class _Fuser:
 
     def _add(self, task: _Task, merge: bool) -> None:
         stage, group = task.stage, task.group
-        reads = [x.buffer for x in (stage.inputs if group is None else group.reads)]
+        reads = [ref.buffer for ref in stage.inputs] if group is None else group.read
         writes = [ref.buffer for ref in stage.outputs]
         barriers = [w for b in writes if b in self._fills for w in self._writers.get(b, [])[:1]]
         for buffer in self._pieced.intersection(reads):
@@ -126,12 +127,13 @@ class _Fuser:
 
         self._tasks.append(task)
         if group is not None and merge:
-            places = [(use.buffer, use.offset) for use in group.reads]
+            accesses = group.pattern.reads
+            places = [(group.buffers[x.array], group.starts[x.array] + x.offset) for x in accesses]
             siblings = [self._readers[place] for place in places if place in self._readers]
             task = self._merge(task, producers, siblings, {b.current() for b in barriers})
-            for use in group.reads:
-                if all(use.strides) and group.size >= _MIN_SHARED_LOAD:
-                    self._readers[use.buffer, use.offset] = task
+            for x, place in zip(accesses, places, strict=True):
+                if all(x.strides) and group.pattern.size >= _MIN_SHARED_LOAD:
+                    self._readers[place] = task
         for other in task.waits_for():
             other.close()
         if group is None:
@@ -176,44 +178,22 @@ class _Fuser:
 
     def side_by_side(self, earlier: Group, later: Group) -> Group | None:
         """Two independent reductions as one kernel, if rematerialising gave them a common load."""
-        if Axis.REDUCE not in earlier.axes or Axis.REDUCE not in later.axes:
+        if Axis.REDUCE not in earlier.pattern.axes or Axis.REDUCE not in later.pattern.axes:
             return None
-        written = {use.buffer for use in earlier.writes}
-        if any(use.buffer in written for use in later.reads + later.writes):
-            return None
-        return self._joined(earlier, later)
+        independent = set(earlier.written).isdisjoint(later.read + later.written)
+        return self._joined(earlier, later) if independent else None
 
     def _needs_whole(self, group: Group, writer: Group) -> bool:
         """Whether `group` reads or fills a buffer of which `writer` writes a piece."""
-        pieced = self._pieced.intersection(use.buffer for use in writer.writes)
-        if not pieced:
-            return False
-        fills = {self._fills.get(buffer) for buffer in pieced}
-        reads = any(use.buffer in pieced for use in group.reads)
-        return reads or any(member.stage in fills for member in group.members)
+        pieced = self._pieced.intersection(group.buffers).intersection(writer.written)
+        return any(b in group.read or self._fills.get(b) in group.stages for b in pieced)
 
     def _joined(self, earlier: Group, later: Group) -> Group | None:
-        arrays = len(earlier.reads + earlier.writes + later.reads + later.writes)
-        if len(earlier.members + later.members) > _MAX_MEMBERS or arrays > _MAX_ARRAYS:
-            return None
-        if earlier.real != later.real or not _same_place(earlier.stage, later.stage):
+        if not _same_place(earlier.stages[0], later.stages[0]):
             return None
         if self._needs_whole(earlier, later) or self._needs_whole(later, earlier):
             return None
-        if (aligned := _on_one_domain(earlier, later)) is None:
-            return None
-        first, second, axes = aligned
-        rowwise = first.rowwise or second.rowwise
-        written = {use.buffer: use for use in first.writes}
-        for member in second.members:
-            whole = any(all(use.strides) for use in member.reads + member.writes)
-            for use in member.reads:
-                if use.buffer in written:
-                    sweeps_again = whole and not all(use.strides)
-                    if use != written[use.buffer] or use.guards or (sweeps_again and not rowwise):
-                        return None
-        members, sealed = first.members + second.members, first.sealed or second.sealed
-        return Group(first.shape, axes, first.real, members, rowwise, sealed)
+        return earlier.joined(later, _combined)
 
     def ordered(self) -> list[_Task]:
         """Each task after those it waits for, and otherwise in the order of the program."""
@@ -232,18 +212,46 @@ class _Fuser:
         return [task for task in order if task.first >= 0]
 
 
-def _on_one_domain(earlier: Group, later: Group) -> tuple[Group, Group, tuple[Axis, ...]] | None:
-    """Both groups over the same axes, and those axes' kinds, if one kernel can hold the two.
+@remembered
+def _combined(earlier: Pattern, later: Pattern) -> Pattern | None:
+    """The members of both, if one kernel can hold them."""
+    arrays = len(earlier.reads + earlier.writes + later.reads + later.writes)
+    if len(earlier.members + later.members) > _MAX_MEMBERS or arrays > _MAX_ARRAYS:
+        return None
+    if earlier.real != later.real or (aligned := _on_one_domain(earlier, later)) is None:
+        return None
+    first, second, axes = aligned
+    rowwise = first.rowwise or second.rowwise
+    written = {x.array: x for x in first.writes}
+    for member in second.members:
+        whole = any(all(x.strides) for x in member.reads + member.writes)
+        for x in member.reads:
+            if x.array in written:
+                sweeps_again = whole and not all(x.strides)
+                if x != written[x.array] or x.guards or (sweeps_again and not rowwise):
+                    return None
+    members, sealed = first.members + second.members, first.sealed or second.sealed
+    return Pattern(first.shape, axes, first.real, members, rowwise, sealed)
 
-    Reshapes split and join axes, so the groups' axes are matched through a buffer that both touch.
+
+def _on_one_domain(
+    earlier: Pattern, later: Pattern
+) -> tuple[Pattern, Pattern, tuple[Axis, ...]] | None:
+    """Both over the same axes, and those axes' kinds, if their domains agree.
+
+    Reshapes split and join axes, so their axes are matched through a buffer that both touch.
     """
-    touched = {(u.buffer, u.offset): u for m in earlier.members for u in m.reads + m.writes}
-    shared = [use for use in later.reads if (use.buffer, use.offset) in touched]
+    touched = {(x.array, x.offset): x for m in earlier.members for x in m.reads + m.writes}
+    shared = [x for x in later.reads if (x.array, x.offset) in touched]
     if not shared or Axis.SCAN in earlier.axes + later.axes:
         return None
-    produced = {use.buffer for use in earlier.writes}
-    anchor = max(shared, key=lambda use: (later.elements(use), use.buffer in produced))
-    strides = {earlier: touched[anchor.buffer, anchor.offset].strides, later: anchor.strides}
+    produced = {x.array for x in earlier.writes}
+
+    def elements(x: Access) -> int:
+        return math.prod(n for n, step in zip(later.shape, x.strides, strict=True) if step)
+
+    anchor = max(shared, key=lambda x: (elements(x), x.array in produced))
+    strides = {earlier: touched[anchor.array, anchor.offset].strides, later: anchor.strides}
     large, small = (later, earlier) if later.size > earlier.size else (earlier, later)
     if (mappings := align(large.shape, strides[large], small.shape, strides[small])) is None:
         return None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
 
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.extension import load_extension
@@ -14,6 +14,7 @@ from nnlayers.graph.spec import order_of
 from nnlayers.ir.expression import (
     Expr,
     Kind,
+    Trees,
     apply,
     argument,
     arguments_of,
@@ -23,8 +24,10 @@ from nnlayers.ir.expression import (
 )
 from nnlayers.ir.kernel import Access, Axis, KernelIR, Position
 from nnlayers.ir.reducers import parts_of, start_of
-from nnlayers.plan.group import Group, Member, Use
-from nnlayers.plan.stage import Buffer, Ref, Stage, read_counts, write_counts
+from nnlayers.plan.domain import collapse
+from nnlayers.plan.group import Group
+from nnlayers.plan.pattern import Member, Pattern, interned
+from nnlayers.plan.stage import Buffer, Stage, read_counts, write_counts
 
 # A row that is swept twice cannot be split, so rows must be short or many.
 _LONGEST_SINGLE_ROW = 16384
@@ -69,81 +72,75 @@ class _Grouper:
         #: Buffers that hold one known value, and those that hold 0, 1, 2, ...
         self._constants: dict[Buffer, Expr] = {}
         self._counters: set[Buffer] = set()
-        self._first_alike: dict[Hashable, Group] = {}
+        self._key_of = functools.cache(Key)
+        self._patterns: dict[Hashable, Pattern] = {}
 
     def group(self, order: int, stage: Stage, function: Generated) -> Group:
         """Stages that differ only in where their operands lie are worked out once."""
         refs = stage.inputs + stage.outputs
-        last = {ref.buffer: (i, ref.offset) for i, ref in enumerate(refs)}
-        key = Key(function), *(self._facts(ref, *last[ref.buffer]) for ref in refs)
-        first = self._first_alike.get(key)
-        if first is None:
-            group = self._first_alike[key] = self._new_group(order, stage, function)
-        else:
-            group = first.with_members([first.members[0].moved_to(order, stage)])
-        (member,) = group.members
-        is_known = not (member.reads or group.sealed or any(group.reduced))
-        if is_known and group.real == function.context.wide_dtype:
-            self._note_known(member)
+        starts = {ref.buffer: ref.offset for ref in refs}
+        buffers = list(starts)
+        facts = [
+            (
+                (buffers.index(buffer), buffer.dtype, shape, strides, offset - starts[buffer]),
+                id(self._constants.get(buffer)),
+                offset if buffer in self._counters else None,
+                self._reads[buffer] > 1,
+            )
+            for buffer, shape, strides, offset in refs
+        ]
+        key = self._key_of(function), *facts
+        pattern = self._patterns.get(key)
+        if pattern is None:
+            pattern = self._patterns[key] = self._new_pattern(stage, function, starts)
+        group = Group(pattern, buffers, list(starts.values()), [stage], [order])
+        is_known = not (pattern.reads or pattern.sealed or any(pattern.reduced))
+        if is_known and pattern.real == function.context.wide_dtype:
+            self._note_known(pattern.members[0], group.written)
         return group
 
-    def _facts(self, ref: Ref, place: int, origin: int) -> Hashable:
-        """`place` and `origin` are those of the stage's last operand in the same buffer."""
-        buffer, constant = ref.buffer, id(self._constants.get(ref.buffer))
-        first_count = ref.offset if buffer in self._counters else None
-        where = ref.shape, ref.strides, place, ref.offset - origin
-        return where, buffer.dtype, constant, first_count, self._reads[buffer] > 1
-
-    def _new_group(self, order: int, stage: Stage, function: Generated) -> Group:
-        refs = stage.inputs + stage.outputs
+    def _new_pattern(self, stage: Stage, function: Generated, starts: dict[Buffer, int]) -> Pattern:
+        refs, buffers = stage.inputs + stage.outputs, list(starts)
         kernel = function.kernel([ref.spec for ref in refs])
 
-        def use(x: Access) -> Use:
-            return Use(refs[x.array].buffer, x.strides, refs[x.array].offset + x.offset, x.guards)
+        def access(x: Access) -> Access:
+            buffer = refs[x.array].buffer
+            offset = refs[x.array].offset + x.offset - starts[buffer]
+            return Access(buffers.index(buffer), buffer.dtype, x.strides, offset, x.guards)
 
-        operands: list[Use | Position] = [*map(use, kernel.loads), *kernel.positions]
-        writes = tuple(map(use, kernel.stores))
+        operands: list[Access | Position] = [*map(access, kernel.loads), *kernel.positions]
+        writes = tuple(map(access, kernel.stores))
         known: dict[Expr, Expr] = {}
         for e in kernel.arguments:
             x = operands[e.payload]
-            if isinstance(x, Use) and not x.guards:
-                if x.buffer in self._counters:
-                    operands[e.payload] = Position(x.strides, x.offset)
-                elif x.buffer in self._constants:
-                    known[e] = self._constants[x.buffer]
+            if isinstance(x, Access) and not x.guards:
+                if (buffer := buffers[x.array]) in self._counters:
+                    operands[e.payload] = Position(x.strides, starts[buffer] + x.offset)
+                elif buffer in self._constants:
+                    known[e] = self._constants[buffer]
         results = substitute(_without_single_terms(kernel), known)
-        results = self._repeatable(results, [x.buffer for x in writes], kernel)
+        results = self._repeatable(results, [buffers[x.array] for x in writes], kernel)
 
         leaves = arguments_of(results)
         used = dict.fromkeys(operands[e.payload] for e in leaves)
-        reads = tuple(x for x in used if isinstance(x, Use))
+        reads = tuple(x for x in used if isinstance(x, Access))
         positions = tuple(x for x in used if isinstance(x, Position))
         numbers = {x: i for i, x in enumerate(reads + positions)}
         results = substitute(
             results, {e: argument(numbers[operands[e.payload]], e.kind) for e in leaves}
         )
-        member = Member(order, stage, results, reads, positions, writes)
-        sealed = kernel.is_scan or bool(kernel.guards) or (kernel.is_contraction and len(reads) > 1)
-        group = Group(kernel.shape, kernel.axes, kernel.real, (member,), sealed=sealed)
-        group = group.collapsed(_natural_order(group, sealed and not kernel.is_scan))
-        if Axis.REDUCE in group.axes:
-            row = kernel.count(kernel.swept)
-            parallel = row <= _LONGEST_SINGLE_ROW or kernel.size // row >= _ENOUGH_ROWS
-            return replace(group, rowwise=group.reduced[-1] and parallel and not sealed)
-        return group
+        return _collapsed(kernel, Member(Trees(results), reads, positions, writes))
 
-    def _note_known(self, member: Member) -> None:
-        for use, result in zip(member.writes, member.results, strict=True):
-            if self._writes[use.buffer] > 1:
+    def _note_known(self, member: Member, buffers: Sequence[Buffer]) -> None:
+        for buffer, x, result in zip(buffers, member.writes, member.results, strict=True):
+            if self._writes[buffer] > 1:
                 continue
             if not member.positions:
                 # What is also stored must equal its stored self.
-                rounds = use.buffer in self._stored and is_narrow(use.buffer.dtype)
-                self._constants[use.buffer] = (
-                    narrowed(result, use.buffer.dtype) if rounds else result
-                )
-            elif result is argument(0, Kind.INT) and member.positions[0] == Position(use.strides):
-                self._counters.add(use.buffer)
+                rounds = buffer in self._stored and is_narrow(buffer.dtype)
+                self._constants[buffer] = narrowed(result, buffer.dtype) if rounds else result
+            elif result is argument(0, Kind.INT) and member.positions[0] == Position(x.strides):
+                self._counters.add(buffer)
 
     def _repeatable(
         self, results: Sequence[Expr], buffers: Sequence[Buffer], kernel: KernelIR
@@ -168,14 +165,22 @@ def _without_single_terms(kernel: KernelIR) -> tuple[Expr, ...]:
     return substitute(kernel.results, dict(pairs))
 
 
-def _natural_order(group: Group, by_output: bool) -> Sequence[int]:
-    """The axes as the largest operand has them, or as the output does, with the rest after them."""
-    (member,) = group.members
-    if by_output:
-        return order_of(member.writes[0].strides)
+def _collapsed(kernel: KernelIR, member: Member) -> Pattern:
+    """`member` on as few of the kernel's axes as it allows, in its largest operand's order."""
+    sealed = kernel.is_scan or bool(kernel.guards)
+    sealed = sealed or (kernel.is_contraction and len(member.reads) > 1)
     spanning = (
-        use.strides
-        for use in (member.writes[0], *member.reads)
-        if all(step or n == 1 for n, step in zip(group.shape, use.strides, strict=True))
+        order_of(x.strides)
+        for x in (member.writes[0], *member.reads)
+        if all(step or n == 1 for n, step in zip(kernel.shape, x.strides, strict=True))
     )
-    return next(map(order_of, spanning), range(len(group.shape)))
+    order = next(spanning, range(len(kernel.shape)))
+    if sealed and not kernel.is_scan:  # A contraction's swept axes follow its output's.
+        order = order_of(member.writes[0].strides)
+    operands = member.reads + member.positions + member.writes
+    mapping = collapse(kernel.shape, order, operands, kernel.axes)
+    axes, row = mapping.kinds(kernel.axes), kernel.count(kernel.swept)
+    parallel = row <= _LONGEST_SINGLE_ROW or kernel.size // row >= _ENOUGH_ROWS
+    rowwise = axes[-1:] == (Axis.REDUCE,) and parallel and not sealed
+    members = (member.mapped(mapping),)
+    return interned(Pattern, mapping.shape, axes, kernel.real, members, rowwise, sealed)

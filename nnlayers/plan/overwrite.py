@@ -57,7 +57,7 @@ def protect_old_values(stages: Sequence[Stage]) -> list[Stage]:
                 copy = replace(_copying(stage, old, copies[old]), phase=stages[written_at].phase)
                 before.setdefault(written_at, []).append(copy)
             inputs[i] = ref._replace(buffer=copies[old])
-        safe.append(replace(stage, inputs=tuple(inputs)))
+        safe.append(stage.reading(tuple(inputs)))
     return [s for position, stage in enumerate(safe) for s in (*before.get(position, ()), stage)]
 
 

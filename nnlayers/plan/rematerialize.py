@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from nnlayers.plan.domain import align
-from nnlayers.plan.group import Group, Use
+from nnlayers.plan.group import Group
 from nnlayers.plan.ops import Phase
+from nnlayers.plan.pattern import Pattern, remembered
 from nnlayers.plan.stage import Buffer, Stage, write_counts
 
 _MAX_DEPTH = 6
@@ -33,16 +36,16 @@ class Rematerializer:
         writes = write_counts(stages)
         #: The map that fills each buffer.
         self._formulas = {
-            use.buffer: group
+            buffer: group
             for group in groups
-            if group and not (group.sealed or any(group.reduced))
-            for use in group.writes
-            if writes[use.buffer] == 1
+            if group and not (group.pattern.sealed or any(group.pattern.reduced))
+            for buffer in group.written
+            if writes[buffer] == 1
         }
         self._stored_anyway = {
             ref.buffer
             for stage, group in zip(stages, groups, strict=True)
-            if group is None or group.sealed
+            if group is None or group.pattern.sealed
             for ref in stage.inputs
         }
         self._overwritten = {
@@ -50,18 +53,16 @@ class Rematerializer:
         }
 
     def improve(self, group: Group, live: Collection[Buffer]) -> Group:
-        reads = {use.buffer for use in group.reads if all(use.strides)}
-        reads.difference_update(use.buffer for use in group.writes)
-        if group.sealed or self._formulas.keys().isdisjoint(reads):
+        reads = set(group.read_whole).difference(group.written)
+        if group.pattern.sealed or self._formulas.keys().isdisjoint(reads):
             return group
         for _ in range(_ROUNDS):
             before = group
-            operands, _ = group.resolve(live)
-            loads = [x for x in operands if isinstance(x, Use) and all(x.strides)]
+            loads = [buffer for buffer, x in group.loads(live) or () if all(x.strides)]
             # A window of a larger buffer does not make its other windows free.
-            available = {use.buffer for use in loads if use.buffer.size <= group.size}
-            available.update(use.buffer for use in group.writes)
-            for buffer in sorted((use.buffer for use in loads), key=self._is_stored_anyway):
+            available = {buffer for buffer in loads if buffer.size <= group.pattern.size}
+            available.update(group.written)
+            for buffer in sorted(loads, key=self._is_stored_anyway):
                 recipe = self._recipe(group, buffer, available - {buffer}, {}, _MAX_DEPTH)
                 if recipe.formulas:
                     group = self._inlined(group, recipe.formulas)
@@ -89,7 +90,7 @@ class Rematerializer:
         best = _Recipe(frozenset([buffer]), frozenset())
         formula = self._formulas.get(buffer)
         if depth and formula is not None and self._can_repeat(formula, group):
-            operands = [use.buffer for use in formula.reads if all(use.strides)]
+            operands = formula.read_whole
             parts = [self._recipe(group, x, available, known, depth - 1) for x in operands]
             computed = _Recipe(
                 frozenset().union(*(part.loads for part in parts)),
@@ -102,30 +103,33 @@ class Rematerializer:
         return best
 
     def _can_repeat(self, formula: Group, group: Group) -> bool:
-        (member,), stage = formula.members, group.stage
-        if formula.size != group.size or formula.real != group.real:
+        first, again = formula.stages[0], group.stages[0]
+        if formula.pattern.size != group.pattern.size or formula.pattern.real != group.pattern.real:
             return False
-        if member.stage.memory is not stage.memory:
-            return False
-        for use in member.reads:
-            if use.buffer.loaded and all(use.strides):
-                overwritten = self._overwritten.get(use.buffer.slot, len(Phase)) <= stage.phase
-                if overwritten or (self._split and member.stage.phase is not stage.phase):
+        for buffer in formula.read_whole:
+            if buffer.loaded:
+                overwritten = self._overwritten.get(buffer.slot, len(Phase)) <= again.phase
+                if overwritten or (self._split and first.phase is not again.phase):
                     return False
-        return True
+        return first.memory is again.memory
 
     def _inlined(self, group: Group, buffers: frozenset[Buffer]) -> Group:
-        for buffer in sorted(buffers, key=lambda b: -self._formulas[b].members[0].order):
-            written = set(group.writes)
-            uses = (u for u in group.reads if u.buffer is buffer)
-            use = next((u for u in uses if u not in written and all(u.strides)), None)
-            formula = self._formulas[buffer]
-            (write,) = (w for w in formula.writes if w.buffer is buffer)
-            if use is None or use.offset != write.offset:
-                continue
-            mappings = align(group.shape, use.strides, formula.shape, write.strides)
-            if mappings is not None:
-                group = group.mapped(mappings[0])
-                repeated = formula.mapped(mappings[1]).members[0]._replace(stores=False)
-                group = group.with_members([*group.members, repeated])
+        for buffer in sorted(buffers, key=lambda b: -self._formulas[b].orders[0]):
+            if buffer in group.buffers:
+                repeat = functools.partial(_repeating, group.buffers.index(buffer))
+                group = group.joined(self._formulas[buffer], repeat) or group
         return group
+
+
+@remembered
+def _repeating(array: int, pattern: Pattern, formula: Pattern) -> Pattern | None:
+    """`pattern` with `formula` in place of a load from `array`."""
+    loads = (x for x in pattern.reads if x.array == array and x not in pattern.writes)
+    load = next((x for x in loads if all(x.strides)), None)
+    (store,) = (x for x in formula.writes if x.array == array)
+    if load is None or load.offset != store.offset:
+        return None
+    if (mappings := align(pattern.shape, load.strides, formula.shape, store.strides)) is None:
+        return None
+    pattern, (member,) = pattern.mapped(mappings[0]), formula.mapped(mappings[1]).members
+    return replace(pattern, members=(*pattern.members, member._replace(stores=False)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nnlayers.graph.extension import load_extension
@@ -96,6 +96,9 @@ class Stage:
     @property
     def memory(self) -> Memory:
         return load_extension(self.extension).memory(self.function.context)
+
+    def reading(self, inputs: tuple[Ref, ...]) -> Stage:
+        return self if inputs == self.inputs else replace(self, inputs=inputs)
 
 
 def read_counts(stages: Sequence[Stage]) -> Counter[Buffer]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from nnlayers.graph.function import Arrays, Function
 from nnlayers.graph.memory import HOST, Memory
 from nnlayers.plan.fallback import report_fallback
-from nnlayers.plan.stage import Buffer, Stage, flat
+from nnlayers.plan.stage import Buffer, Ref, Stage, flat
 
 
 class Transfer(Function):
@@ -33,23 +32,25 @@ def insert_transfers(stages: Sequence[Stage]) -> list[Stage]:
     placed: list[Stage] = []
     twins: dict[tuple[Buffer, Memory], Buffer] = {}
 
-    def within_reach(buffer: Buffer, stage: Stage) -> Buffer:
-        memory = stage.memory
-        if buffer.memory is memory:
-            return buffer
+    def within_reach(ref: Ref, stage: Stage, memory: Memory) -> Ref:
+        buffer = ref.buffer
         if (buffer, memory) not in twins:
             # A storage copies itself to wherever it is read.
             slot = buffer.slot if buffer.loaded else None
-            twin = twins[buffer, memory] = replace(buffer, memory=memory, slot=slot)
+            twin = Buffer(buffer.size, buffer.dtype, memory, slot, buffer.loaded)
+            twins[buffer, memory] = twin
             if buffer.memory is not None and buffer.size:
                 transfer = Transfer(buffer.memory, memory)
                 transfer.context = stage.function.context
                 refs = (flat(buffer),), (flat(twin),)
                 placed.append(Stage(transfer, stage.extension, *refs, stage.phase, ()))
-        return twins[buffer, memory]
+        return Ref(twins[buffer, memory], *ref.window)
 
     for stage in stages:
         report_fallback(stage)
-        inputs = tuple(ref._replace(buffer=within_reach(ref.buffer, stage)) for ref in stage.inputs)
-        placed.append(stage if inputs == stage.inputs else replace(stage, inputs=inputs))
+        here = stage.memory
+        inputs = (
+            x if x.buffer.memory is here else within_reach(x, stage, here) for x in stage.inputs
+        )
+        placed.append(stage.reading(tuple(inputs)))
     return placed
