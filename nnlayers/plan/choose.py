@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import CONTEXT, Context
@@ -11,7 +12,8 @@ from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function, Specs, Variables
 from nnlayers.graph.generated import Generated
 from nnlayers.graph.keys import Key
-from nnlayers.graph.spec import DType, Spec
+from nnlayers.graph.node import Node
+from nnlayers.graph.spec import DType
 from nnlayers.graph.tracer import Tracer
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias, Assemble, View
@@ -21,6 +23,7 @@ from nnlayers.plan.ops import Op, Origin, Phase, Value
 
 #: The functions that every extension runs through its one `KernelCall`.
 _GENERATED = (Generated, Assemble, View)
+Values = tuple[Value, ...]
 
 
 class ZeroOnEmpty:
@@ -30,6 +33,12 @@ class ZeroOnEmpty:
 def generating_extension(chain: tuple[str, ...]) -> str:
     """The extension in `chain` that runs generated kernels."""
     return next((name for name in chain if load_extension(name).generates_kernels), "numpy")
+
+
+class _Expansion(NamedTuple):
+    inputs: list[Value]
+    ops: list[Op]
+    outputs: list[Value]
 
 
 class Chooser(Tracer):
@@ -46,6 +55,9 @@ class Chooser(Tracer):
         self.recompute = False
         self._origins: dict[Variable, Origin] = {}
         self._copies: dict[tuple[DType, Context], Op] = {}
+        self._expansions: dict[Hashable, _Expansion] = {}
+        #: For each kind of call of a generated function: its inputs' types, itself and its outputs.
+        self._generated: dict[Hashable, tuple[Specs, Function, str, Specs]] = {}
         self._load_foreign = load_foreign
 
     def chain(self, context: Context) -> tuple[str, ...]:
@@ -54,9 +66,36 @@ class Chooser(Tracer):
         return ("numpy",) if waiting else extension.chain
 
     def value(self, x: Variable) -> Value:
-        if x not in self.values:
-            self.values[x] = self._load_foreign(x)
-        return self.values[x]
+        value = self.values.get(x)
+        return self.values.setdefault(x, self._load_foreign(x)) if value is None else value
+
+    def symbol(self, value: Value) -> Variable:
+        x = Variable._symbol(value.shape, value.dtype)
+        self.values[x] = value
+        return x
+
+    def repeated(
+        self, key: Hashable, expand: Callable[[Variables], Variables], inputs: Variables
+    ) -> Variables:
+        """`expand(inputs)` with no gradient. For a key seen before, it copies the ops."""
+        given = list(map(self.value, inputs))
+        key = key, *[(x.shape, x.dtype) for x in given]
+        expansion = self._expansions.get(key)
+        if expansion is None:
+            start, blanks = len(self.ops), [Value(x.shape, x.dtype) for x in given]
+            outputs = list(map(self.value, expand(tuple(map(self.symbol, blanks)))))
+            expansion = _Expansion(blanks, self.ops[start:], outputs)
+            del self.ops[start:]
+            if all(op.key.shareable for op in expansion.ops):
+                self._expansions[key] = expansion
+        own = dict(zip(expansion.inputs, given, strict=True))
+        for op in expansion.ops:
+            own.update({y: Value(y.shape, y.dtype) for y in op.outputs})
+            # A constant is not among them, since it is the same in every copy.
+            values = [tuple(map(own.get, side, side)) for side in (op.inputs, op.outputs)]
+            function = op.function if isinstance(op.function, _GENERATED) else op.function._copy()
+            self.ops.append(self._op(function, op.extension, *values, op.key))
+        return tuple(self.symbol(own.get(y, y)) for y in expansion.outputs)
 
     def copy_of(self, x: Variable) -> Op:
         """An op that would copy `x`, and is not written down. Most are never needed."""
@@ -64,27 +103,16 @@ class Chooser(Tracer):
         if kind not in self._copies:
             copier(x.dtype, x.dtype)(x)
             self._copies[kind] = self.ops.pop()
-        like, values = self._copies[kind], ((self.value(x),), (Value(x.shape, x.dtype),))
-        place = (self.phase, self.origin, self.primal, self.recompute)
-        return Op(like.function, like.extension, *values, like.key, *place)
+        like, copy = self._copies[kind], Value(x.shape, x.dtype)
+        return self._op(like.function, like.extension, (self.value(x),), (copy,), like.key)
 
     def differentiating(self, result: Variable) -> None:
         """Credit the next ops to the user's node that made `result`."""
         self.origin = self._origins.get(result, self.origin)
 
-    def add_node(
-        self, call: Function, function: Function, inputs: Variables, specs: Specs
-    ) -> Variables:
-        results = super().add_node(call, function, inputs, specs)
-        self._origins[results[0]] = self.origin
-        return results
-
     def standing_for(self, function: Function, inputs: Variables, values: Variables) -> Variables:
         """Results that hold `values`, and whose gradient is `function.backward` to `inputs`."""
-        specs = tuple(Spec(y.shape, y.dtype) for y in values)
-        results = self.add_node(function, function, inputs, specs)
-        self.values.update(zip(results, map(self.value, values), strict=True))
-        return results
+        return self._node(function, function, inputs, list(map(self.value, values)))
 
     def apply(self, call: Function, inputs: Variables) -> Variables:
         context = CONTEXT.get()
@@ -92,13 +120,10 @@ class Chooser(Tracer):
             alias = call._copy()
             alias.context = context
             return self.standing_for(alias, inputs, inputs)
+        if isinstance(call, _GENERATED):
+            return self._generate(call, inputs, context)
         function, input_specs, specs = call._prepared(context, inputs)
-        inputs = tuple(cast(x, spec.dtype) for x, spec in zip(inputs, input_specs, strict=True))
-        if isinstance(function, _GENERATED):
-            extension = generating_extension(self.chain(context))
-            # An extension's subclass may ask for other layouts.
-            function = next(function._candidates([extension]), function)
-            return self._emit(call, function, extension, inputs, specs)
+        inputs = _cast_to(inputs, input_specs)
         if isinstance(function, ZeroOnEmpty) and any(x.size == 0 for x in inputs):
             return tuple(full(spec.shape, 0, spec.dtype) for spec in specs)
 
@@ -115,18 +140,51 @@ class Chooser(Tracer):
             with CONTEXT.scope(context.widened()):
                 outputs = self.apply(call, inputs)
             return tuple(cast(y, spec.dtype) for y, spec in zip(outputs, specs, strict=True))
-        return self._emit(call, chosen, chosen.extension, inputs, specs)
+        return self._emit(call, Key(call), inputs, chosen, chosen.extension, specs)
+
+    def _generate(self, call: Function, inputs: Variables, context: Context) -> Variables:
+        """Equal calls share one function, since nothing sets a generated one up again."""
+        key = Key(call)
+        kind = key, context, *[(x.shape, x.dtype) for x in inputs]
+        choice = self._generated.get(kind)
+        if choice is None:
+            function, input_specs, specs = call._prepared(context, inputs)
+            extension = generating_extension(self.chain(context))
+            # An extension's subclass may ask for other layouts.
+            function = next(function._candidates([extension]), function)
+            choice = self._generated[kind] = input_specs, function, extension, specs
+        return self._emit(call, key, _cast_to(inputs, choice[0]), *choice[1:])
 
     def _emit(
-        self, call: Function, function: Function, extension: str, inputs: Variables, specs: Specs
+        self,
+        call: Function,
+        key: Key,
+        inputs: Variables,
+        function: Function,
+        extension: str,
+        specs: Specs,
     ) -> Variables:
-        results = self.add_node(call, function, inputs, specs)
-        outputs = tuple(Value(spec.shape, spec.dtype) for spec in specs)
-        self.values.update(zip(results, outputs, strict=True))
-        operands = tuple(map(self.value, inputs))
+        outputs = tuple([Value(spec.shape, spec.dtype) for spec in specs])
+        self.ops.append(self._op(function, extension, tuple(map(self.value, inputs)), outputs, key))
+        return self._node(call, function, inputs, outputs)
+
+    def _op(
+        self, function: Function, extension: str, inputs: Values, outputs: Values, key: Key
+    ) -> Op:
         place = (self.phase, self.origin, self.primal, self.recompute)
-        self.ops.append(Op(function, extension, operands, outputs, Key(call), *place))
+        return Op(function, extension, inputs, outputs, key, *place)
+
+    def _node(
+        self, call: Function, function: Function, inputs: Variables, values: Sequence[Value]
+    ) -> Variables:
+        results = tuple(map(self.symbol, values))
+        Node(call, function, inputs)._adopt(results)
+        self._origins[results[0]] = self.origin
         return results
+
+
+def _cast_to(inputs: Variables, specs: Specs) -> Variables:
+    return tuple([cast(x, spec.dtype) for x, spec in zip(inputs, specs, strict=True)])
 
 
 def _expands(function: Function, chain: tuple[str, ...]) -> bool:

@@ -5,6 +5,7 @@ Dependencies follow storage: `_current` says which value each storage holds at t
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
@@ -50,12 +51,22 @@ def _overlaid(old: Variable, new: Variable, offset: int) -> Variable:
     return result
 
 
+def _expand(node: Node, sources: Variables) -> Variables:
+    """The node's outputs, and then the values that it writes."""
+    if isinstance(node.function, Composite) and node._writes:
+        outputs, written = node.function._expand_on(sources)
+        return outputs + written
+    return BUILDER.get().call(node._call, sources)
+
+
 class _Lowering:
     def __init__(self, trace: Trace, native: bool) -> None:
         self.trace, self.options = trace, trace.job.options
         self.chooser = Chooser(native, self._load_constant)
         self.constants: list[Storage] = []
         self._started = tick()
+        #: Whether backward will go through the nodes that are being lowered.
+        self._differentiates = bool(self.options.backward)
         self._constant_values: dict[Any, Value] = {}
         self._loads: dict[Value, int] = {}
         self._loaded: dict[Storage, Variable] = {}
@@ -77,7 +88,7 @@ class _Lowering:
             self.chooser.primal = self.chooser.recompute = False
             with CONTEXT.scope(trace.nodes[-1].context):
                 self._differentiate()
-        self.chooser.phase = Phase.UPDATE
+        self.chooser.phase, self._differentiates = Phase.UPDATE, False
         self._lower_nodes(trace.update_nodes, len(trace.nodes))
         if not self.options.keep_grads:
             for x in trace.trained:
@@ -87,8 +98,8 @@ class _Lowering:
     def _load(self, storage: Storage, shape: Shape) -> Variable:
         """What `storage` holds before the plan runs."""
         if storage not in self._loaded:
-            x = self._loaded[storage] = Variable._symbol(shape, storage.dtype)
-            value = self.chooser.values[x] = Value(shape, storage.dtype)
+            value = Value(shape, storage.dtype)
+            self._loaded[storage] = self.chooser.symbol(value)
             self._loads[value] = self.trace.slots[storage]
         return self._loaded[storage]
 
@@ -142,6 +153,8 @@ class _Lowering:
         """`x`'s storage as it is now, with a gradient that goes to `x`."""
         x = self.trace.canonical(x)
         now = self._read(x._data._storage, x.shape)
+        if not self._differentiates:
+            return reshape(now, x.shape)
         if x not in self._lowered:
             self._lowered[x] = (Variable._symbol(x.shape, now.dtype), None)
         collector, then = self._lowered[x]
@@ -176,11 +189,12 @@ class _Lowering:
     def _lower_node(self, node: Node, results: list[Variable]) -> None:
         sources = tuple(map(self._use, node._sources))
         started = next_serial()
-        written: Variables = ()
-        if isinstance(node.function, Composite) and node._writes:
-            outputs, written = node.function._expand_on(sources)
+        expand = functools.partial(_expand, node)
+        if self._differentiates:
+            made = expand(sources)
         else:
-            outputs = self.chooser.call(node._call, sources)
+            made = self.chooser.repeated((node._key, node.context), expand, sources)
+        outputs, written = made[: len(results)], made[len(results) :]
         for result, output in zip(results, outputs, strict=True):
             if output.shape != result.shape:
                 raise ValueError(
@@ -212,11 +226,12 @@ class _Lowering:
             if output._parent is None or output._parent._serial < started:
                 output = Alias()(output)
             self.chooser.values[output] = self.chooser.value(stored)
-        collector = Alias(blocks_gradient=not result.need_grad)(output)
+        if self._differentiates:
+            output = Alias(blocks_gradient=not result.need_grad)(output)
         if not shared:
             keep = bool(self.options.forward) and storage in self.trace.kept
-            self._write(storage, collector, keep)
-        self._lowered[result] = (collector, self._current[storage])
+            self._write(storage, output, keep)
+        self._lowered[result] = (output, self._current[storage])
 
     def _differentiate(self) -> None:
         trace = self.trace
