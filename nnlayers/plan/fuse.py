@@ -12,8 +12,9 @@ import heapq
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
-from nnlayers.ir.kernel import Access, Axis, KernelIR
+from nnlayers.ir.kernel import Axis, KernelIR
 from nnlayers.plan.domain import align
 from nnlayers.plan.group import Group
 from nnlayers.plan.kernels import as_groups, stored_values
@@ -247,10 +248,9 @@ def _on_one_domain(
         return None
     produced = {x.array for x in earlier.writes}
 
-    def elements(x: Access) -> int:
-        return math.prod(n for n, step in zip(later.shape, x.strides, strict=True) if step)
-
-    anchor = max(shared, key=lambda x: (elements(x), x.array in produced))
+    anchor = max(
+        shared, key=lambda x: (math.prod(compress(later.shape, x.strides)), x.array in produced)
+    )
     strides = {earlier: touched[anchor.array, anchor.offset].strides, later: anchor.strides}
     large, small = (later, earlier) if later.size > earlier.size else (earlier, later)
     if (mappings := align(large.shape, strides[large], small.shape, strides[small])) is None:

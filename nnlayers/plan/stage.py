@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -41,7 +42,7 @@ class Ref(NamedTuple):
     @property
     def size(self) -> int:
         """How many elements it reaches; a broadcast axis counts once."""
-        return math.prod(n for n, step in zip(self.shape, self.strides, strict=True) if step)
+        return math.prod(itertools.compress(self.shape, self.strides))
 
     @property
     def window(self) -> tuple[Shape, Shape, int]:
@@ -118,7 +119,7 @@ def hazards(stages: Sequence[Stage], in_turn: bool = True) -> list[set[int]]:
     readers: dict[Hashable, list[int]] = {}
     found = []
     for position, stage in enumerate(stages):
-        reads, writes = ({_region(ref) for ref in refs} for refs in (stage.inputs, stage.outputs))
+        reads, writes = _regions(stage.inputs), _regions(stage.outputs)
         if in_turn and stage.is_collective:
             writes.add("the other ranks")
         after = {writers[region] for region in reads | writes if region in writers}
@@ -138,10 +139,10 @@ def share_only_pieces(first: Stage, second: Stage) -> bool:
     """
     for writer, other in ((first, second), (second, first)):
         whole = [ref for ref in other.outputs if ref.size == ref.buffer.size]
-        if {*map(_region, writer.outputs)} & {*map(_region, (*other.inputs, *whole))}:
+        if _regions(writer.outputs) & _regions((*other.inputs, *whole)):
             return False
     return True
 
 
-def _region(ref: Ref) -> Hashable:
-    return ref.buffer if ref.buffer.slot is None else ref.buffer.slot
+def _regions(refs: Sequence[Ref]) -> set[Hashable]:
+    return {ref.buffer if ref.buffer.slot is None else ref.buffer.slot for ref in refs}

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from nnlayers import forks
 
+_MANY_OBJECTS = 10_000
 _paused: set[int] = set()  # The threads that have paused the collector.
 
 
@@ -22,6 +23,9 @@ def collector_paused() -> Iterator[None]:
     gc.disable()
     try:
         yield
+        # One walk makes them old. Left alone, each younger generation would walk them in turn.
+        if gc.get_count()[0] > _MANY_OBJECTS:
+            gc.collect(1)
     finally:
         gc.enable()
         _paused.discard(threading.get_ident())

@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 
 import nnlayers.functions as F
-from nnlayers.graph.composite import overwrite
+from nnlayers.graph.composite import Composite, overwrite
 from nnlayers.graph.elementwise import full
 from nnlayers.graph.formula import elementwise
-from nnlayers.graph.function import Specs
+from nnlayers.graph.function import Specs, Variables
 from nnlayers.graph.generated import Generated, broadcasting_kernel
 from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce
-from nnlayers.graph.spec import Spec
+from nnlayers.graph.spec import Shape, Spec
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import reshape
 from nnlayers.ir import scalar as s
@@ -35,21 +35,30 @@ def store(target: Variable, gradient: Variable) -> Variable:
     return gradient
 
 
-def _total(op: str, parts: Sequence[Variable]) -> Variable:
-    """`op` over `parts`, which each have shape (1,)."""
-    return reshape(reduce(op, F.concatenate(*parts), (0,)), ())
+def _total(op: str, x: Variable, shape: Shape = ()) -> Variable:
+    return reshape(reduce(op, x, tuple(range(x.ndim))), shape)
 
 
-class _SumsOfSquares(Generated):
-    """That of the input as it is, and that of the input times `_SHRINK`."""
+class _SumOfSquares(Generated):
+    """Where that overflows, it gives minus the sum for the input times `_SHRINK`."""
 
     def setup(self, inputs: Specs) -> Specs:
-        return (Spec((1,), self.context.wide_dtype),) * 2
+        return (Spec((1,), self.context.wide_dtype),)
 
     def kernel(self, arrays: Sequence[Spec]) -> KernelIR:
         x, shape, real = argument(0), arrays[0].shape or (1,), self.context.wide_dtype
-        sums = [reduced(REDUCERS["sum"], term**2)[0] for term in (x, x * _SHRINK)]
-        return broadcasting_kernel(shape, arrays, sums, real, range(len(shape)))
+        plain, shrunk = (reduced(REDUCERS["sum"], term**2)[0] for term in (x, x * _SHRINK))
+        result = s.where(plain == math.inf, -shrunk, plain)
+        return broadcasting_kernel(shape, arrays, [result], real, range(len(shape)))
+
+
+@elementwise
+def _plain_and_shrunk(squares: Expr) -> tuple[Expr, Expr]:
+    overflowed = squares < 0
+    return (
+        s.where(overflowed, math.inf, squares),
+        s.where(overflowed, -squares, squares * _SHRINK * _SHRINK),
+    )
 
 
 @elementwise
@@ -60,18 +69,22 @@ def _clip_factor(squares: Expr, shrunk_squares: Expr, limit: Expr) -> Expr:
     )
 
 
-@operation("ClipFactor")
-def _joint_factor(*gradients: Variable, limit: Variable) -> Variable:
-    each = [_SumsOfSquares()(g) for g in gradients if g.size] or [(full((1,), 0),) * 2]
-    factor: Variable = _clip_factor(
-        *(_total("sum", sums) for sums in zip(*each, strict=True)), limit
-    )
-    return factor
+class ClipFactor(Composite):
+    """From a limit and any number of gradients, what brings their joint norm down to it."""
+
+    def setup(self, inputs: Specs) -> Specs:
+        return (Spec((), self.context.dtype),)
+
+    def expand(self, inputs: Variables) -> Variables:
+        limit, *gradients = inputs
+        each = [_SumOfSquares()(g) for g in gradients if g.size] or [full((1,), 0)]
+        sums = _plain_and_shrunk(F.concatenate(*each))
+        return (_clip_factor(*(_total("sum", x) for x in sums), limit),)
 
 
 def clipped(gradients: Sequence[Variable], limit: Variable) -> list[Variable]:
     """`gradients`, scaled down together if their joint norm is above `limit`."""
-    factor = _joint_factor(*gradients, limit=limit)
+    factor = ClipFactor()(limit, *gradients)
     return [g * factor for g in gradients]
 
 
@@ -83,8 +96,8 @@ def _is_special(g: Expr, *, inf: bool, nan: bool) -> Expr:
 @operation("HasSpecialValue")
 def has_special(*gradients: Variable, inf: bool, nan: bool) -> Variable:
     """1 if any gradient holds an infinity or a NaN, of those asked for, and else 0."""
-    flags = (_is_special(g, inf=inf, nan=nan) for g in gradients)
-    return _total("max", [reshape(reduce("max", x, tuple(range(x.ndim))), (1,)) for x in flags])
+    flags = (_total("max", _is_special(g, inf=inf, nan=nan), (1,)) for g in gradients)
+    return _total("max", F.concatenate(*flags))
 
 
 @elementwise
