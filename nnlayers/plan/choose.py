@@ -92,9 +92,9 @@ class Chooser(Tracer):
         for op in expansion.ops:
             own.update({y: Value(y.shape, y.dtype) for y in op.outputs})
             # A constant is not among them, since it is the same in every copy.
-            values = [tuple(map(own.get, side, side)) for side in (op.inputs, op.outputs)]
+            reads, writes = (tuple(map(own.get, side, side)) for side in (op.inputs, op.outputs))
             function = op.function if isinstance(op.function, _GENERATED) else op.function._copy()
-            self.ops.append(self._op(function, op.extension, *values, op.key))
+            self.ops.append(self._op(function, op.extension, reads, writes, op.key))
         return tuple(self.symbol(own.get(y, y)) for y in expansion.outputs)
 
     def copy_of(self, x: Variable) -> Op:

@@ -153,13 +153,14 @@ class _Lowering:
         """`x`'s storage as it is now, with a gradient that goes to `x`."""
         x = self.trace.canonical(x)
         now = self._read(x._data._storage, x.shape)
+        collector, then = self._lowered.get(x, (None, None))
+        if collector is not None and now is then:
+            return collector
         if not self._differentiates:
             return reshape(now, x.shape)
-        if x not in self._lowered:
-            self._lowered[x] = (Variable._symbol(x.shape, now.dtype), None)
-        collector, then = self._lowered[x]
-        if now is then:
-            return collector
+        if collector is None:
+            collector = Variable._symbol(x.shape, now.dtype)
+            self._lowered[x] = (collector, None)
         alias = Alias()
         alias.context = CONTEXT.get()
         return self.chooser.standing_for(alias, (collector,), (reshape(now, x.shape),))[0]

@@ -9,9 +9,9 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from nnlayers.graph.spec import DType, Shape, order_of
 from nnlayers.ir.expression import (
@@ -29,9 +29,16 @@ from nnlayers.ir.expression import (
 from nnlayers.ir.kernel import Access, Axis, KernelIR, Position
 from nnlayers.plan.domain import AxisMap, collapse
 
+T = TypeVar("T")
+
 remembered = functools.lru_cache(2048)
-#: `interned(cls, *fields)` gives one object for equal fields, by which the rest is looked up.
-interned = remembered(operator.call)
+_made = remembered(operator.call)
+
+
+def interned(cls: type[T], *fields: Hashable) -> T:
+    """One object for equal fields, so that what is remembered for it is found again."""
+    instance: T = _made(cls, *fields)
+    return instance
 
 
 class Member(NamedTuple):

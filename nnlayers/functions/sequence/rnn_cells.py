@@ -154,11 +154,11 @@ class Recurrence(Composite):
             before, states = states, cell.step(*gates, *states)
             trail.append((states[0], gates, *before))
         ys, all_gates, *befores = zip(*self._in_turn(trail), strict=True)
-        y, *befores = (
+        y, *histories = (
             views.reshape(_joined(_in_rows(each, 1)), (steps, batch, size))
             for each in (ys, *befores)
         )
-        return (y, *states, views.reshape(_joined(all_gates), projected.shape), *befores)
+        return (y, *states, views.reshape(_joined(all_gates), projected.shape), *histories)
 
     @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
