@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -35,7 +35,7 @@ remembered = functools.lru_cache(2048)
 _made = remembered(operator.call)
 
 
-def interned(cls: type[T], *fields: Hashable) -> T:
+def interned(cls: Callable[..., T], *fields: Hashable) -> T:
     """One object for equal fields, so that what is remembered for it is found again."""
     instance: T = _made(cls, *fields)
     return instance

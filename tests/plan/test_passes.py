@@ -107,3 +107,27 @@ def test_adding_up_gradients_takes_no_launch_of_its_own():
     overwriting = stages(step)
     step()
     assert len(stages(step)) == len(overwriting)
+
+
+class CountingSgd(S.Solver):
+    expansions = 0
+
+    @staticmethod
+    def rule(w, g, t, lr):
+        CountingSgd.expansions += 1
+        return w - lr * g
+
+
+def test_equal_updates_are_expanded_once_and_each_keeps_its_own_arrays():
+    def plan(count):
+        parameters = {str(i): variable(4) for i in range(count)}
+        solver = CountingSgd(lr=1)
+        solver.set_parameters(parameters)
+        loss = F.sum(F.stack(*parameters.values()) ** 2)
+        CountingSgd.expansions = 0
+        update = stages(nn.compile(loss, solver=solver), "update")
+        written = {ref.buffer.slot for stage in update for ref in stage.outputs}
+        return CountingSgd.expansions, len(written)
+
+    plan(1)  # The first also traces the rule for its shapes.
+    assert (plan(2), plan(9)) == ((1, 4), (1, 18))

@@ -47,6 +47,13 @@ def test_global_clipping_survives_overflow_and_zero(gradient, clipped, compiled,
     assert_close(1 - w.d, clipped)
 
 
+def test_global_clipping_adds_squares_that_overflow_to_those_that_do_not(context):
+    solver = S.Sgd()
+    a, b = attach(solver, a=[2.4e19], b=[1e19])
+    solver.clip_grad_by_global_norm(13)
+    assert_close([a.g, b.g], [[12], [5]])
+
+
 @pytest.mark.parametrize(
     ("value", "found"), [(3e38, (0, 0, 0)), (-np.inf, (1, 0, 1)), (np.nan, (0, 1, 1))]
 )
