@@ -57,7 +57,8 @@ def enter(request, extension, **options):
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def fresh_state(monkeypatch):
+    monkeypatch.setattr(plans, "_families", plans.Recent(1024))
     nn.set_default_context(get_extension_context("numpy"))
     nn.set_auto_forward(False)
     nn.clear_parameters()

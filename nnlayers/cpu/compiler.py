@@ -16,6 +16,7 @@ from pathlib import Path
 
 from nnlayers import forks
 from nnlayers.graph.extension import KernelsUnavailable
+from nnlayers.runtime import cache
 
 SOURCES = Path(__file__).with_name("kernels")
 # No -ffast-math: inf, NaN and the order of sums are part of the results.
@@ -86,6 +87,22 @@ def compile_library(source: str, flags: Sequence[str]) -> bytes:
     lines = messages.splitlines() or [f"exit status {status}"]
     cause = next((line for line in lines if "error" in line), lines[0])
     raise unavailable(f"the C compiler {shlex.join(program)} failed ({cause.strip()})")
+
+
+@functools.lru_cache(1024)
+def accepts(source: str, flags: tuple[str, ...]) -> bool:
+    """Whether `source` would compile, with no array of variable length."""
+
+    def check() -> bytes:
+        with forks.scratch_folder() as folder:
+            file = folder / "kernels.c"
+            file.write_text(source)
+            options = [*(flag for flag in _FLAGS if flag != "-w"), "-Werror=vla", "-fsyntax-only"]
+            arguments = [*options, f"-I{SOURCES}", str(file), *flags]
+            return bytes([any(not _run([*program, *arguments])[0] for program in commands())])
+
+    key = ("cpu", identity(), "accepts", source, *flags, *included(source))
+    return cache.cached(check, *key) == bytes([True])
 
 
 def _run(arguments: Sequence[str]) -> tuple[int, str]:

@@ -14,6 +14,7 @@ from nnlayers.graph.spec import Order, Shape
 from nnlayers.ir.emit import Assignment, Emitter, number_words
 from nnlayers.ir.kernel import KernelIR
 from nnlayers.plan.epilogue import TakesEpilogue
+from nnlayers.plan.family import generalised
 
 _SIGNATURE = "INLINE void finish(void *const *arrays, real *y, long row, long column, long count)"
 
@@ -36,6 +37,7 @@ class AppliesEpilogue(Native, TakesEpilogue):
         if (epilogue := self.epilogue) is None:
             self._numbers = np.empty(0, np.uint64)
             return f'#include "task.h"\n#define OUTPUT {inputs + 1}\n{_SIGNATURE} {{}}\n'
+        epilogue = generalised(epilogue)
         self._numbers = np.array(number_words(epilogue.numbers, epilogue.real), np.uint64)
         out, (*outer, inner), operands = Emitter(epilogue, C), order, len(epilogue.loads) - 1
         out.line('#include "scalar.h"', f"#define OUTPUT {inputs + operands + 1}")

@@ -21,8 +21,10 @@ from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Order, Spec, dense_strides
 from nnlayers.ir.emit import number_words
 from nnlayers.ir.kernel import Axis, KernelIR
+from nnlayers.ir.sizes import varies
 from nnlayers.ir.split import split
 from nnlayers.notation.run_nest import RunNest
+from nnlayers.plan.family import generalised
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.layout import Layouts
 
@@ -55,28 +57,32 @@ def _schedule(kernel: KernelIR) -> Schedule:
 
 def _compiled(schedule: Schedule, optimised: bool) -> _CFunction:
     kernel = schedule.kernel
+    # Optimising changes no bit of a loop, so the small shapes of a family share its code too.
+    optimised |= isinstance(schedule, LoopSchedule) and varies(*kernel.shape)
     level = ("-O2", "-ftree-vectorize") if optimised else ("-O0",)
     flags = (*level, *schedule.flags, "-fwrapv", *instruction_set().flags, *LINK_FLAGS)
     preamble = f'{defines(base_constants(kernel.real))}#include "scalar.h"\n'
     extents = [kernel.shape[axis] for axis in kernel.launch_axes]
+    source, sizes = schedule.source()
     return _CFunction(
-        Unit(schedule.source(), flags, preamble),
-        task_count(schedule.passes(schedule.kept) * kernel.parts, kernel.work),
-        kernel.work,
-        np.array(number_words(kernel.numbers, kernel.real) + extents, np.uint64),
+        Unit(source, flags, preamble),
+        int(task_count(schedule.passes(schedule.kept) * kernel.parts, kernel.work)),
+        int(kernel.work),
+        np.array(number_words(kernel.numbers, kernel.real) + extents + sizes, np.uint64),
     )
 
 
 def _scheduled(kernel: KernelIR) -> tuple[list[_CFunction], int]:
     """The functions that run `kernel`, and their bytes of scratch."""
     if kernel not in _known_kernels:
-        schedules, nbytes = [whole := _schedule(kernel)], 0
+        general = generalised(kernel)
+        schedules, nbytes = [whole := _schedule(general)], 0
         if (parts := whole.wanted_parts()) > 1:
-            partial, merge, nbytes = split(kernel, parts)
+            partial, merge, nbytes = split(general, parts)
             schedules = [type(whole)(partial), _schedule(merge)]
         _known_kernels[kernel] = (
             [_compiled(s, kernel.work >= _TINY_WORK) for s in schedules],
-            nbytes,
+            int(nbytes),
         )
     return _known_kernels[kernel]
 

@@ -12,8 +12,10 @@ import numpy as np
 from nnlayers.cpu.launches import Launch, LaunchList
 from nnlayers.cpu.library import Unit
 from nnlayers.cpu.machine import instruction_set, thread_count
+from nnlayers.cpu.macros import with_launch_sizes
 from nnlayers.graph.function import Arrays
 from nnlayers.graph.spec import DType
+from nnlayers.ir.sizes import Size
 
 FLOATS = (np.float32, np.float64)
 #: Operations that are worth handing to another thread.
@@ -70,7 +72,7 @@ def defines(constants: Mapping[str, Any]) -> str:
 def _c_text(value: Any) -> str:
     if isinstance(value, np.dtype):
         return c_type(value)
-    if isinstance(value, (int, np.integer)):
+    if isinstance(value, (int, np.integer)) and not isinstance(value, Size):
         return f"{int(value)}L"
     return str(value)
 
@@ -85,6 +87,9 @@ class CpuKernel:
     `phases` maps each `TASK` function to run, in order, to its number of tasks. A phase's tasks
     run on any threads and all end before the next phase starts. `real` is float32 or float64,
     `work` is roughly the number of operations, and `preamble` is C that precedes the file, if any.
+
+    An integer that varies between the shapes of one graph becomes a launch argument, unless the
+    file needs it as a constant, as for an array's length.
     """
 
     def __init__(
@@ -96,15 +101,18 @@ class CpuKernel:
         preamble: str = "",
         **constants: Any,
     ) -> None:
-        body = defines(base_constants(real) | constants) + preamble
-        body += f'#include "{file}"\n' if file else ""
+        def source(macros: Mapping[str, Any]) -> str:
+            return defines(macros) + preamble + (f'#include "{file}"\n' if file else "")
+
         level = "-O0" if work < _TINY_WORK else "-O2"
         flags = (level, "-ftree-vectorize", "-ffp-contract=fast", *instruction_set().flags)
+        body, sizes = with_launch_sizes(file, base_constants(real) | constants, source, flags)
         self.unit = Unit(body, flags + LINK_FLAGS)
+        self._sizes = (np.array(sizes, np.int64),) if sizes else ()
         self.phases, self.work = dict(phases), work
 
     def launch(self, arrays: Sequence[np.ndarray]) -> Launch:
-        return Launch(self.unit, self.phases, self.work, arrays)
+        return Launch(self.unit, self.phases, self.work, (*self._sizes, *arrays))
 
 
 class Native:

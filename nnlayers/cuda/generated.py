@@ -20,20 +20,41 @@ from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Spec
 from nnlayers.ir.emit import number_words
 from nnlayers.ir.kernel import KernelIR
+from nnlayers.ir.sizes import lifted, varies
 from nnlayers.ir.split import split
+from nnlayers.plan.family import generalised
 from nnlayers.plan.kernel_call import KernelCall
 
 _SIGNATURE = (
     "__device__ __forceinline__ void body{}(const unsigned long long* arrays,\n"
     "    const unsigned long long* numbers, unsigned block, void* shared, long long* fault)"
 )
+#: CUDA passes a kernel 4 KB of parameters, one of which is the address for faults.
+_MOST_WORDS = 4096 // 8 - 1
+
+
+class _TooManyWords(Exception):
+    """A launch has no room for its Sizes."""
 
 
 class _Launch(NamedTuple):
     kernel: Kernel
-    #: The positions of the kernels that it runs, each with its body.
-    bodies: dict[int, Body]
+    #: The positions of the kernels that it runs, each with the words that follow its arrays.
+    sizes: dict[int, list[int]]
+    #: The words that follow all of that: the numbers, then any table of first blocks.
     numbers: list[int]
+
+
+def _with_sizes_lifted(kernel: KernelIR, body: Body) -> tuple[str, list[int]]:
+    """The body's text, and the words that follow its arrays. A Size keeps its literal's type."""
+    first = len(kernel.accesses) + 2 * bool(body.scratch_bytes) + len(kernel.launch_axes)
+
+    def argument(i: int, value: int) -> str:
+        return f"(({'int' if abs(value) < 2**31 else 'long long'})arrays[{first + i}])"
+
+    text, sizes = lifted(body.text, argument)
+    extents = [int(kernel.shape[axis]) for axis in kernel.launch_axes]
+    return text, extents + [size % 2**64 for size in sizes]
 
 
 def _own_launches(kernel: KernelIR, processors: int) -> list[Body]:
@@ -55,14 +76,18 @@ def _own_launches(kernel: KernelIR, processors: int) -> list[Body]:
 class KernelCallCuda(KernelCall, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         self._gpu = device.gpu_of(self.context)
-        kernels, processors = dict(enumerate(self.kernels)), self._gpu.processors
-        plain = {i: k for i, k in kernels.items() if not (k.is_scan or k.is_contraction)}
-        threads = block_threads(list(plain.values()))
-        together = {i: loop_body(k, threads, processors, k.numbers) for i, k in plain.items()}
-        groups = [together] if together else []
-        for i in sorted(kernels.keys() - plain.keys()):
-            groups += [{i: body} for body in _own_launches(kernels[i], processors)]
-        self._launches = list(map(self._launch_of, groups))
+        # A kernel for a family may add in another order than the one for a single shape.
+        shares = not self.context.deterministic
+        general = {k: generalised(k) if shares else k for k in dict.fromkeys(self.kernels)}
+        kernels = [general[k] for k in self.kernels]
+        try:
+            return self._prepare(kernels)
+        except _TooManyWords:
+            return self._prepare(self.kernels)
+
+    def _prepare(self, kernels: Sequence[KernelIR]) -> Specs:
+        groups = self._groups(kernels)
+        self._launches = [self._launch_of(kernels, group) for group in groups]
         #: `CudaExtension.sources` finds the kernels here.
         self.launched = [launch.kernel for launch in self._launches]
 
@@ -70,18 +95,31 @@ class KernelCallCuda(KernelCall, extension="cuda"):
             i: body for group in groups for i, body in group.items() if body.scratch_bytes
         }
         # The counters must start at zero, so they cannot live in the arena.
-        count = sum(body.counters for body in self._split.values())
+        count = sum(int(body.counters) for body in self._split.values())
         self._counters = self._gpu.allocate(count, np.dtype(np.uint32))
         self._gpu.fill(self._counters, 0)
-        return tuple(Spec((body.scratch_bytes,), np.uint8) for body in self._split.values())
+        return tuple(Spec((int(body.scratch_bytes),), np.uint8) for body in self._split.values())
 
-    def _launch_of(self, bodies: dict[int, Body]) -> _Launch:
+    def _groups(self, kernels: Sequence[KernelIR]) -> list[dict[int, Body]]:
+        """The bodies of each launch, by the positions of their kernels."""
+        processors = self._gpu.processors
+        plain = {i: k for i, k in enumerate(kernels) if not (k.is_scan or k.is_contraction)}
+        threads = block_threads(list(plain.values()))
+        together = {i: loop_body(k, threads, processors, k.numbers) for i, k in plain.items()}
+        groups = [together] if together else []
+        for i, kernel in enumerate(kernels):
+            if i not in plain:
+                groups += [{i: body} for body in _own_launches(kernel, processors)]
+        return groups
+
+    def _launch_of(self, all_kernels: Sequence[KernelIR], bodies: dict[int, Body]) -> _Launch:
         """Bodies of equal text share one function, and equal lists of numbers are passed once."""
-        kernels = [self.kernels[i] for i in bodies]
-        texts = {text: n for n, text in enumerate(dict.fromkeys(b.text for b in bodies.values()))}
+        kernels = [all_kernels[i] for i in bodies]
+        own_texts, sizes = zip(*map(_with_sizes_lifted, kernels, bodies.values()), strict=True)
+        texts = {text: n for n, text in enumerate(dict.fromkeys(own_texts))}
         words = (
-            len(k.accesses) + 2 * bool(body.scratch_bytes) + len(k.launch_axes)
-            for k, body in zip(kernels, bodies.values(), strict=True)
+            len(k.accesses) + 2 * bool(body.scratch_bytes) + len(own)
+            for k, body, own in zip(kernels, bodies.values(), sizes, strict=True)
         )
         *first_array, end = itertools.accumulate(words, initial=0)
         lists = [tuple(number_words(k.numbers, k.real)) for k in kernels]
@@ -89,6 +127,14 @@ class KernelCallCuda(KernelCall, extension="cuda"):
         for numbers in dict.fromkeys(lists):
             starts[numbers], end = end, end + len(numbers)
         first_block = list(itertools.accumulate((b.blocks for b in bodies.values()), initial=0))
+        passes_blocks = len(bodies) > 1 and varies(*first_block)
+        first_block = list(map(int, first_block))
+        last_words = [word for numbers in starts for word in numbers]
+        if passes_blocks:
+            last_words += first_block
+            end += len(first_block)
+        if end > _MOST_WORDS and all_kernels is not self.kernels:
+            raise _TooManyWords
         threads = max(body.threads for body in bodies.values())
         shared = max(body.shared_bytes for body in bodies.values())
         resident = SPLIT_THREADS // threads if any(b.counters for b in bodies.values()) else 0
@@ -108,16 +154,18 @@ class KernelCallCuda(KernelCall, extension="cuda"):
         else:
             cases = " ".join(f"case {n}: return body{n}(__VA_ARGS__);" for n in texts.values())
             source += [
-                table("FIRST_BLOCK", first_block),
+                f"#define FIRST_BLOCK (words.at + {end - len(first_block)})"
+                if passes_blocks
+                else table("FIRST_BLOCK", first_block),
                 table("FIRST_ARRAY", first_array),
                 table("FIRST_NUMBER", [starts[numbers] for numbers in lists]),
-                table("BODY", [texts[body.text] for body in bodies.values()]),
+                table("BODY", [texts[text] for text in own_texts]),
                 f"#define CASES(...) {cases}",
                 read_source("many_bodies.cu"),
             ]
         size, real = (first_block[-1], threads), kernels[0].real
         kernel = Kernel(self.context, "\n".join(source), "generated", *size, real=real)
-        return _Launch(kernel, bodies, [word for numbers in starts for word in numbers])
+        return _Launch(kernel, dict(zip(bodies, sizes, strict=True)), last_words)
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         address = self._gpu.address
@@ -126,9 +174,7 @@ class KernelCallCuda(KernelCall, extension="cuda"):
         scratch = outputs[len(outputs) - len(self._split) :]
         for (i, body), array in zip(self._split.items(), scratch, strict=True):
             words[i] += (address(array), counters)
-            counters += body.counters * self._counters.itemsize
-        for own, kernel in zip(words, self.kernels, strict=True):
-            own += (kernel.shape[axis] for axis in kernel.launch_axes)
-        for launch, bodies, numbers in self._launches:
-            arguments = [word for i in bodies for word in words[i]] + numbers
+            counters += int(body.counters) * self._counters.itemsize
+        for launch, sizes, numbers in self._launches:
+            arguments = [word for i, own in sizes.items() for word in words[i] + own] + numbers
             launch(by_value(arguments), np.uint64(self._gpu.fault_address))

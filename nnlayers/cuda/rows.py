@@ -30,7 +30,6 @@ class TakeRowsCuda(TakeRows, extension="cuda"):
         constants: dict[str, Any] = {
             "T": y.dtype,
             "LANES": lanes,
-            "COUNT": y.shape[0],
             "WIDTH": y.shape[1],
             "OWNERS": _ROW_OWNERS,
             "Sum": self.context.wide_dtype,
@@ -39,13 +38,13 @@ class TakeRowsCuda(TakeRows, extension="cuda"):
         return (y,)
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
-        self.kernel(*inputs, *outputs)
+        self.kernel(*inputs, *outputs, np.int64(inputs[1].size))
 
 
 class AddRowsCuda(AddRows, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         values, _ = inputs
-        count, width = values.shape
+        width = values.shape[1]
         in_order = self.context.deterministic
         self.kernel = Kernel.from_file(
             self.context,
@@ -54,7 +53,6 @@ class AddRowsCuda(AddRows, extension="cuda"):
             *launch_size(_ROW_OWNERS * width if in_order else values.size),
             T=values.dtype,
             LANES=1,
-            COUNT=count,
             WIDTH=width,
             OWNERS=_ROW_OWNERS,
             # CUDA adds 64-bit integers atomically only without a sign, which gives the same bits.
@@ -64,7 +62,7 @@ class AddRowsCuda(AddRows, extension="cuda"):
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         device.gpu_of(self.context).fill(outputs[0], 0)
-        self.kernel(*inputs, *outputs)
+        self.kernel(*inputs, *outputs, np.int64(inputs[1].size))
 
 
 @elementwise

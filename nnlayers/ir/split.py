@@ -11,6 +11,7 @@ import numpy as np
 from nnlayers.ir.expression import Expr, Kind, argument, arguments_of, substitute, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position, row_major
 from nnlayers.ir.reducers import parts_of, reduced
+from nnlayers.ir.sizes import Size, varies
 
 _ALIGNMENT = 64
 
@@ -25,6 +26,7 @@ class Split(NamedTuple):
 
 def split(kernel: KernelIR, parts: int) -> Split:
     """Splits a kernel of one sweep. The parts' states go to a scratch array after its own."""
+    parts = Size(parts) if varies(*kernel.shape) else parts
     ((reductions, swept_stores),), along = kernel.sweeps, kernel.swept[-1]
     shape = tuple(
         parts if axis == along else 1 if axis in kernel.swept else n

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nnlayers.graph.extension import KernelsUnavailable
 from nnlayers.graph.storage import Storage
 from nnlayers.plan.allocate import Allocation, allocate
 from nnlayers.plan.decline import until_accepted
+from nnlayers.plan.family import MEMBER, Family, Member, family_key, shapes_key
 from nnlayers.plan.ops import Phase
 from nnlayers.plan.pipeline import Observer, run_passes
 from nnlayers.plan.stage import Stage
@@ -33,17 +34,34 @@ class Plan:
     executables: list[Executable]
     #: The slots that its forward stages read.
     forward_slots: set[int]
+    #: Its place among the native plans of its graph at other shapes.
+    member: Member | None = None
+
+    @property
+    def is_outgrown(self) -> bool:
+        """Whether it shares its kernels, and has run often enough to deserve its own."""
+        return self.member is not None and self.member.is_outgrown
 
 
 def make_plan(trace: Trace, native: bool, show: Observer | None = None) -> Plan:
+    member = _member(trace) if native else None
     try:
-        return until_accepted(lambda: _plan(trace, native, show))
+        with MEMBER.scope(member):
+            return replace(until_accepted(lambda: _plan(trace, native, show)), member=member)
     except KernelsUnavailable as error:
         if not native or not all(node.context.fallback for node in trace.results):
             raise
         if next(_fallbacks) == 0:
             warn_in_one_line(f"running on NumPy, which is slower, since {error}")
     return _plan(trace, False, show)
+
+
+_families: Recent[Family] = Recent(1024)
+
+
+def _member(trace: Trace) -> Member:
+    shapes = shapes_key(trace)
+    return Member(_families.get(family_key(trace), lambda: Family(shapes)), shapes)
 
 
 @collector_paused()
@@ -69,4 +87,7 @@ _plans: Recent[Plan] = Recent(1024, _weight)
 def plan_for(trace: Trace, guard: Guard, native: bool) -> Plan:
     if not trace.shareable:
         return make_plan(trace, native)
-    return _plans.get((guard.key, native), lambda: make_plan(trace, native))
+    plan = _plans.get((guard.key, native), lambda: make_plan(trace, native))
+    if plan.is_outgrown:
+        return _plans.get((guard.key, native, "constants"), lambda: make_plan(trace, native))
+    return plan

@@ -69,9 +69,13 @@ class Runner:
             part.forget_arrays()
 
     def prepare(self, job: Job) -> None:
+        if self._key and self.binding.plan.is_outgrown:
+            self._made_for = self._key = None
         if not self.is_current(job) or (self._count and self._count.add() > self._runs_needed):
             with collector_paused():
                 self._bind(job)
+        if member := self.binding.plan.member:
+            member.count_run()
 
     @staticmethod
     def _circumstances(job: Job) -> object:

@@ -77,6 +77,16 @@ def test_a_cached_choice_that_no_longer_builds_gives_way(card, libraries, monkey
     assert ran["ConvolutionForwardCudnn"]._operation.workspace_bytes == 100
 
 
+def test_a_further_shape_is_not_timed(card, libraries, monkeypatch, tmp_path):
+    monkeypatch.setenv("NNLAYERS_CACHE", str(tmp_path))
+    libraries.engines = [{"REDUCED_PRECISION_REDUCTION"}, set(), set()]
+    monkeypatch.setattr(tuning, "_noise", lambda gpu, spec: np.zeros(1))
+    monkeypatch.setattr(tuning, "_seconds", lambda gpu, run, workspace, addresses: 1 / workspace)
+    for batch, workspace_bytes in (2, 102), (3, 101):
+        ran = stages(grouped_convolution, [(batch, *IMAGES[0][1:]), IMAGES[1]], "half")
+        assert ran["ConvolutionForwardCudnn"]._operation.workspace_bytes == workspace_bytes
+
+
 @pytest.mark.parametrize("maps", [16, 40, 64])
 @pytest.mark.parametrize(("paired_seconds", "paired"), [(1e-4, True), (3e-4, False)])
 def test_a_timing_chooses_pairs_of_pixels(maps, paired_seconds, paired, card, libraries):

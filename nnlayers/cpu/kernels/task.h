@@ -13,8 +13,20 @@ typedef double real;
 #define JOIN_(a, b) a##_##b
 #define JOIN(a, b) JOIN_(a, b)
 // One of a phase's `tasks`. `thread` picks a thread's own part of the scratch.
-#define TASK(name) \
-  void JOIN(name, UNIT)(void *const *arrays, long task, long tasks, long thread, long long *fault)
+#define TASK_PARAMETERS void *const *arrays, long task, long tasks, long thread, long long *fault
+#ifndef LAUNCH_SIZES
+#define TASK(name) void JOIN(name, UNIT)(TASK_PARAMETERS)
+#else
+// Some macros stand for these, which come as a first array. Any function of the kernel may use them.
+static _Thread_local long launch_sizes[LAUNCH_SIZES];
+#define TASK(name)                                                     \
+  static inline void JOIN(name, task)(TASK_PARAMETERS);                \
+  void JOIN(name, UNIT)(TASK_PARAMETERS) {                             \
+    __builtin_memcpy(launch_sizes, arrays[0], sizeof launch_sizes);    \
+    JOIN(name, task)(arrays + 1, task, tasks, thread, fault);          \
+  }                                                                    \
+  static inline void JOIN(name, task)(TASK_PARAMETERS)
+#endif
 // This task's share of the items 0 to `count` - 1.
 #define FOR_SHARE(item, count) \
   for (long item = (count) * task / tasks, end_ = (count) * (task + 1) / tasks; item < end_; item++)

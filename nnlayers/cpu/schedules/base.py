@@ -11,6 +11,7 @@ from nnlayers.ir.emit import C_TYPES, Emitter, Language
 from nnlayers.ir.expression import Expr
 from nnlayers.ir.kernel import KernelIR
 from nnlayers.ir.reducers import parts_of
+from nnlayers.ir.sizes import lifted
 
 C = Language(
     element_type=c_type,
@@ -53,8 +54,11 @@ class Schedule:
     def write_item(self) -> None:
         raise NotImplementedError
 
-    def source(self) -> str:
-        """The task `run`. Its first array has the numbers and extents, and the operands follow."""
+    def source(self) -> tuple[str, list[int]]:
+        """The task `run`, and its Sizes as 64-bit words.
+
+        Its first array has the numbers, the extents and those words, and the operands follow.
+        """
         out, kernel = self.out, self.kernel
         items = out.count(self.kept, self.sides)
         with out.block("TASK(run)"):
@@ -62,6 +66,7 @@ class Schedule:
                 "typedef long Index; typedef unsigned long Count;",
                 f"const long *numbers = *arrays++, *extents = numbers + {len(kernel.numbers)};",
             )
+            head = len(out.lines)
             out.declare_numbers()
             with out.block(f"FOR_SHARE(job, (long){items} * {kernel.parts})"):
                 part = f"job / {items}" if kernel.parts > 1 else "0"
@@ -69,12 +74,16 @@ class Schedule:
                 out.declare_arrays(self.qualifier)
                 out.unravel("item", self.kept, self.sides)
                 self.write_item()
-        return "\n".join([*out.lines, ""])
+        body, sizes = lifted("\n".join(out.lines[head:]), lambda i, _: f"n{i}")
+        first = len(kernel.launch_axes)
+        declared = (f"  const long n{i} = extents[{first + i}];" for i in range(len(sizes)))
+        return "\n".join([*out.lines[:head], *declared, body, ""]), [n % 2**64 for n in sizes]
 
-    def declare_state(self, reduction: Expr, lanes: int, name: str) -> None:
+    def declare_state(self, reduction: Expr, lanes: int, name: str, room: int = 0) -> None:
+        """`room` is a constant that is at least `lanes`, where that is a Size."""
         out = self.out
         for i, part in enumerate(parts_of(reduction)):
-            size = 1 if out.is_shared(part) else lanes
+            size = 1 if out.is_shared(part) else room or lanes
             out.line(f"{C_TYPES[part.kind]} {C.part.format(name, i)}[{size}];")
         out.reset(reduction, lanes, name)
 

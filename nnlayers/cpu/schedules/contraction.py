@@ -10,6 +10,7 @@ from nnlayers.cpu.machine import instruction_set
 from nnlayers.cpu.schedules.base import ENOUGH_ITEMS, C, Schedule
 from nnlayers.ir.emit import Emitter
 from nnlayers.ir.kernel import Access, KernelIR
+from nnlayers.ir.sizes import may_leave_rest
 from nnlayers.ir.tile import Budget, Tile, choose_tile, decisive_guards, from_outermost
 
 #: The fewest terms that are worth a part of their own.
@@ -61,7 +62,9 @@ class ContractionSchedule(Schedule):
         width = machine.lanes(kernel.real)
         short = lane in kernel.kept or len(kernel.swept) > 1 or max(tile) > 1
         longest = (width if short else 2 * width) if kernel.swept else _LONGEST_RUN
-        self._run = min(kernel.shape[lane], longest)
+        self._run = min(longest, kernel.shape[lane])
+        if kernel.swept:  # It is the length of the states.
+            self._run = int(self._run)
         self.sides = dict(enumerate(tile)) | {lane: self._run}
         # The lanes' blocks change slowest, so that one block's data stays in the cache.
         self.kept = sorted(kernel.kept, key=lambda axis: (axis != lane) == bool(kernel.swept))
@@ -117,10 +120,11 @@ class ContractionSchedule(Schedule):
 
     def _over_lanes(self, write: Callable[[], None]) -> None:
         out, index = self.out, f"i{self._lane}"
-        whole, rest = divmod(self.kernel.shape[self._lane], self._run)
+        length = self.kernel.shape[self._lane]
         cases = {"": self._run}
-        if rest:
-            cases = {f"if ({index} < {whole * self._run})": self._run, "else": rest}
+        if may_leave_rest(length, self._run):
+            rest = length % self._run
+            cases = {f"if ({index} < {length - rest})": self._run, "else": rest}
         for case, count in cases.items():
             head = f"for (long lane = 0, first = {index}; lane < {count}; lane++)"
             with out.block(case), out.block(f"INDEPENDENT ROLLED {head}"):

@@ -16,6 +16,7 @@ from nnlayers.cpu.schedules.base import ENOUGH_ITEMS, C, Schedule
 from nnlayers.ir.emit import Emitter, Names
 from nnlayers.ir.expression import Expr
 from nnlayers.ir.kernel import KernelIR, Sweep
+from nnlayers.ir.sizes import may_leave_rest, varies
 
 _LONGEST_RUN, _LONGEST_COLUMN_RUN, _LONGEST_SCAN_RUN = 4096, 1024, 64
 #: A loop that strides across cache lines reads this many side by side.
@@ -53,6 +54,8 @@ class LoopSchedule(Schedule):
         length = kernel.shape[-1]
         even = min(length, round_up(ceil_div(length, ceil_div(length, longest)), 2 * lanes))
         self._run = longest if self._inner in kernel.launch_axes else even
+        #: A constant that is at least the run, for the lengths of arrays.
+        self._room = longest if varies(self._run) else self._run
         self.sides = {self._inner: self._run}
         if self._banded is not None:
             self.sides[self._banded] = lanes
@@ -78,7 +81,8 @@ class LoopSchedule(Schedule):
             self._start_run()
         for sweep in kernel.sweeps:
             for e in sweep.reductions:
-                self.declare_state(e, self._width, out.state(e))
+                room = self._width if self._by_rows else self._room
+                self.declare_state(e, self._width, out.state(e), room)
             with self.own_steps(kernel.swept):
                 if self._by_rows:
                     self._start_run()
@@ -101,7 +105,8 @@ class LoopSchedule(Schedule):
 
     def _start_run(self) -> None:
         length, run = self.out.count([self._inner]), self._run
-        uneven = self._inner in self.kernel.launch_axes or self.kernel.shape[-1] % run
+        passed = self._inner in self.kernel.launch_axes
+        uneven = passed or may_leave_rest(self.kernel.shape[-1], run)
         count = f"min({run}, {length} - start)" if uneven else run
         self.out.line(f"const long start = i{self._inner}, count = {count};")
 
@@ -133,14 +138,14 @@ class LoopSchedule(Schedule):
 
         with out.block(f"for (long block = 0; block < count / {width}; block++)"):
             lanes(f"start + block * {width}", str(width))
-        if self.kernel.shape[-1] % width:
+        if may_leave_rest(self.kernel.shape[-1], width):
             lanes(f"start + count / {width} * {width}", f"count % {width}")
 
     def _index_from(self, start: str) -> list[str]:
         return [f"const long i{self._inner} = {start} + lane;"]
 
     def _band(self) -> None:
-        out, axis, pitch = self.out, self._banded, round_up(self._run, self._lanes)
+        out, axis, pitch = self.out, self._banded, round_up(self._room, self._lanes)
         assert axis is not None
         out.line(f"const long top = i{axis}, height = LEFT({self.kernel.shape[axis]}, top, LANES);")
         for k in self._transposed:

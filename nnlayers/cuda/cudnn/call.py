@@ -11,6 +11,7 @@ from nnlayers.graph.context import COMPUTE_TYPES
 from nnlayers.graph.function import Arrays, Function, Specs
 from nnlayers.graph.keys import Key
 from nnlayers.graph.spec import Spec
+from nnlayers.plan.family import shares_kernels
 from nnlayers.runtime.recent import Recent
 
 if TYPE_CHECKING:
@@ -36,7 +37,9 @@ class CudnnCall(Function):
         make = functools.partial(
             Operation, self.context, name, self.describe, inputs, outputs, self.candidates
         )
-        self._operation = _operations.get(Key((self.context, name, inputs, outputs)), make)
+        # One that was not timed must not serve a plan that has constants of its own.
+        key = Key((self.context, name, inputs, outputs, shares_kernels()))
+        self._operation = _operations.get(key, make)
         return Spec((max(self._operation.workspace_bytes, 1),), "uint8")
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:

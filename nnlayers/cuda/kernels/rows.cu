@@ -1,28 +1,31 @@
-// COUNT rows of WIDTH elements, taken from or added to a table at trusted indices.
+// `count` rows of WIDTH elements, taken from or added to a table at trusted indices.
 
 // One thread moves LANES elements.
 extern "C" __global__ void take_rows(const T* __restrict__ table,
-                                     const long long* __restrict__ index, T* __restrict__ y) {
+                                     const long long* __restrict__ index, T* __restrict__ y,
+                                     long long count) {
   const long long at = ((long long)blockIdx.x * blockDim.x + threadIdx.x) * LANES;
-  if (at >= (long long)COUNT * WIDTH) return;
+  if (at >= count * WIDTH) return;
   copy_pack<T, LANES>(y + at, table + index[at / WIDTH] * WIDTH + at % WIDTH);
 }
 
 // One thread adds one element. The order of the additions varies from run to run.
 extern "C" __global__ void add_rows(const T* __restrict__ values,
-                                    const long long* __restrict__ index, Sum* table) {
+                                    const long long* __restrict__ index, Sum* table,
+                                    long long count) {
   const long long at = (long long)blockIdx.x * blockDim.x + threadIdx.x;
-  if (at >= (long long)COUNT * WIDTH) return;
+  if (at >= count * WIDTH) return;
   atomicAdd(table + index[at / WIDTH] * WIDTH + at % WIDTH, Sum(values[at]));
 }
 
 // One thread owns one column of every OWNERS-th row, and adds to it in the order of the input.
 extern "C" __global__ void add_rows_in_order(const T* __restrict__ values,
-                                             const long long* __restrict__ index, Sum* table) {
+                                             const long long* __restrict__ index, Sum* table,
+                                             long long count) {
   const long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   const long long owner = thread / WIDTH, column = thread % WIDTH;
   if (owner >= OWNERS) return;
-  for (long long i = 0; i < COUNT; ++i)
+  for (long long i = 0; i < count; ++i)
     if (index[i] % OWNERS == owner)
       table[index[i] * WIDTH + column] += Sum(values[i * WIDTH + column]);
 }

@@ -18,6 +18,7 @@ from nnlayers.functions.linalg.products import leading_stride
 from nnlayers.graph.context import Context
 from nnlayers.graph.spec import Spec
 from nnlayers.plan.decline import Declined
+from nnlayers.plan.family import shares_kernels
 
 _WORKSPACE_BYTES = 32 << 20
 _CANDIDATES = 8
@@ -39,8 +40,13 @@ def _set(kind: str, target: int, attribute: Any, value: Any) -> None:
     getattr(cublasLt, f"{kind}_set_attribute")(target, attribute, buffer.ctypes.data, buffer.nbytes)
 
 
-@functools.lru_cache(maxsize=512)
 def product(context: Context, a: Spec, b: Spec, y: Spec, has_bias: bool) -> Product:
+    return _product(context, a, b, y, has_bias, shares_kernels())
+
+
+@functools.lru_cache(maxsize=512)
+def _product(context: Context, a: Spec, b: Spec, y: Spec, has_bias: bool, untimed: bool) -> Product:
+    """`untimed` keeps apart those that a plan with constants of its own would not want."""
     with device.gpu_of(context).current():
         return Product(context, a, b, y, has_bias)
 

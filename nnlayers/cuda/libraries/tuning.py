@@ -9,6 +9,7 @@ import numpy as np
 
 from nnlayers.cuda.device import Gpu
 from nnlayers.graph.spec import Array, Spec
+from nnlayers.plan.family import shares_kernels
 from nnlayers.runtime import cache
 
 #: Takes the addresses of the operands, and of the workspace last.
@@ -23,7 +24,14 @@ _PATTERN_ELEMENTS = 1 << 16
 
 
 def fastest(gpu: Gpu, count: int, candidate: Candidate, operands: Sequence[Spec], *key: str) -> int:
-    """The index of the fastest of `count` candidates. `key` names the problem in the cache."""
+    """The index of the fastest of `count` candidates. `key` names the problem in the cache.
+
+    A further shape of a known graph is not timed. It takes the first candidate that works, which
+    the library expects to be the fastest, unless the cache knows better.
+    """
+    key = (gpu.model, str(count), *key)
+    if shares_kernels() and cache.read(cache.entry_path(*key)) is None:
+        return next((index for index in range(count) if candidate(index) is not None), -1)
 
     def measure() -> bytes:
         arrays = [_noise(gpu, spec) for spec in operands]
@@ -38,7 +46,7 @@ def fastest(gpu: Gpu, count: int, candidate: Candidate, operands: Sequence[Spec]
         gpu.release_unused()
         return json.dumps(best).encode()
 
-    return int(json.loads(cache.cached(measure, gpu.model, str(count), *key)))
+    return int(json.loads(cache.cached(measure, *key)))
 
 
 def seconds(gpu: Gpu, run: Run, workspace_bytes: int, operands: Sequence[Spec], *key: str) -> float:

@@ -1,6 +1,6 @@
 """What the GPU's schedules share: the table for CUDA, and a kernel as a device function's body.
 
-A body sees `arrays` (loads, stores, any scratch, then extents), `numbers`, `block` (counted from
+A body sees `arrays` (loads, stores, any scratch, extents, then Sizes), `numbers`, `block` (counted from
 its own first), `shared` and `fault`.
 """
 

@@ -13,6 +13,7 @@ from nnlayers.cuda.schedules.threads import Threads, deal
 from nnlayers.ir.emit import C_TYPES, Assignment, Emitter
 from nnlayers.ir.expression import Expr, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position, Sweep
+from nnlayers.ir.sizes import common_divisor, may_leave_rest, varies
 from nnlayers.ir.split import split
 
 
@@ -69,7 +70,8 @@ class _LoopWriter:
         else:
             out.line(f"if (point >= {points}) return;", "const bool active = true;")
         out.unravel("(active ? point : 0)", kernel.kept, {self._inner: self.lanes})
-        if kernel.shape[-1] % self.lanes:
+        is_flat = len(kernel.shape) == 1 and not kernel.swept
+        if is_flat and self.lanes > 1 and may_leave_rest(kernel.shape[0], self.lanes):
             self._uneven_end()
         self._load_unswept()
         self._sweeps()
@@ -87,7 +89,8 @@ class _LoopWriter:
 
     def _is_packed(self, access: Access) -> bool:
         needed = min(VECTOR_BYTES, self.lanes * access.dtype.itemsize)
-        steps = (n * access.dtype.itemsize for n in (*access.strides[:-1], access.part_stride))
+        outer = (*access.strides[:-1], access.part_stride)
+        steps = (common_divisor(n) * access.dtype.itemsize for n in outer)
         return access.strides[-1] == 1 and math.gcd(access.alignment, *steps) % needed == 0
 
     def _load(self, k: int) -> str:
@@ -120,7 +123,7 @@ class _LoopWriter:
 
     def _sweeps(self) -> None:
         out, plan, kernel = self.out, self.plan, self.kernel
-        held = plan.steps == plan.batch  # One batch stays in registers through all sweeps.
+        held = plan.steps <= plan.batch  # One batch stays in registers through all sweeps.
         if held and kernel.sweeps:
             self._load_batch(self._loads_of(kernel.results), "0")
         for sweep in kernel.sweeps:
@@ -154,8 +157,9 @@ class _LoopWriter:
             covered = (
                 ceil_div(plan.steps, plan.batch) * plan.batch * plan.splits * plan.sweep_threads
             )
-            inside = f"along < {plan.sweep_count}" if covered > plan.sweep_count else "true"
-            if not reduces and plan.steps % plan.batch:
+            may_pass = covered > plan.sweep_count or varies(covered)
+            inside = f"along < {plan.sweep_count}" if may_pass else "true"
+            if not reduces and may_leave_rest(plan.steps, plan.batch):
                 inside += f" && {first} + step < {plan.steps}"
             with out.block(f"if (active && {inside})"):
                 # Start at the end, which the previous kernel left in the L2 cache.

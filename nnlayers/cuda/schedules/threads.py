@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from nnlayers.cuda.kernel import VECTOR_BYTES, WARP, ceil_div, power_of_two_above
 from nnlayers.ir.kernel import Access, Axis, KernelIR
+from nnlayers.ir.sizes import Size, common_divisor, varies
 
 _LINE_BYTES = 128
 _LARGE_BYTES = 8 << 20
@@ -73,7 +74,8 @@ class Threads:
         if swept == 1 and self.splits > 1 and self.kernel.only_reduces and self.steps > 4 * _BATCH:
             return 2 * _BATCH  # So few threads need more loads in flight.
         fits = self.steps <= _BATCH and (len(self.kernel.sweeps) > 1 or swept <= 2)
-        return self.steps if fits else min(self.steps, _BATCH if swept <= 2 else _BATCH // 2)
+        most = _BATCH if fits or swept <= 2 else _BATCH // 2
+        return most if varies(self.sweep_count) else int(min(self.steps, most))
 
     @property
     def kept_blocks(self) -> int:
@@ -111,7 +113,10 @@ def deal(kernel: KernelIR, threads: int, processors: int) -> Threads:
         return plan
     # No more blocks than run at once, so that none waits for a second wave.
     resident = processors * SPLIT_THREADS // threads
-    return replace(plan, splits=max(1, min(resident // plan.kept_blocks, plan.steps // _BATCH)))
+    splits = max(1, min(resident // plan.kept_blocks, plan.steps // _BATCH))
+    if splits == 1:
+        return plan
+    return replace(plan, splits=Size(splits) if varies(*kernel.shape) else splits)
 
 
 def _map(kernel: KernelIR, lanes: int, threads: int, enough: int) -> Threads:
@@ -146,4 +151,4 @@ def _lanes(kernel: KernelIR, enough: int) -> int:
     while lanes > 1 and kernel.size // lanes < enough // 8:
         lanes //= 2
     # A flat map finishes an uneven end one element at a time.
-    return lanes if kernel.axes == (Axis.MAP,) else math.gcd(lanes, kernel.shape[-1])
+    return lanes if kernel.axes == (Axis.MAP,) else math.gcd(lanes, common_divisor(kernel.shape[-1]))

@@ -1,0 +1,77 @@
+"""Size: an integer that reaches a kernel at launch, so that other shapes can share its code.
+
+A schedule computes and decides with a Size as with any integer, and prints it into its source.
+`lifted` then puts a launch argument in each such place. The kernel does just what the one with
+constants would, so a schedule that knows nothing of Sizes is still right. It only compiles more
+often, since each decision that it takes by a Size's value gives another source.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any
+
+_MARK = re.compile(r"«(\d+):(-?\d+)»")
+_serials = itertools.count()
+
+
+def _giving_a_size(operation: Callable[..., Any]) -> Any:
+    def method(*operands: Any) -> Any:
+        result = operation(*operands)
+        return Size(result) if type(result) is int else result
+
+    return method
+
+
+class Size(int):
+    #: It divides this value, and every other that has stood in its place.
+    divisor: int
+    _serial: int
+
+    def __new__(cls, value: int, divisor: int | None = None) -> Size:
+        size = super().__new__(cls, value)
+        size.divisor, size._serial = divisor or int(value), next(_serials)
+        return size
+
+    def __str__(self) -> str:
+        return f"«{self._serial}:{int(self)}»"
+
+    def __format__(self, spec: str) -> str:
+        return str(self)
+
+    __add__ = __radd__ = _giving_a_size(int.__add__)
+    __mul__ = __rmul__ = _giving_a_size(int.__mul__)
+    __sub__, __rsub__ = map(_giving_a_size, (int.__sub__, int.__rsub__))
+    __mod__, __rmod__ = map(_giving_a_size, (int.__mod__, int.__rmod__))
+    __floordiv__, __rfloordiv__ = map(_giving_a_size, (int.__floordiv__, int.__rfloordiv__))
+    __rshift__, __neg__, __abs__ = map(_giving_a_size, (int.__rshift__, int.__neg__, int.__abs__))
+
+
+def varies(*values: int) -> bool:
+    return any(isinstance(value, Size) for value in values)
+
+
+def may_leave_rest(total: int, step: int) -> bool:
+    """Whether code must allow for a `step` that does not divide `total`."""
+    return varies(total, step) or total % step != 0
+
+
+def common_divisor(value: int) -> int:
+    """A divisor of `value` that its other values have had too."""
+    return value.divisor if isinstance(value, Size) else value
+
+
+def lifted(source: str, argument: Callable[[int, int], str]) -> tuple[str, list[int]]:
+    """`source` with `argument(position, value)` in place of each Size, and the Sizes' values."""
+    found: dict[str, int] = {}
+    values: list[int] = []
+
+    def replacement(mark: re.Match[str]) -> str:
+        if mark[1] not in found:
+            found[mark[1]] = len(values)
+            values.append(int(mark[2]))
+        return argument(found[mark[1]], int(mark[2]))
+
+    return _MARK.sub(replacement, source), values

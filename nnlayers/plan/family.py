@@ -1,0 +1,177 @@
+"""Families: the plans of one graph at different shapes, which share their kernels.
+
+The first shape is compiled as constants. For a later one, each kernel is compared with those that
+the family has seen, and the numbers that differ become launch arguments. A kernel is always
+written for the shape at hand, so a poor match costs only speed or a compilation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from nnlayers import forks
+from nnlayers.graph.context import Mode
+from nnlayers.ir.expression import Expr, Kind, number, substitute
+from nnlayers.ir.kernel import Access, KernelIR, Position
+from nnlayers.ir.sizes import Size
+from nnlayers.plan.trace import Trace
+
+#: A shape gets constants of its own after this many runs, if they are most of its family's.
+_SETTLING_RUNS = 256
+_MOST_PATTERNS = 256
+_ALIGNED = 16
+
+
+class _Varying(NamedTuple):
+    divisor: int
+
+
+#: A kernel's numbers, with `_Varying` for those that have had several values.
+_Pattern = tuple[Hashable, ...]
+
+
+class Family:
+    def __init__(self, first: Hashable) -> None:
+        #: The shapes that are compiled as constants.
+        self.fixed = {first}
+        self.runs = 0
+        #: For each kind of kernel, its patterns and the shapes at which each was first seen.
+        self.patterns: dict[Hashable, dict[_Pattern, Hashable]] = {}
+
+
+class Member:
+    """One shape of a family."""
+
+    def __init__(self, family: Family, shapes: Hashable) -> None:
+        self._family, self._shapes, self._runs = family, shapes, 0
+        self.shares_kernels = shapes not in family.fixed
+
+    @property
+    def is_outgrown(self) -> bool:
+        """Whether its plan should be made again, with constants."""
+        return self.shares_kernels and self._shapes in self._family.fixed
+
+    def count_run(self) -> None:
+        self._runs += 1
+        self._family.runs += 1
+        if self._runs >= _SETTLING_RUNS and 2 * self._runs > self._family.runs:
+            self._family.fixed.add(self._shapes)
+
+    def pattern(self, kind: Hashable, values: _Pattern) -> _Pattern:
+        """The narrowest pattern that covers `values`. A known one is preferred to a new one."""
+        with _lock:
+            known = self._family.patterns.setdefault(kind, {})
+            best = values
+            if self.shares_kernels and values not in known:
+                # Two layers of one plan are not two shapes of one layer.
+                others = [p for p, seen in known.items() if seen != self._shapes or _breadth(p)]
+                widened = [_covering(pattern, values) for pattern in others]
+                ready = [new for new, old in zip(widened, others, strict=True) if _alike(new, old)]
+                best = min(ready or widened, key=_narrowness, default=values)
+            if len(known) < _MOST_PATTERNS:
+                known.setdefault(best, self._shapes)
+            return best
+
+
+MEMBER: Mode[Member | None] = Mode("member", None)
+_lock = forks.lock()
+
+
+def _covering(pattern: _Pattern, values: _Pattern) -> _Pattern:
+    def cover(old: Hashable, new: Hashable) -> Hashable:
+        if old == new:
+            return old
+        both = (old.divisor if isinstance(old, _Varying) else old, new)
+        return _Varying(math.gcd(_ALIGNED, *(n if isinstance(n, int) else 1 for n in both)))
+
+    return tuple(map(cover, pattern, values))
+
+
+def _breadth(pattern: _Pattern) -> int:
+    return sum(isinstance(x, _Varying) for x in pattern)
+
+
+def _alike(first: _Pattern, second: _Pattern) -> bool:
+    return _breadth(first) == _breadth(second)
+
+
+def _narrowness(pattern: _Pattern) -> tuple[int, int]:
+    """Of two that vary in as many places, the less aligned serves more shapes."""
+    return _breadth(pattern), sum(x.divisor for x in pattern if isinstance(x, _Varying))
+
+
+def family_key(trace: Trace) -> int:
+    """Equal for one graph at any shapes. Functions count by name, since arguments hold sizes."""
+    numbers = trace.numbers
+    nodes = (
+        (node.name, node.context, *[numbers.get(x) for x in node._sources]) for node in trace.nodes
+    )
+    updates = (node.name for node in trace.update_nodes)
+    return hash((trace.job.options, *nodes, *updates))
+
+
+def shapes_key(trace: Trace) -> int:
+    """The shapes of the graph, and not of the update, which depend on no batch."""
+    variables = (x for node in trace.nodes for x in (*node._sources, *trace.results[node]))
+    return hash(tuple(x.shape for x in variables))
+
+
+def shares_kernels() -> bool:
+    """Whether the plan that is being made is for a further shape of a known graph."""
+    member = MEMBER.get()
+    return member is not None and member.shares_kernels
+
+
+def varying(kind: Hashable, values: Sequence[Hashable]) -> list[int]:
+    """For each number of a kernel of this `kind`, 0 if it stays a constant, or else a divisor."""
+    member = MEMBER.get()
+    pattern = values if member is None else member.pattern((kind, len(values)), tuple(values))
+    return [x.divisor if isinstance(x, _Varying) else 0 for x in pattern]
+
+
+def generalised(kernel: KernelIR) -> KernelIR:
+    """`kernel` with a Size for each extent, stride or offset that varies in its family.
+
+    A constant that varies, such as the count in a mean, becomes a number.
+    """
+    if MEMBER.get() is None:
+        return kernel
+    integers: list[int] = []
+
+    def note(n: int) -> int:
+        integers.append(n)
+        return n
+
+    _with_integers(kernel, note)
+    constants = [e for e in kernel.nodes if e.op == "constant" and e.kind is not Kind.BOOL]
+    # Schedules treat 0 and 1 apart, and those say how the operands lie.
+    layout = tuple(max(-2, min(n, 2)) for n in integers)
+    kind = (kernel.axes, layout, tuple(e.op for e in kernel.nodes), len(kernel.loads))
+    divisors = varying(kind, [*integers, *(repr(e.payload) for e in constants)])
+    if not any(divisors):
+        return kernel
+    remaining = iter(divisors)
+    kernel = _with_integers(kernel, lambda n: Size(n, d) if (d := next(remaining)) else n)
+    passed: dict[Expr, Expr] = {e: number(e.payload, e.kind) for e in constants if next(remaining)}
+    return replace(kernel, results=substitute(kernel.results, passed))
+
+
+def _with_integers(kernel: KernelIR, change: Callable[[int], int]) -> KernelIR:
+    def position(x: Position) -> Position:
+        limit = None if x.limit is None else change(x.limit)
+        return x._replace(strides=tuple(map(change, x.strides)), offset=change(x.offset), limit=limit)
+
+    def access(x: Access) -> Access:
+        strides, guards = tuple(map(change, x.strides)), tuple(map(position, x.guards))
+        return x._replace(strides=strides, offset=change(x.offset), guards=guards)
+
+    return replace(
+        kernel,
+        shape=tuple(map(change, kernel.shape)),
+        loads=tuple(map(access, kernel.loads)),
+        positions=tuple(map(position, kernel.positions)),
+        stores=tuple(map(access, kernel.stores)),
+    )
