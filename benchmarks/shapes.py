@@ -1,0 +1,207 @@
+"""Time training on lengths that change: `python -m benchmarks.shapes --context cpu`.
+
+A transformer of 4 blocks and width 256 is trained with Adam, and each step's loss is read. `new`
+times 12 lengths from 37 to 114 that were never seen, after 5 others. `mixed` times 1,000 steps over
+50 lengths, without the first 200. The peer is eager PyTorch. Each side has a process of its own and
+an empty kernel cache, and they take turns.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+WIDTH, HEADS, BLOCKS, VOCABULARY, LONGEST = 256, 4, 4, 256, 128
+LEARNING_RATE = 1e-3
+_MIXED = np.random.default_rng(0).choice(range(30, 130, 2), 1000).tolist()
+#: For each workload: the lengths that are not counted, the rounds that are, and our sides.
+WORKLOADS = {
+    "new": (
+        [64, 50, 121, 32, 99],
+        [[length] for length in range(37, 115, 7)],
+        ["nn.compile(function)", "auto_forward"],
+    ),
+    "mixed": (
+        _MIXED[:200],
+        [_MIXED[start : start + 50] for start in range(200, 1000, 50)],
+        ["nn.compile(function)"],
+    ),
+}
+
+
+def initial_weights():
+    """The two tables, then each layer's weight and bias in the order of their use."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape):
+        return 0.02 * rng.standard_normal(shape, np.float32)
+
+    norm = [np.ones(WIDTH, np.float32), np.zeros(WIDTH, np.float32)]
+    weights = [normal(VOCABULARY, WIDTH), normal(LONGEST, WIDTH)]
+    for _ in range(BLOCKS):
+        for inner, mixed in (3 * WIDTH, WIDTH), (4 * WIDTH, 4 * WIDTH):
+            weights += [*norm, normal(WIDTH, inner), normal(inner)]
+            weights += [normal(mixed, WIDTH), normal(WIDTH)]
+    return [*weights, *norm, normal(WIDTH, VOCABULARY), normal(VOCABULARY)]
+
+
+def our_step(context, compiled):
+    import nnlayers as nn
+
+    type_config = "float" if context == "cpu" else "tf32"
+    nn.set_default_context(nn.ext_utils.get_extension_context(context, type_config=type_config))
+    F, leaf = nn.functions, nn.Variable.from_numpy_array
+    weights = [leaf(w, need_grad=True) for w in initial_weights()]
+    solver = nn.solvers.Adam(LEARNING_RATE)
+    solver.set_parameters({str(i): w for i, w in enumerate(weights)})
+
+    def loss_of(tokens, labels):
+        (batch, length), w = tokens.shape, iter(weights)
+
+        def linear(x):
+            return F.affine(x, next(w), next(w), base_axis=2)
+
+        def norm(x):
+            gain, bias = next(w), next(w)
+            return F.layer_normalization(x, bias, gain, batch_axis=(0, 1))
+
+        x = F.embed(tokens, next(w)) + next(w)[:length]
+        for _ in range(BLOCKS):
+            packed = F.reshape(linear(norm(x)), (batch, length, 3, HEADS, -1))
+            q, k, v = (F.transpose(part, (0, 2, 1, 3)) for part in F.split(packed, axis=2))
+            y = F.scaled_dot_product_attention(q, k, v, causal=True)
+            x = x + linear(F.reshape(F.transpose(y, (0, 2, 1, 3)), x.shape))
+            x = x + linear(F.gelu(linear(norm(x))))
+        return F.mean(F.softmax_cross_entropy(linear(norm(x)), labels))
+
+    def eager(tokens, labels):
+        with nn.auto_forward():
+            loss = loss_of(leaf(tokens), leaf(labels))
+        solver.zero_grad()
+        loss.backward(clear_buffer=True)
+        solver.update()
+        return loss
+
+    step = nn.compile(loss_of, solver=solver) if compiled else eager
+    return lambda tokens, labels: float(step(tokens, labels)), nn.get_current_context().memory
+
+
+def torch_step(gpu):
+    import torch
+
+    F, device = torch.nn.functional, "cuda" if gpu else "cpu"
+    torch.backends.cuda.matmul.allow_tf32 = True
+    weights = [torch.tensor(w, device=device, requires_grad=True) for w in initial_weights()]
+    optimizer = torch.optim.Adam(weights, LEARNING_RATE, fused=True)
+
+    def step(tokens, labels):
+        tokens, labels = (torch.from_numpy(x).to(device) for x in (tokens, labels))
+        (batch, length), w = tokens.shape, iter(weights)
+
+        def linear(x):
+            return F.linear(x, next(w).T, next(w))
+
+        def norm(x):
+            return F.layer_norm(x, (WIDTH,), next(w), next(w))
+
+        x = F.embedding(tokens, next(w)) + next(w)[:length]
+        for _ in range(BLOCKS):
+            q, k, v = linear(norm(x)).view(batch, length, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+            x = x + linear(y.transpose(1, 2).reshape(x.shape))
+            x = x + linear(F.gelu(linear(norm(x)), approximate="tanh"))
+        loss = F.cross_entropy(linear(norm(x)).flatten(0, 1), labels.flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step, torch.cuda if gpu else torch.cpu
+
+
+def serve(side, context, batch):
+    """Answer each line of lengths with the seconds that their steps took, and their losses."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    if side == "torch":
+        step, device = torch_step(context != "cpu")
+    else:
+        step, device = our_step(context, compiled=side != "auto_forward")
+    rng = np.random.default_rng(1)
+    for line in sys.stdin:
+        batches = [rng.integers(0, VOCABULARY, (2, batch, n)) for n in json.loads(line)]
+        start = time.perf_counter()
+        losses = [step(*pair) for pair in batches]
+        device.synchronize()
+        print(json.dumps([time.perf_counter() - start, losses]), file=answers, flush=True)
+
+
+class Side:
+    def __init__(self, name, options, cache):
+        self.name, self.seconds, self.losses = name, 0.0, []
+        request = json.dumps([name, options.context, options.batch_size])
+        python = options.peer_python if name == "torch" else sys.executable
+        environment = os.environ | {"NNLAYERS_CACHE": cache}
+        if name == "torch":  # Keeps freed memory, which makes it faster on a CPU.
+            thresholds = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
+            environment |= dict.fromkeys(thresholds, str(1 << 32))
+        command = [python, "-m", "benchmarks.shapes", "--serve", request]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(command, text=True, env=environment, **pipes)
+
+    def run(self, lengths):
+        print(json.dumps(lengths), file=self.process.stdin, flush=True)
+        answer = self.process.stdout.readline()
+        seconds, losses = json.loads(answer or sys.exit(f"{self.name} failed; its error is above"))
+        self.losses += losses
+        return seconds
+
+
+def compare(workload, options, folder):
+    uncounted, rounds, ours = WORKLOADS[workload]
+    sides = [Side(name, options, f"{folder}/{i}") for i, name in enumerate(["torch", *ours])]
+    for side in sides:
+        side.run(uncounted)
+    for lengths in rounds:
+        for side in sides:
+            side.seconds += side.run(lengths)
+    for side in sides:
+        side.process.communicate()
+
+    steps, peer = sum(map(len, rounds)), sides[0]
+    print(f"{workload}: the mean of {steps} steps, batch {options.batch_size}, {options.context}")
+    print(f"  {'eager PyTorch':22}{peer.seconds / steps * 1e3:9.2f} ms")
+    for side in sides[1:]:
+        # Later, rounding lets the two runs drift apart.
+        error = np.abs(np.divide(side.losses, peer.losses) - 1)[:17].max()
+        if not error < 1e-2:
+            sys.exit(f"{side.name} and PyTorch do not compute the same losses")
+        ratio = f"{peer.seconds / side.seconds:.2f}x, losses differ by {error:.1e}"
+        print(f"  {side.name:22}{side.seconds / steps * 1e3:9.2f} ms  {ratio}")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.shapes", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help="new, mixed or, by default, both")
+    parser.add_argument("--context", default="cudnn", choices=["cpu", "cuda", "cudnn"])
+    parser.add_argument("--batch-size", type=int, help="default: 32, or 4 on the CPU")
+    parser.add_argument("--peer-python", default=sys.executable, help="one with PyTorch and NumPy")
+    options = parser.parse_args()
+    if unknown := set(options.workloads).difference(WORKLOADS):
+        parser.error(f"there is no workload {min(unknown)}: choose from {', '.join(WORKLOADS)}")
+    options.batch_size = options.batch_size or (4 if options.context == "cpu" else 32)
+    for workload in options.workloads or WORKLOADS:
+        with tempfile.TemporaryDirectory() as folder:
+            compare(workload, options, folder)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--serve"]:
+        serve(*json.loads(sys.argv[2]))
+    else:
+        main()
