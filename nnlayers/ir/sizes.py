@@ -17,7 +17,7 @@ _MARK = re.compile(r"«(\d+):(-?\d+)»")
 _serials = itertools.count()
 
 
-def _giving_a_size(operation: Callable[..., Any]) -> Any:
+def _giving_a_size(operation: Any) -> Any:
     def method(*operands: Any) -> Any:
         result = operation(*operands)
         return Size(result) if type(result) is int else result

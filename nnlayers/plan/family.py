@@ -162,7 +162,9 @@ def generalised(kernel: KernelIR) -> KernelIR:
 def _with_integers(kernel: KernelIR, change: Callable[[int], int]) -> KernelIR:
     def position(x: Position) -> Position:
         limit = None if x.limit is None else change(x.limit)
-        return x._replace(strides=tuple(map(change, x.strides)), offset=change(x.offset), limit=limit)
+        return x._replace(
+            strides=tuple(map(change, x.strides)), offset=change(x.offset), limit=limit
+        )
 
     def access(x: Access) -> Access:
         strides, guards = tuple(map(change, x.strides)), tuple(map(position, x.guards))

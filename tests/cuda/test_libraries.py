@@ -81,7 +81,7 @@ def test_a_further_shape_is_not_timed(card, libraries, monkeypatch, tmp_path):
     monkeypatch.setenv("NNLAYERS_CACHE", str(tmp_path))
     libraries.engines = [{"REDUCED_PRECISION_REDUCTION"}, set(), set()]
     monkeypatch.setattr(tuning, "_noise", lambda gpu, spec: np.zeros(1))
-    monkeypatch.setattr(tuning, "_seconds", lambda gpu, run, workspace, addresses: 1 / workspace)
+    monkeypatch.setattr(tuning, "_seconds", lambda gpu, run, workspace, _: 2.0**-workspace)
     for batch, workspace_bytes in (2, 102), (3, 101):
         ran = stages(grouped_convolution, [(batch, *IMAGES[0][1:]), IMAGES[1]], "half")
         assert ran["ConvolutionForwardCudnn"]._operation.workspace_bytes == workspace_bytes

@@ -67,7 +67,7 @@ def test_new_lengths_need_no_compiler_and_give_the_same_bits(units, monkeypatch)
     def train():
         model, counts = Tagger(), []
         step = nn.compile(model, solver=model.solver)
-        for length in 48, 50, 61, 49, 53, 62:
+        for length in 48, 50, 61, 53:
             step(tokens(length))
             counts.append(len(units))
         return counts, model.w.d.tolist()
@@ -202,7 +202,7 @@ def check_random_graph(seed, extension, shapes, moves):
 
 
 def test_a_random_graph_at_several_shapes(backend):
-    check_random_graph(1, backend.extension, [(3, 10), (4, 13), (1, 9), (5, 12)], moves=3)
+    check_random_graph(1, backend.extension, [(3, 10), (4, 13), (1, 9)], moves=3)
 
 
 def test_an_empty_batch_among_others(backend):

@@ -40,15 +40,16 @@ def _set(kind: str, target: int, attribute: Any, value: Any) -> None:
     getattr(cublasLt, f"{kind}_set_attribute")(target, attribute, buffer.ctypes.data, buffer.nbytes)
 
 
-def product(context: Context, a: Spec, b: Spec, y: Spec, has_bias: bool) -> Product:
-    return _product(context, a, b, y, has_bias, shares_kernels())
+def product(*problem: Any) -> Product:
+    """The `Product` with these arguments."""
+    return _product(problem, shares_kernels())
 
 
 @functools.lru_cache(maxsize=512)
-def _product(context: Context, a: Spec, b: Spec, y: Spec, has_bias: bool, untimed: bool) -> Product:
+def _product(problem: tuple[Any, ...], untimed: bool) -> Product:
     """`untimed` keeps apart those that a plan with constants of its own would not want."""
-    with device.gpu_of(context).current():
-        return Product(context, a, b, y, has_bias)
+    with device.gpu_of(problem[0]).current():
+        return Product(*problem)
 
 
 class Product:

@@ -1,7 +1,7 @@
 """What the GPU's schedules share: the table for CUDA, and a kernel as a device function's body.
 
-A body sees `arrays` (loads, stores, any scratch, extents, then Sizes), `numbers`, `block` (counted from
-its own first), `shared` and `fault`.
+A body sees `arrays` (loads, stores, any scratch, extents, then Sizes), `numbers`, `block` (counted
+from its own first), `shared` and `fault`.
 """
 
 from __future__ import annotations

@@ -151,4 +151,6 @@ def _lanes(kernel: KernelIR, enough: int) -> int:
     while lanes > 1 and kernel.size // lanes < enough // 8:
         lanes //= 2
     # A flat map finishes an uneven end one element at a time.
-    return lanes if kernel.axes == (Axis.MAP,) else math.gcd(lanes, common_divisor(kernel.shape[-1]))
+    return (
+        lanes if kernel.axes == (Axis.MAP,) else math.gcd(lanes, common_divisor(kernel.shape[-1]))
+    )
