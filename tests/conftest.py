@@ -4,7 +4,8 @@ import os
 # Test workers already fill the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-# The programs that tests start import this checkout too.
+# The programs that tests start import this checkout too, and would each compile it anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH")])
 )
