@@ -9,6 +9,7 @@ from nnlayers.cuda import device, epilogue, tiles
 from nnlayers.cuda.kernel import Kernel, index_constants, read_source
 from nnlayers.cuda.pooling import window_constants
 from nnlayers.functions.convolutions import convolution
+from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph import views
 from nnlayers.graph.function import Arrays, Specs, Variables
 from nnlayers.graph.reduce import reduce
@@ -16,8 +17,11 @@ from nnlayers.graph.spec import Spec, channels_last, dense_strides
 from nnlayers.ir.kernel import plain_store
 from nnlayers.plan.epilogue import TakesEpilogue
 from nnlayers.plan.layout import Layouts
+from nnlayers.transforms.sample_gradients import SampleWeightGrads
 
 _PIXEL = "Index image, Index channel, Point p"
+#: Groups with this many channels on both sides fill the tiles of cuDNN's kernels.
+_WIDE_GROUP = 32
 
 
 class _Tiled(convolution.ConvolutionPart):
@@ -53,6 +57,7 @@ class _Tiled(convolution.ConvolutionPart):
             T=self.context.dtype,
             IN=channels,
             OUT=maps,
+            GROUPS=self.groups,
             LANES=tuple(tiles.fetch_lanes(*operand) for operand in fetched[self.part]),
             **index_constants(*specs),
             **tiling.constants(),
@@ -100,23 +105,40 @@ class ConvolutionWeightGradCuda(convolution.ConvolutionWeightGrad, extension="cu
     accepts = _Tiled.accepts
 
     def expand(self, inputs: Variables) -> Variables:
-        shares = _WeightGradShares(self.windows, self.groups)(*inputs)
-        _, groups, _, channels, maps = shares.shape
-        total = views.transpose(reduce("sum", shares, (0,)), (0, 1, 4, 3, 2))
-        return (views.reshape(total, (groups * maps, channels, *self.windows.kernel)),)
+        return _WeightGradShares(self.windows, self.groups, 1).summed(inputs)
+
+
+class SampleWeightGradsCuda(SampleWeightGrads, extension="cuda"):
+    def accepts(self, inputs: Specs) -> bool:
+        is_wide = min(x.shape[1] for x in inputs) >= _WIDE_GROUP * self.groups
+        return len(self.windows.kernel) <= 3 and not (is_wide and self.context.extension == "cudnn")
+
+    def expand(self, inputs: Variables) -> Variables:
+        return _WeightGradShares(self.windows, self.groups, self.samples).summed(inputs)
 
 
 class _WeightGradShares(convolution.ConvolutionPart):
-    """The weight's gradient over each of several parts of the batch, which fill the GPU."""
+    """Each sample's weight gradient over several parts of its pixels, which fill the GPU."""
+
+    def __init__(self, windows: Windows, groups: int, samples: int) -> None:
+        super().__init__(windows, groups)
+        self.samples = samples
+
+    def summed(self, inputs: Variables) -> Variables:
+        shares = self(*inputs)
+        _, batches, _, channels, maps = shares.shape
+        total = views.transpose(reduce("sum", shares, (0,)), (0, 1, 4, 3, 2))
+        return (views.reshape(total, (batches * maps, channels, *self.windows.kernel)),)
 
     def setup(self, inputs: Specs) -> Specs:
         x, dy = inputs
         channels, maps = x.shape[1] // self.groups, dy.shape[1] // self.groups
-        pixels = dy.shape[0] * math.prod(self.windows.output)
+        pixels = dy.shape[0] // self.samples * math.prod(self.windows.output)
         processors, real = device.gpu_of(self.context).processors, self.context.wide_dtype
-        sizes = (channels * self.windows.taps, maps, pixels, self.groups)
+        batches = self.samples * self.groups
+        sizes = (channels * self.windows.taps, maps, pixels, batches)
         self._tiling = tiles.tiling(*sizes, real, processors, can_split=True).split(processors)
-        return (Spec((self._tiling.splits, self.groups, self.windows.taps, channels, maps), real),)
+        return (Spec((self._tiling.splits, batches, self.windows.taps, channels, maps), real),)
 
     def flops(self, inputs: Specs, outputs: Specs) -> int:
         return 2 * math.prod(self._tiling[:4])
@@ -130,7 +152,8 @@ class _WeightGradSharesCuda(_Tiled, _WeightGradShares, extension="cuda"):
 
     def setup(self, inputs: Specs) -> Specs:
         (x, dy), (shares,) = inputs, super().setup(inputs)
-        w = Spec((dy.shape[1], x.shape[1] // self.groups, *self.windows.kernel), x.dtype)
+        maps = self.samples * dy.shape[1]
+        w = Spec((maps, x.shape[1] // self.groups, *self.windows.kernel), x.dtype)
         self.kernel = self._kernel((x, w, dy), self._tiling)
         return (shares,)
 

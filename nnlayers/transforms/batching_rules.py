@@ -42,6 +42,7 @@ from nnlayers.ir.expression import Int
 from nnlayers.ir.nest import Read
 from nnlayers.notation.run_nest import RunNest
 from nnlayers.transforms.batch import Batch, unmerged
+from nnlayers.transforms.sample_gradients import SampleWeightGrads
 
 Rule = Callable[..., Variable | Sequence[Variable] | None]
 R = TypeVar("R", bound=Rule)
@@ -139,8 +140,7 @@ def _convolution(function: ConvolutionForward | ConvolutionInputGrad, x: Batch, 
 
 @rule(ConvolutionWeightGrad)
 def _weight_gradient(function: ConvolutionWeightGrad, x: Batch, dy: Batch) -> Any:
-    grouped = ConvolutionWeightGrad(function.windows, function.groups * x.size)
-    return grouped(x.merged(1), dy.merged(1))
+    return SampleWeightGrads(function.windows, function.groups, x.size)(x.merged(), dy.merged())
 
 
 @rule(Recurrence)

@@ -7,6 +7,8 @@ import nnlayers.parametric_functions as PF
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.traversal import ordered_nodes
 from tests.support.case import assert_close
+from tests.support.emulator import CollectingGpu, standing_in
+from tests.support.plans import uncompiled_stages
 
 
 def random(*shape, need_grad=False):
@@ -92,6 +94,39 @@ def test_per_sample_gradients_equal_a_loops(context, batch):
         image.d, label.d = images.d[i], labels[i]
         for have, want in zip(found, values(*one), strict=True):
             assert_close(have.d[i], want, 1e-4)
+
+
+@pytest.mark.parametrize(("channels", "group"), [(6, 2), (32, 1)])
+@pytest.mark.parametrize(
+    "context",
+    ["numpy", pytest.param("cpu", marks=pytest.mark.slow), "cuda", "cudnn"],
+    indirect=True,
+)
+def test_a_convolutions_per_sample_gradients_can_be_differentiated(context, channels, group):
+    def gradient_and_its_own(transform):
+        images = random(3, 2, channels, 9, 8, need_grad=True)
+        w = random(channels, channels // group, 3, 2, need_grad=True)
+
+        def gradient(x):
+            y = F.convolution(x, w / 8, pad=(1, 0), stride=(2, 1), dilation=(1, 2), group=group)
+            return nn.grad(F.sum(F.sin(y)), w)[0]
+
+        found = transform(gradient)(images)
+        nn.compile([F.sum(F.sin(found)), found], backward=True)()
+        return found.d, images.g, w.g
+
+    with nn.context_scope(get_extension_context("numpy")):
+        expected = gradient_and_its_own(lambda fn: lambda x: F.stack(*map(fn, F.split(x))))
+    for have, want in zip(gradient_and_its_own(nn.vmap), expected, strict=True):
+        assert_close(have, want, 1e-4)
+
+
+def test_a_gpu_takes_per_sample_weight_gradients_from_the_images_as_they_lie():
+    with standing_in(CollectingGpu()), nn.context_scope(get_extension_context("cuda")):
+        step = nn.compile(nn.vmap(lenet_gradients)(random(3, 1, 28, 28), np.zeros((3, 1), int)))
+        stages = uncompiled_stages(step)
+    operands = [[x.shape[:2] for x in s.inputs] for s in stages if "WeightGrad" in s.function.name]
+    assert sorted(operands) == [[(3, 1), (3, 16)], [(3, 16), (3, 16)]]
 
 
 def test_auto_forward():

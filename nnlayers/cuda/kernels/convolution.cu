@@ -55,17 +55,26 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 #else
 
-// Each split writes its own share, as (split, group, tap, input channel, output channel).
+// Here a batch is one group of one sample, and each sample has K pixels of its own.
+__device__ inline Count pixel_of(Count batch, Count k) {
+  return BATCHES > GROUPS ? batch / GROUPS * K + k : k;
+}
+__device__ inline Count group_of(Count batch) { return BATCHES > GROUPS ? batch % GROUPS : batch; }
+
+// Each split writes its own share, as (split, batch, tap, input channel, output channel).
 extern "C" __global__ void __launch_bounds__(THREADS)
     convolve(const T* x, const T* dy, real* shares) {
   tiled_product<false, false>(
-      x, [](Count group, Count m, Count k) { return in_window(group, k, m); },
-      dy,
-      [](Count group, Count n, Count k) {
-        return Element{Index((k * BATCHES + group) * OUT + n), true};
+      x,
+      [](Count batch, Count m, Count k) {
+        return in_window(group_of(batch), pixel_of(batch, k), m);
       },
-      [&](Count group, Count split, Count m, Count n, real value) {
-        shares[((split * BATCHES + group) * M + m) * N + n] = value;
+      dy,
+      [](Count batch, Count n, Count k) {
+        return Element{Index((pixel_of(batch, k) * GROUPS + group_of(batch)) * OUT + n), true};
+      },
+      [&](Count batch, Count split, Count m, Count n, real value) {
+        shares[((split * BATCHES + batch) * M + m) * N + n] = value;
       });
 }
 
