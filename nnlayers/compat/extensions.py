@@ -11,6 +11,7 @@ from nnlayers.compat import streams
 from nnlayers.cuda import device
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.context import CONTEXT, Context
+from nnlayers.services import services
 
 __all__ = ["extension_context", "import_extension_module", "list_extensions"]
 
@@ -40,6 +41,7 @@ class ExtensionModule:
         return get_extension_context(self._name, device_id, type_config, **kw)
 
     def synchronize(self, device_id: str | int = 0, **kw: Any) -> None:
+        services.executor.flush()
         self.context(device_id).memory.synchronize()
 
     def device_synchronize(self, device: str | int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from nnlayers.cuda import device
 from nnlayers.graph.context import CONTEXT
+from nnlayers.services import services
 
 
 def _gpu(device_id: str | int) -> device.Gpu:
@@ -25,6 +26,7 @@ class Event:
 
     def record(self) -> None:
         """Move it behind all that is queued by now."""
+        services.executor.flush()
         with self._gpu.current():
             self._event.record()
 
@@ -60,6 +62,7 @@ class StreamEventHandler:
 
     def default_stream_synchronize(self) -> None:
         """Wait for all that nnlayers has queued."""
+        services.executor.flush()
         self._event._gpu.synchronize()
 
     def stream_create(self, device_id: str | int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
 from collections.abc import Sequence
@@ -10,18 +11,19 @@ from typing import Any
 
 from nnlayers.graph import precision
 from nnlayers.graph.comparison import Comparison
-from nnlayers.graph.composite import Composite
-from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, NO_GRAD, RECOMPUTE
+from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, DEBUG_NANS, NO_GRAD, RECOMPUTE
 from nnlayers.graph.formula_errors import PACKAGE_FOLDER
-from nnlayers.graph.function import Function, as_variable
-from nnlayers.graph.keys import Key
+from nnlayers.graph.function import Function, Variables, as_variable
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
+from nnlayers.graph.prepared import PreparedCall, prepare
 from nnlayers.graph.random import THREAD_STATE, UNSEEDED
-from nnlayers.graph.spec import Spec
+from nnlayers.graph.storage import Storage
+from nnlayers.graph.tape import THREAD
 from nnlayers.graph.variable import Variable
-from nnlayers.graph.views import Reshape
 from nnlayers.services import services
+
+_COMPUTED = Comparison()
 
 
 def _users_line() -> tuple[str, int]:
@@ -40,6 +42,9 @@ def _compute_missing(inputs: Sequence[Variable]) -> None:
 
 def _compute_again(nodes: Sequence[Node]) -> None:
     """Repeat nodes that have run, unless that would write state twice or read newer inputs."""
+    if set(nodes).issubset(THREAD.tape.nodes):
+        return
+    THREAD.tape.flush()
     times = {
         x._data._storage: x._data._storage.written for n in nodes for x in n.inputs + n.outputs
     }
@@ -57,56 +62,72 @@ class GraphBuilder:
         variables = tuple(map(as_variable, inputs))
         if immediate:
             _compute_missing(variables)
-        results = self._add_node(function, variables, has_graph, eager)
-        node = results[0]._parent
-        assert node is not None
-        if eager:
+        prepared, wide = _prepare(function, variables, has_graph, eager)
+        defers = eager and not immediate and prepared.is_pure and not DEBUG_NANS.get()
+        if defers and not has_graph:
+            variables = tuple(map(THREAD.tape.private_view, variables))
+        node, results = _add_node(prepared, variables, wide)
+        outputs = results[: len(prepared.outputs)]
+        handles = None if has_graph else list(map(_handle, outputs))
+        if eager and not (defers and THREAD.tape.record(node, handles)):
             services.executor.evaluate(results, node._serial)
-        outputs = results[: len(results) - len(node._writes)]
-        if has_graph:
+        if handles is None:
             return outputs
-        for y in outputs:
-            y._data._comparison = Comparison()
-        return tuple(y._data if immediate else Variable._on(y._data) for y in outputs)
+        return tuple(handles if immediate else map(Variable._on, handles))
 
-    def _add_node(
-        self, call: Function, inputs: tuple[Variable, ...], has_graph: bool, eager: bool
-    ) -> tuple[Variable, ...]:
-        context = CONTEXT.get()
-        function, _, specs = call._prepared(context, inputs)
-        wide = False
-        if precision.is_narrow(context.dtype):
-            usage = precision.usage_of(function, len(inputs))
-            changed = precision.widen_sources(inputs[i] for i in usage.indices)
-            if eager:
-                _compute_again(changed)
-            wide = precision.stays_wide(usage, inputs, has_graph)
-            if wide:
-                function, _, specs = call._prepared(context.widened(), inputs)
-            wide = wide or usage.widens
-        sources = inputs
-        writes: tuple[int, ...] = ()
-        if isinstance(function, Composite):
-            state = tuple(THREAD_STATE.get() if x is UNSEEDED else x for x in function._state)
-            sources, writes = inputs + state, function._writes
-            specs += tuple(Spec(sources[i].shape, sources[i].dtype) for i in writes)
-        node = Node(call._copy(), function, sources, writes, len(inputs))
-        node._key = Key(call)
-        node._line = _users_line()
-        for source in inputs:
-            if source._readers is None:
-                source._readers = weakref.WeakSet()
-            source._readers.add(node)
 
-        results = tuple(Variable._blank(spec.shape, spec.dtype) for spec in specs)
-        if isinstance(function, Reshape):
-            results[0]._data._storage = inputs[0]._data._storage
-        for old_state in results[len(results) - len(writes) :]:
-            old_state._data._storage.clear(f"{call.name} has not run: call forward before backward")
-        need_grad, recompute = node.need_grad, RECOMPUTE.get()
-        for result in results:
-            result._inherits_grad, result._recompute = need_grad, recompute
-            if wide and result.dtype.itemsize >= 4:
-                result._wide = True
-        node._adopt(results)
-        return results
+def _handle(result: Variable) -> NdArray:
+    """An array of its own for the user, so that the tape can tell when they let it go."""
+    array = NdArray._on(result._data._storage, result._data._shape)
+    array._comparison = _COMPUTED
+    return array
+
+
+def _prepare(
+    call: Function, inputs: Variables, has_graph: bool, eager: bool
+) -> tuple[PreparedCall, bool]:
+    """The call, and whether its results keep float32 under a 16-bit context."""
+    context = CONTEXT.get()
+    prepared = prepare(call, context, inputs)
+    usage = prepared.usage
+    if usage is None:
+        return prepared, False
+    if usage.indices:
+        changed = precision.widen_sources(inputs[i] for i in usage.indices)
+        if eager and changed:
+            _compute_again(changed)
+    if precision.stays_wide(usage, inputs, has_graph):
+        return prepare(call, context.widened(), inputs), True
+    return prepared, usage.widens
+
+
+def _add_node(prepared: PreparedCall, inputs: Variables, wide: bool) -> tuple[Node, Variables]:
+    sources, outputs = inputs, prepared.outputs
+    if prepared.writes:
+        sources += tuple(THREAD_STATE.get() if x is UNSEEDED else x for x in prepared.state)
+        old_states = (sources[position] for position in prepared.writes)
+        outputs = outputs + [(x.shape, math.prod(x.shape), x.dtype) for x in old_states]
+    node = Node(prepared.call, prepared.function, sources, prepared.writes, len(inputs))
+    node._key, node._line = prepared.key, _users_line()
+    if prepared.is_pure:
+        node._prepared = prepared
+
+    need_grad = False
+    for source in inputs:
+        need_grad = need_grad or source.need_grad
+        if source._readers is None:
+            source._readers = set()
+        source._readers.add(weakref.ref(node, source._readers.discard))
+
+    results, recompute = [], RECOMPUTE.get()
+    for shape, size, dtype in outputs:
+        storage = inputs[0]._data._storage if prepared.aliases else Storage(size, dtype)
+        result = Variable._on(NdArray._on(storage, shape))
+        result._inherits_grad, result._recompute = need_grad, recompute
+        if wide and dtype.itemsize >= 4:
+            result._wide = True
+        results.append(result)
+    for old_state in results[len(prepared.outputs) :]:
+        old_state._data._storage.clear(f"{node.name} has not run: call forward before backward")
+    node._adopt(results)
+    return node, tuple(results)

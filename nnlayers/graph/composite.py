@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nnlayers.graph.context import CONTEXT, Context
 from nnlayers.graph.differentiate import pull_back
-from nnlayers.graph.elementwise import cast
+from nnlayers.graph.elementwise import Elementwise, cast
 from nnlayers.graph.function import (
     BUILDER,
     Function,
@@ -22,9 +22,12 @@ from nnlayers.graph.function import (
 from nnlayers.graph.keys import Key
 from nnlayers.graph.precision import Usage, is_narrow, usage_of_expansion
 from nnlayers.graph.spec import Spec, is_float
+from nnlayers.graph.storage import tick
 from nnlayers.graph.tracer import Tracer, current_tracer
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias
+from nnlayers.ir.expression import walk
 
 
 def overwrite(target: Variable, value: Variable) -> None:
@@ -46,6 +49,10 @@ class _Expansion(NamedTuple):
     writes: tuple[int, ...]
     state: Variables
     usage: Usage | None
+    #: Whether it is made of pure functions, reads no leaf but its inputs, its state and its own
+    #: constants, and leaves the dtypes of the state as they are.
+    is_pure: bool
+    checks: frozenset[str]
 
 
 class Composite(Function):
@@ -58,11 +65,17 @@ class Composite(Function):
     roles: tuple[Role, ...] = (Role.STORED,)
     _writes: tuple[int, ...] = ()
     _state: Variables = ()
+    _expansion_is_pure = True
+    _checks: frozenset[str] = frozenset()
 
     @property
     def _inlines(self) -> bool:
         stated = any(self._overrides(method, Composite) for method in ("setup", "backward"))
         return not (stated or self._implementations)
+
+    @property
+    def _is_pure(self) -> bool:
+        return self._expansion_is_pure and (self._inlines or super()._is_pure)
 
     def setup(self, inputs: Specs) -> Specs:
         key = Key(self)
@@ -71,11 +84,12 @@ class Composite(Function):
         else:
             trace = self._trace(inputs)
         self._writes, self._state, self._usage = trace.writes, trace.state, trace.usage
+        self._expansion_is_pure, self._checks = trace.is_pure, trace.checks
         return trace.outputs
 
     def _trace(self, inputs: Specs) -> _Expansion:
         placeholders = tuple(Variable._symbol(spec.shape, spec.dtype) for spec in inputs)
-        tracer = Tracer()
+        tracer, started = Tracer(), tick()
         with BUILDER.scope(tracer), CONTEXT.scope(self.context):
             outputs = self._definition.expand(self, placeholders)
         positions = {x: i for i, x in enumerate(placeholders)}
@@ -83,7 +97,16 @@ class Composite(Function):
         positions.update({x: len(inputs) + i for i, x in enumerate(state)})
         specs = tuple(Spec(y.shape, y.dtype) for y in outputs)
         usage = usage_of_expansion(placeholders, outputs) if is_narrow(self.context.dtype) else None
-        return _Expansion(specs, tuple(positions[target] for target in tracer.state), state, usage)
+        nodes = ordered_nodes([*outputs, *tracer.state.values()])
+        leaves = {x for node in nodes for x in node._sources if x._parent is None}
+        is_pure = (
+            all(node.function._is_pure for node in nodes)
+            and all(x._data._storage.written > started for x in leaves.difference(positions))
+            and all(target.dtype == value.dtype for target, value in tracer.state.items())
+        )
+        writes = tuple(positions[target] for target in tracer.state)
+        checks = frozenset(what for node in nodes for what in index_checks(node.function))
+        return _Expansion(specs, writes, state, usage, is_pure, checks)
 
     def _expand_on(self, sources: Variables) -> tuple[Variables, Variables]:
         """The outputs and the written values, from the inputs followed by the global state."""
@@ -100,7 +123,7 @@ class Composite(Function):
     def _bare(self) -> Function:
         """This function without what `setup` found, so that it can be called again."""
         call = self._copy()
-        for name in ("context", "_writes", "_state", "_usage"):
+        for name in ("context", "_writes", "_state", "_usage", "_expansion_is_pure", "_checks"):
             vars(call).pop(name, None)
         return call
 
@@ -113,6 +136,13 @@ class Composite(Function):
         function = self._copy(self._definition)
         visible = grads[: len(grads) - len(self._writes)]
         return pull_back_through(_Replay(function), sources, visible)
+
+
+def index_checks(function: Function) -> frozenset[str]:
+    """What the indices are called whose range it checks. `setup` has run."""
+    if isinstance(function, Elementwise):
+        return frozenset(e.payload for e in walk(function.results) if e.op == "checked")
+    return function._checks if isinstance(function, Composite) else frozenset()
 
 
 class _Traceable:

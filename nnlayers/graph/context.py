@@ -135,6 +135,7 @@ CONTEXT = Mode("context", Context())
 AUTO_FORWARD = Mode("auto_forward", False)
 NO_GRAD = Mode("no_grad", False)
 RECOMPUTE = Mode("recompute", False)
+DEBUG_NANS = Mode("debug_nans", False)
 
 
 def _checked(ctx: Context) -> Context:
@@ -164,7 +165,7 @@ def widened() -> AbstractContextManager[None]:
 
 
 def auto_forward(auto: bool = True) -> AbstractContextManager[None]:
-    """Inside the `with` block, compute each function as it is called."""
+    """Inside the `with` block, each function's result has its values with no `forward`."""
     return AUTO_FORWARD.scope(auto)
 
 

@@ -187,6 +187,7 @@ def grad(
             if result.shape == x.shape:
                 x.grad = result.data
     if AUTO_FORWARD.get():
+        services.executor.flush()
         nodes = ordered_nodes(ys)
         with withheld(freed_since_forward(nodes)), rewound(nodes):
             services.executor.evaluate(results, since)

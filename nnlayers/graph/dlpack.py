@@ -63,6 +63,7 @@ def _header(capsule: Any) -> tuple[_Tensor, _VersionedTensor | None]:
 
 def home(storage: Storage) -> Memory:
     """The memory that `storage` is lent from: a device, if it has been on one."""
+    storage.settle()
     memories = [*storage.current, *storage.copies] or [CONTEXT.get().memory]
     return next((memory for memory in memories if memory is not HOST), HOST)
 

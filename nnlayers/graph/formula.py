@@ -13,7 +13,8 @@ import numpy as np
 from nnlayers.graph.context import Mode
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.formula_errors import explaining_errors
-from nnlayers.graph.function import BUILDER
+from nnlayers.graph.function import BUILDER, Function
+from nnlayers.graph.known_calls import KnownCalls, split_call
 from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.signature import Binder
 from nnlayers.ir.expression import (
@@ -114,6 +115,7 @@ class Formula:
         self._binder = Binder(self._signature)
         # A user's body may read globals that change, so it is traced again at every call.
         self._kept_trace = functools.lru_cache(_KEPT_TRACES * _is_built_in(body))(self._trace_anew)
+        self._known_calls = KnownCalls()
 
     def __repr__(self) -> str:
         return f"<formula {self.__name__}{self._signature}>"
@@ -126,14 +128,18 @@ class Formula:
         self._gradient = rule
         keeps = self._kept_trace.cache_info().maxsize and _is_built_in(rule)
         self._kept_trace = functools.lru_cache(_KEPT_TRACES if keeps else 0)(self._trace_anew)
+        self._known_calls = KnownCalls()
         return rule
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        form, variables = split_call(args, kwargs)
+        traces = _TRACES.get()
+        if traces is None and (known := self._known_calls.get(form)) is not None:
+            return self._apply(known, variables, False)
         names, inputs, settings = self._bind(args, kwargs)
         traced = {k: v for k, v in settings.items() if self._is_traced(k, v)}
         fixed = tuple((k, v) for k, v in settings.items() if k not in traced)
         call = _Call(tuple(names), tuple(traced), fixed, tuple(type(v) for _, v in fixed))
-        traces = _TRACES.get()
         results, several = (traces and traces.get((self, call))) or self._kept_trace(call)
 
         leaves = self._leaves(call)
@@ -150,8 +156,13 @@ class Formula:
                 raise TypeError(f"{self.__name__}: {name} must be a Variable, got None")
         if values:
             results = applied(results, leaves[: len(inputs)] + values)
+        function = Elementwise(results, self._type_name, tuple(settings.items()))
+        if self._kept_trace.cache_info().maxsize and not several:
+            self._known_calls.add(form, variables, function, inputs)
+        return self._apply(function, inputs, several)
+
+    def _apply(self, function: Function, inputs: Sequence[Any], several: bool) -> Any:
         try:
-            function = Elementwise(results, self._type_name, tuple(settings.items()))
             return BUILDER.get().call(function, inputs) if several else function(*inputs)
         except (ValueError, TypeError) as error:
             detail = str(error).removeprefix(f"{self._type_name}: ")

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nnlayers.graph.context import Context, Mode
+from nnlayers.graph.keys import Key
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.spec import Array, DType, Spec, is_float
 from nnlayers.graph.variable import Variable
@@ -44,6 +45,11 @@ class Function:
     Several such subclasses are asked in order of `priority=`, highest first and by default 0,
     and a user's before any built-in one.
     """
+
+    # Outside `__dict__`, so that a copy, which may be changed, does not take it along.
+    __slots__ = ("__dict__", "__weakref__", "_known_key")
+    #: Set on a call that is kept and made again, and so never changes.
+    _known_key: Key
 
     extension: ClassVar[str] = "numpy"
     dtypes: ClassVar[tuple[DType, ...] | None] = None
@@ -156,6 +162,11 @@ class Function:
         if role is Role.STORED or (role is Role.DATA and exact):
             return x.dtype
         return self.context.dtype
+
+    @property
+    def _is_pure(self) -> bool:
+        """Whether it is known to do nothing but compute from its inputs. `setup` has run."""
+        return not self.waits and type(self).__module__.startswith("nnlayers.")
 
     def _overrides(self, method: str, base: type[Function] | None = None) -> bool:
         return getattr(type(self), method) is not getattr(base or Function, method)

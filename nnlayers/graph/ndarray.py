@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,16 @@ from nnlayers.graph import dlpack
 from nnlayers.graph.comparison import Comparison, truth
 from nnlayers.graph.context import COMPUTE_TYPES, CONTEXT, Context
 from nnlayers.graph.edits import edits
+from nnlayers.graph.formula_errors import is_ours
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.operand import Operand
 from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.spec import DType, Shape, as_shape, dense_strides
 from nnlayers.graph.storage import Span, Storage, tick
 from nnlayers.services import services
+
+#: The `repr` of a larger array shows only its corners.
+_MOST_LISTED = 100
 
 
 def as_numeric(values: ArrayLike) -> np.ndarray:
@@ -88,7 +93,14 @@ class NdArray(Operand):
         return self
 
     def __repr__(self) -> str:
-        return f"<NdArray({self._shape}, {self.dtype})>"
+        return f"<NdArray({self._shape}, {self.dtype}){self._listing(sys._getframe(1))}>"
+
+    def _listing(self, caller: FrameType) -> str:
+        """The values for a `repr`, if there are any. The library's own messages go without."""
+        if is_ours(caller.f_code.co_filename) or not self._storage.has_value:
+            return ""
+        text = np.array2string(self.get_data("r"), threshold=_MOST_LISTED, separator=", ")
+        return ("\n" if "\n" in text else " ") + text
 
     @property
     def shape(self) -> Shape:
@@ -127,7 +139,7 @@ class NdArray(Operand):
         if mode not in ("r", "w", "rw"):
             raise ValueError(f"get_data: mode must be 'r', 'w' or 'rw', got {mode!r}")
         if mode == "r":
-            view = np.asarray(self._storage.read(HOST)).reshape(self._shape)
+            view = self._storage.show().reshape(self._shape)
             view.flags.writeable = False
             return view if dtype is None else view.astype(dtype, copy=False)
         if mode == "w":
@@ -154,12 +166,14 @@ class NdArray(Operand):
             self._storage.write(context.memory, np.dtype(dtype), tick())
         self.cast(dtype, context)
         array = self._storage.expose(context.memory)
+        self._storage.base.addressed = True
         context.memory.synchronize()
         return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
 
     @property
     def modification_count(self) -> int:
         """A number that grows whenever the values are written, or handed out for writing."""
+        self._storage.settle()
         return max(self._storage.written, self._storage.exposed)
 
     def zero(self) -> None:
@@ -216,6 +230,7 @@ class NdArray(Operand):
         """Overwrite the values with those of `arr`, where they now are."""
         if arr.shape != self._shape:
             raise ValueError(f"copy_from: arr has shape {arr.shape}, expected {self._shape}")
+        arr._storage.settle()
         on_device = arr._storage.current and HOST not in arr._storage.current
         if use_current_context and on_device and not isinstance(self._storage, Span):
             OPERATIONS["Assign"](self, arr)

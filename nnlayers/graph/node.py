@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nnlayers.graph.context import Context
     from nnlayers.graph.function import Function
     from nnlayers.graph.ndarray import NdArray
+    from nnlayers.graph.prepared import PreparedCall
 
 Hook = Callable[["Node"], object]
 
@@ -39,6 +40,7 @@ class Node:
         "_input_count",
         "_key",
         "_line",
+        "_prepared",
         "_results",
         "_serial",
         "_sources",
@@ -64,7 +66,13 @@ class Node:
         self._writes = writes
         self._input_count = len(sources) if input_count is None else input_count
         self._serial = next_serial()
-        self.rank = max((x.rank for x in sources), default=0)
+        rank = 0
+        for x in sources:
+            if x._parent is not None and x._parent.rank >= rank:
+                rank = x._parent.rank + 1
+        self.rank: int = rank
+        #: For a call that may be put off: what it shares with all equal calls.
+        self._prepared: PreparedCall | None = None
         self._key: Any = None
         self._line: tuple[str, int] = ("", 0)
         self._results: list[weakref.ref[Variable]] = []

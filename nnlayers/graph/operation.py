@@ -13,6 +13,7 @@ from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.elementwise import cast
 from nnlayers.graph.function import BUILDER, Variables
 from nnlayers.graph.keys import immutable
+from nnlayers.graph.known_calls import KnownCalls, split_call
 from nnlayers.graph.random import Seed
 from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.signature import Binder, input_parameters
@@ -32,6 +33,7 @@ class _Definition:
         self.inputs = input_parameters(body)
         hints = typing.get_type_hints(body)
         self.always_tuple = typing.get_origin(hints.pop("return", None)) is tuple
+        self.known_calls = KnownCalls()
         self.numbers = {name for name, hint in hints.items() if hint is float}
 
     def _identity(self) -> tuple[Any, ...]:
@@ -88,12 +90,18 @@ def operation(
 
         @functools.wraps(body)
         def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-            if in_formula and any(isinstance(x, Expr) for x in (*args, *kwargs.values())):
+            form, inputs = split_call(args, kwargs)
+            if in_formula and form is None and Expr in map(type, (*args, *kwargs.values())):
                 return in_formula(*args, **kwargs)
             definition, builder = define(), BUILDER.get()
             nested = isinstance(builder, Tracer)
             try:
-                function, inputs = _bind(definition, args, kwargs, nested)
+                function = None if nested else definition.known_calls.get(form)
+                if function is None:
+                    function, bound = _bind(definition, args, kwargs, nested)
+                    if not nested:
+                        definition.known_calls.add(form, inputs, function, bound)
+                    inputs = bound
                 outputs = builder.call(function, inputs)
             except (ValueError, TypeError) as error:
                 prefix = f"{body.__name__.lstrip('_')}: "

@@ -51,15 +51,20 @@ def needed_sources(nodes: Sequence[Node]) -> Iterator[tuple[Node, list[Variable]
         yield node, [x for x in node._sources if x._data._storage not in saved]
 
 
-def keep_operands(nodes: Sequence[Node], read: Collection[Storage]) -> None:
-    """Have the operands of `nodes` that are among `read` copied before they change."""
+def keep_operands(nodes: Sequence[Node], read: Collection[Storage] | None = None) -> None:
+    """Have the operands of `nodes`, or those among `read`, copied before they change."""
     for node, sources in needed_sources(nodes):
         snapshots = [
             SharedSnapshot.of(x._data._storage.base, x._parent is not None)
             for x in sources
-            if x._data._storage in read
+            if read is None or x._data._storage in read
         ]
         _operands[node] = _Operands([x._data for x in node._sources], snapshots)
+
+
+def ran_by_itself(node: Node) -> bool:
+    """Whether it ran when it was called, as under auto_forward, and still keeps its operands."""
+    return node in _operands
 
 
 def release_operands(nodes: Sequence[Node], unless_read: bool = False) -> set[Snapshot]:
@@ -73,7 +78,7 @@ def release_operands(nodes: Sequence[Node], unless_read: bool = False) -> set[Sn
     released: set[Node] = set()
     for node in reversed(nodes):
         results = [y for reference in node._results if (y := reference()) is not None]
-        readers = [r for y in results if unless_read and y._readers for r in y._readers]
+        readers = [r for y in results if unless_read for r in y.function_references]
         if not [reader for reader in readers if reader not in released and reader in _operands]:
             released.add(node)
             if operands := _operands.pop(node, None):
@@ -216,5 +221,6 @@ def _on_former_arrays(leaves: Leaves) -> Iterator[None]:
 
 
 def _put(leaf: Variable, array: NdArray) -> None:
+    leaf._data._storage.prepare_change()
     leaf._data = array
     edits.note()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 
 from nnlayers.graph.memory import HOST
@@ -96,8 +96,8 @@ class ReleasedSnapshot(Snapshot):
 
     __slots__ = ()
 
-    def __init__(self, released: Collection[Snapshot]) -> None:
-        super().__init__({storage for each in released for storage in each.storages})
+    def __init__(self, storages: Collection[Storage], released: Iterable[Snapshot] = ()) -> None:
+        super().__init__(storages)
         self.time, self.watching = tick(), True
         for each in released:
             self.copies.update(each.copies)
@@ -107,6 +107,15 @@ class ReleasedSnapshot(Snapshot):
                 for oldest in known[:-_MOST_SHARED]:
                     oldest.copies.pop(storage, None)
                     storage.snapshots = tuple(r for r in storage.snapshots if r() is not oldest)
+
+
+_GONE = weakref.ref(Snapshot(()))
+
+
+def mark_as_used(storages: Iterable[Storage]) -> None:
+    """Note that a forward has used them, though no snapshot keeps what it saw."""
+    for storage in storages:
+        storage.snapshots = storage.snapshots or (_GONE,)
 
 
 def _is_intact(storage: Storage, old: Storage, time: int) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from nnlayers.graph.deferred import RECORDING, Deferred
 from nnlayers.graph.memory import HOST, Memory
 from nnlayers.graph.spec import Array, DType
 
@@ -39,11 +40,14 @@ class Storage:
     """Holds one of: current copies, a fill that is still pending, or the reason it is cleared.
 
     Zeroing one that is viewed fills it at once, and leaves `pending` to say that it is untouched.
+    Work that `auto_forward` has put off runs before anything could tell that it was.
     """
 
     __slots__ = (
         "__weakref__",
         "_lost",
+        "addressed",
+        "awaited",
         "cleared",
         "copies",
         "current",
@@ -55,6 +59,7 @@ class Storage:
         "pending",
         "seen",
         "shared",
+        "shown",
         "size",
         "snapshots",
         "view",
@@ -77,6 +82,12 @@ class Storage:
         self.lent: Memory | None = None
         #: The host array that all writable views are made from, for as long as one is alive.
         self.view: weakref.ref[np.ndarray] | None = None
+        #: The same for read-only views.
+        self.shown: weakref.ref[np.ndarray] | None = None
+        #: Whether the user has been given its address.
+        self.addressed = False
+        #: The work that has yet to write it.
+        self.awaited: Deferred | None = None
         #: The snapshots of the forward calls that have used it.
         self.snapshots: tuple[weakref.ref[Snapshot], ...] = ()
         #: When it was last written, and when a writable view was last handed out.
@@ -92,17 +103,45 @@ class Storage:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle takes the values alone, on the host."""
+        self.settle()
         values = self.read(HOST) if self.current or self.base is not self else None
         return _restored, (self.size, self.dtype, values, self.pending, self.cleared)
+
+    def settle(self) -> None:
+        """Run the work that has yet to write it."""
+        if (awaited := self.awaited) is not None:
+            awaited.settle(self)
+
+    def prepare_change(self) -> None:
+        """Run the work that has yet to write it or to read it."""
+        self.settle()
+        for tape in tuple(RECORDING):
+            if self in tape.operands:
+                tape.settle(self)
+
+    def _prepare_loss(self) -> None:
+        if (awaited := self.awaited) is not None:
+            awaited.cancel(self)
+        if RECORDING:
+            self.prepare_change()
+
+    def expect(self, work: Deferred, dtype: DType, time: int) -> None:
+        """Count as written at `time`, with values that `work` brings. It must have no array yet."""
+        self.awaited, self.dtype, self.written = work, dtype, time
+        self.pending = self.cleared = None
 
     @property
     def zeroing(self) -> bool:
         """Whether nothing has touched it since it was zeroed."""
+        if self.awaited is not None and self.pending == 0:
+            self.settle()
         return self.pending == 0 and not (self.current and self.copies[HOST].any())
 
     @property
     def blank(self) -> bool:
         """Whether a gradient stored here has nothing to add to."""
+        if self.awaited is not None and self.pending == 0:
+            self.settle()
         return self.cleared is not None if self.pending != 0 else not self.current or self.zeroing
 
     @property
@@ -122,13 +161,18 @@ class Storage:
             return self.lent in self.copies
         return self.view is not None and self.view() is not None and self.current == (HOST,)
 
+    @property
+    def changes_unseen(self) -> bool:
+        """Whether its values can change with no call of its methods."""
+        return self.addressed or type(self) is not Storage or self.is_viewed
+
     def share_in(self, memory: Memory) -> None:
         """Note that another array lies on its copy in `memory`."""
         self.lent = memory
 
     @property
     def has_value(self) -> bool:
-        return self.cleared is None and bool(self.written or self.current)
+        return self.cleared is None and bool(self.written or self.current or self.awaited)
 
     @property
     def written_before_freeing(self) -> int:
@@ -142,6 +186,8 @@ class Storage:
 
     def read(self, memory: Memory) -> Array:
         """The current copy in `memory`, which the caller must not change."""
+        if self.awaited is not None:
+            self.settle()
         if self.lent is not None and self.lent in self.current:
             self.current = (self.lent,)
         if memory not in self.current:
@@ -149,8 +195,19 @@ class Storage:
         self.seen = True
         return self.copies[memory]
 
+    def show(self) -> np.ndarray:
+        """The host's copy, for the user to read."""
+        array = self.read(HOST)
+        view = self.shown() if self.shown else None
+        if view is None or view.dtype != array.dtype or not np.may_share_memory(view, array):
+            view = _as_base(array)
+            self.shown = weakref.ref(view)
+        return view
+
     def write(self, memory: Memory, dtype: DType, time: int, spare: Array = None) -> Array:
         """The copy in `memory`, to be overwritten whole. `spare` serves if there is none."""
+        if RECORDING or self.awaited is not None:
+            self.prepare_change()
         for reference in self.snapshots:
             if (snapshot := reference()) and snapshot.waiting and self not in snapshot.results:
                 snapshot.save(self)
@@ -167,12 +224,12 @@ class Storage:
 
     def overwrite(self, dtype: DType) -> Array:
         """The host's copy, which the user is about to fill."""
-        if self.snapshots:
-            self._save_for_backward()
+        self._prepare_assignment()
         return self.write(HOST, dtype, tick())
 
     def assign(self, values: np.ndarray, dtype: DType) -> None:
         """Copy `values` in. A large batch goes straight to the device that used the last one."""
+        self.prepare_change()
         device = self.current[-1] if self.current else HOST
         same = values.dtype == dtype == self.dtype and values.flags.c_contiguous
         if device is HOST or self.lent or not same or values.nbytes < _LARGE_BYTES:
@@ -180,11 +237,12 @@ class Storage:
             if self.lent:
                 self.read(self.lent)
         else:
-            self._save_for_backward()
+            self._prepare_assignment()
             device.upload(self.write(device, dtype, tick()), values.reshape(-1))
 
     def expose(self, memory: Memory) -> Array:
         """The current copy in `memory`, which the caller may change."""
+        self.prepare_change()
         array = self.read(memory)
         self.current, self.pending = (memory,), None
         for reference in self.snapshots:
@@ -196,12 +254,13 @@ class Storage:
             return array
         view = self.view() if self.view else None
         if view is None:
-            # NumPy makes an array on a buffer the base of all its views, so they keep it alive.
-            view = np.frombuffer(array.view(np.uint8).data, array.dtype)
+            view = _as_base(array)
             self.view = weakref.ref(view)
         return view
 
-    def _save_for_backward(self) -> None:
+    def _prepare_assignment(self) -> None:
+        if RECORDING or self.awaited is not None:
+            self.prepare_change()
         for reference in self.snapshots:
             if (snapshot := reference()) and snapshot.waiting:
                 snapshot.save(self)
@@ -223,6 +282,7 @@ class Storage:
 
     def dated(self, time: int) -> Storage:
         """A storage on the same arrays, which counts as written at `time`."""
+        self.settle()
         other = Storage(self.size, self.dtype)
         other.copies, other.current, other.written = dict(self.copies), self.current, time
         other.pending, other.cleared = self.pending, self.cleared
@@ -243,14 +303,14 @@ class Storage:
 
     def exchange(self, other: Storage) -> None:
         """Swap contents with `other`."""
+        self.prepare_change()
         for name in _CONTENTS:
             own = getattr(self, name)
             setattr(self, name, getattr(other, name))
             setattr(other, name, own)
 
     def fill(self, value: float) -> None:
-        if self.snapshots:
-            self._save_for_backward()
+        self._prepare_assignment()
         viewed = (self.lent or self.view) and self.is_viewed
         self.current, self.pending, self.cleared = (), value, None
         self.written = tick()
@@ -261,6 +321,7 @@ class Storage:
 
     def free(self) -> None:
         """Free the values, for the user. Reading them then gives zeros."""
+        self._prepare_loss()
         self._lost = self.written_before_freeing
         self.copies, self.current, self.pending, self.cleared = {}, (), 0, None
         self.lent = self.view = None
@@ -278,6 +339,7 @@ class Storage:
 
     def clear(self, reason: str) -> None:
         """Free the values. Reading them then raises `reason`."""
+        self._prepare_loss()
         self.copies, self.seen, self.lent, self.view = {}, False, None, None
         self.current, self.pending, self.cleared = (), None, reason
 
@@ -296,6 +358,11 @@ class Storage:
         else:
             memory.upload(target, self.read(HOST))
         self.current += (memory,)
+
+
+def _as_base(array: np.ndarray) -> np.ndarray:
+    """NumPy makes an array on a buffer the base of all its views, so they keep it alive."""
+    return np.frombuffer(array.view(np.uint8).data, array.dtype)
 
 
 def _restored(

@@ -51,7 +51,7 @@ class Variable(Operand):
     _persistent = False
     _recompute = False
     _planned = False
-    _readers: weakref.WeakSet[Node] | None = None
+    _readers: set[weakref.ref[Node]] | None = None
     #: Whether it comes from a reduction, and so keeps 32 bits or more under a 16-bit context.
     _wide = False
     #: This Variable and those unlinked from it, by id. They count as equal, and share `_hash`.
@@ -124,7 +124,8 @@ class Variable(Operand):
     def __repr__(self) -> str:
         name = f"{self.name!r}, " if self.name else ""
         source = f", from {self._parent.name}" if self._parent else ""
-        return f"<Variable({name}{self.shape}, need_grad={self.need_grad}{source})>"
+        values = self._data._listing(sys._getframe(1))
+        return f"<Variable({name}{self.shape}, need_grad={self.need_grad}{source}){values}>"
 
     def __hash__(self) -> int:
         return self._hash or id(self) >> 4
@@ -178,6 +179,7 @@ class Variable(Operand):
     @data.setter
     def data(self, array: NdArray) -> None:
         if array is not self._data:
+            self._data._storage.prepare_change()
             if self._parent is not None:
                 self._parent._store(self, self._shareable("data", array))
             self._data = self._shareable("data", array)
@@ -213,6 +215,8 @@ class Variable(Operand):
 
     @need_grad.setter
     def need_grad(self, value: bool) -> None:
+        if self._readers and bool(value) != self.need_grad:
+            self._data._storage.prepare_change()  # It decides what a call keeps for backward.
         self._set_flag("_need_grad", value)
 
     @property
@@ -257,7 +261,8 @@ class Variable(Operand):
     @property
     def function_references(self) -> list[Node]:
         """The living nodes that read it, oldest first."""
-        return sorted(self._readers or (), key=lambda node: node._serial)
+        readers = (reference() for reference in tuple(self._readers or ()))
+        return sorted(filter(None, readers), key=lambda node: node._serial)
 
     def visit(self, f: Callable[[Node], object]) -> None:
         """Call `f` on every node behind this Variable, inputs first."""
@@ -337,12 +342,15 @@ class Variable(Operand):
 
     def clear_all_graph_links(self) -> None:
         """Make a leaf of this Variable and of every one behind it. Their values stay."""
-        for node in ordered_nodes([self]):
+        nodes = ordered_nodes([self])
+        for node in nodes:
+            node._arrays[0]._storage.prepare_change()
+        for node in nodes:
             for y in node._all_results():
                 y._parent = y._history = None
             for x in node._sources:
                 if x._readers is not None:
-                    x._readers.discard(node)
+                    x._readers.discard(weakref.ref(node))
         edits.note()
 
     @property
@@ -368,6 +376,7 @@ class Variable(Operand):
     def reset_shape(self, shape: Any, force: bool = False) -> None:
         """Change the shape in place. Another size needs `force`, and loses the values."""
         shape = as_shape(shape)
+        self._data._storage.prepare_change()
         if math.prod(shape) == self.size:
             self._data = NdArray._on(self._data._storage, shape)
             self._grad = self._grad and NdArray._on(self._grad._storage, shape)
@@ -383,6 +392,8 @@ class Variable(Operand):
             raise ValueError(f"rewire_on: var has shape {var.shape}, expected {self.shape}")
         if var.visit_check(lambda node: any(x is self for x in node._sources)):
             raise ValueError("rewire_on: var is computed from this Variable")
+        self._data._storage.prepare_change()
+        var._data._storage.prepare_change()
         if self._parent is not None:
             self._parent._replace_result(self, Variable._on(self._data))
         self._become(var)

@@ -11,6 +11,8 @@ from nnlayers.ir.operators import out_of_range
 
 RECORD_LENGTH = 4
 _descriptions: dict[int, str] = {}
+#: For each check, the user's calls that have queued it since a record was last read.
+_callers: dict[str, dict[str, None]] = {}
 
 
 def code(what: str) -> int:
@@ -20,9 +22,17 @@ def code(what: str) -> int:
     return value
 
 
+def note_caller(what: str, place: str) -> None:
+    _callers.setdefault(what, {})[place] = None
+
+
 def raise_recorded(record: np.ndarray) -> None:
     """Raise the fault in `record`, if there is one, and clear it."""
     if record[0]:
         found, value, low, high = record.tolist()
         record[:] = 0
-        raise out_of_range(_descriptions[found], value, low, high)
+        error = out_of_range(_descriptions[found], value, low, high)
+        if places := _callers.pop(_descriptions[found], None):
+            error.args = (f"{error} ({' or '.join(places)})",)
+        raise error
+    _callers.clear()

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from nnlayers.graph.ndarray import NdArray
+from nnlayers.graph.node import Node
+from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 
 
@@ -48,3 +51,7 @@ class Job(NamedTuple):
     update: tuple[Variable, ...] = ()
     #: Results of nodes with a lower serial number count as given.
     since: int = 0
+    #: The nodes to run, in this order, in place of those behind the roots. All their results are
+    #: kept, whatever the options say, but for those in `dropped`.
+    nodes: Sequence[Node] | None = None
+    dropped: Collection[Storage] = ()

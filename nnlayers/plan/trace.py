@@ -41,7 +41,7 @@ class Trace:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.nodes = ordered_nodes(job.roots, job.since)
+        self.nodes = ordered_nodes(job.roots, job.since) if job.nodes is None else list(job.nodes)
         self.update_nodes = ordered_nodes(job.update)
         refresh_need_grad(self.nodes)
         self.results = {node: node._all_results() for node in self.nodes + self.update_nodes}
@@ -113,6 +113,8 @@ class Trace:
         self._variables.append((self.slot(x._data._storage), x.shape, x.need_grad, x._recompute))
 
     def _kept_storages(self) -> set[Storage]:
+        if self.job.nodes is not None:
+            return self.slots.keys() - self.job.dropped
         options = self.job.options
         keep = options.forward or options.backward
         kept = {x._data._storage for x in self.job.roots} | self.given_storages

@@ -7,12 +7,11 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from nnlayers.graph.context import Mode
+from nnlayers.graph.context import DEBUG_NANS as DEBUG_NANS
 from nnlayers.graph.spec import Array, is_float
 from nnlayers.plan.ops import Phase
 from nnlayers.plan.stage import Stage
 
-DEBUG_NANS = Mode("debug_nans", False)
 UNFUSED = frozenset({"fuse", "epilogue", "overlap", "bundle"})
 
 

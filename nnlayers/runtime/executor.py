@@ -10,18 +10,20 @@ from typing import Any
 import numpy as np
 
 from nnlayers.graph.context import CONTEXT
+from nnlayers.graph.deferred import RECORDING
 from nnlayers.graph.edits import edits
 from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Hook, Node
-from nnlayers.graph.rewind import inputs_rewound, release_operands, rewound
+from nnlayers.graph.rewind import inputs_rewound, ran_by_itself, release_operands, rewound
 from nnlayers.graph.snapshot import ReleasedSnapshot
 from nnlayers.graph.storage import Storage
+from nnlayers.graph.tape import THREAD, Tape
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.trace import Trace, reached_by_backward
-from nnlayers.runtime import stepwise
+from nnlayers.runtime import playback, stepwise
 from nnlayers.runtime.history import History, history_of, joint_options
 from nnlayers.runtime.runner import Runner, evaluate
 
@@ -31,6 +33,13 @@ _Hooks = tuple[Hook | None, Hook | None]
 
 class Executor:
     evaluate = staticmethod(evaluate)
+    run_tape = staticmethod(playback.run_tape)
+
+    @staticmethod
+    def flush() -> None:
+        """Run the calls that `auto_forward` has put off in this thread."""
+        if RECORDING:
+            THREAD.tape.flush()
 
     def forward(
         self,
@@ -41,6 +50,7 @@ class Executor:
     ) -> None:
         if not roots:
             return
+        self.flush()
         history = history_of(roots[0])
         history.forward_time = history.pending = None
         if history.snapshot:
@@ -77,7 +87,14 @@ class Executor:
 
     def backward(self, root: Variable, grad: Any, clear_buffer: bool, hooks: _Hooks) -> None:
         history = history_of(root)
-        call = _Backward(root, history, _seed(root, grad, history), clear_buffer, hooks)
+        seed = _seed(root, grad, history)
+        if RECORDING:
+            if not any(hooks) and playback.run_with_backward(root, seed, clear_buffer):
+                return
+            self.flush()
+            if isinstance(other_threads := root._data._storage.awaited, Tape):
+                other_threads.flush()
+        call = _Backward(root, history, seed, clear_buffer, hooks)
         try:
             call.run()
         finally:
@@ -128,10 +145,22 @@ class _Backward:
                         return
             nodes = ordered_nodes([self.root])
             with rewound(nodes, leaves, seed):
-                self._run_alone()
+                if not self._run_on_template(nodes):
+                    self._run_alone()
             released = release_operands(nodes, unless_read=not self.clears)
             if released and not self.clears:
-                self.history.after_backward = ReleasedSnapshot(released)
+                storages = {storage for each in released for storage in each.storages}
+                self.history.after_backward = ReleasedSnapshot(storages, released)
+
+    def _run_on_template(self, nodes: Sequence[Node]) -> bool:
+        """A graph from `auto_forward` is seldom used again, but the next one may be like it."""
+        if any(self.hooks) or not nodes or not ran_by_itself(nodes[-1]):
+            return False
+        return playback.run_backward(self._job(), nodes)
+
+    def _job(self) -> Job:
+        options = Options(backward=Keep.NONE if self.clears else Keep.ALL)
+        return Job((self.root,), options, self.seed)
 
     def _freed(self) -> list[Storage]:
         last_freed = Storage.last_freed
@@ -149,9 +178,8 @@ class _Backward:
             history.release()  # What the hooks write is meant for this backward.
             stepwise.backward(self.root, self.seed, *self.hooks)
             return
-        joint = self._next_joint() if self.joinable else None
-        options = Options(backward=Keep.NONE if self.clears else Keep.ALL)
-        history.runners.get(options, Runner).run(Job((self.root,), options, self.seed))
+        joint, job = self._next_joint() if self.joinable else None, self._job()
+        history.runners.get(job.options, Runner).run(job)
         if joint is not None and self.pending is None:
             history.drop_runners()  # Frees the separate plans' buffers.
         history.joint = joint

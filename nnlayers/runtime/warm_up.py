@@ -9,11 +9,12 @@ from __future__ import annotations
 import hashlib
 import threading
 import types
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from nnlayers.graph.edits import edits
 from nnlayers.graph.keys import Identity, Key
+from nnlayers.graph.prepared import PreparedCall
 from nnlayers.ir.expression import Expr, walk
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.recent import Recent
@@ -37,8 +38,10 @@ _lock = threading.Lock()
 
 def name_of(trace: Trace) -> str:
     """A digest of the job's functions, shapes and options."""
-    structure = trace.structure
+    return digest_of(trace.structure)
 
+
+def digest_of(structure: Hashable) -> str:
     def digest() -> str:
         return hashlib.blake2b(repr(_portable(structure, {})).encode(), digest_size=8).hexdigest()
 
@@ -51,6 +54,8 @@ def _portable(value: Any, known: dict[Key, Any]) -> Any:
         return [_portable(item, known) for item in value]
     if isinstance(value, frozenset):
         return sorted(value)
+    if isinstance(value, PreparedCall):
+        return _portable((value.key, value.function.context), known)
     if isinstance(value, Key):
         if value not in known:
             known[value] = _portable(value._parts, known)
@@ -66,7 +71,10 @@ def _portable(value: Any, known: dict[Key, Any]) -> Any:
 
 
 def run_count(trace: Trace) -> RunCount:
-    name = name_of(trace)
+    return count_of(name_of(trace))
+
+
+def count_of(name: str) -> RunCount:
     with _lock:
         count = _counts[name] = _counts.pop(name, RunCount())
         if len(_counts) > _CAPACITY:

@@ -296,7 +296,9 @@ def test_a_dropped_graph_is_freed_without_the_cycle_collector(compiled, layer, c
         nodes = []
         y.visit(nodes.append)
         parts = [x, custom, custom.table, hidden, hidden.data._storage, hidden.d.base, *nodes]
-        references = list(map(weakref.ref, parts + [node.function for node in nodes]))
+        # Equal calls of a built-in function share one copy of it, which holds no values.
+        parts += [node.function for node in nodes if node._prepared is None]
+        references = list(map(weakref.ref, parts))
         del x, custom, hidden, y, nodes, parts
         assert [r() for r in references if r() is not None] == []
     finally:

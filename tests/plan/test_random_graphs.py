@@ -7,6 +7,8 @@ import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.solvers as S
 from nnlayers.ext_utils import get_extension_context
+from nnlayers.graph.memory import HOST
+from nnlayers.graph.tape import Tape
 from nnlayers.plan.pipeline import OPTIONAL_PASSES
 from tests.support.case import assert_close
 
@@ -169,6 +171,133 @@ def check_loop(seed, contexts):
     assert_same(train(Program(seed, contexts, style), clear=True), unplanned(seed, contexts, style))
 
 
+class RebuiltProgram(Program):
+    """The same graph under auto_forward at each step, with reads and writes between its calls."""
+
+    def __init__(self, seed, context):
+        nn.seed(seed)
+        self.seed, self.context, self.data = seed, context, np.random.default_rng(seed)
+        self.parameters, self.state, self.history, self.solver = [], [], [], None
+
+    def leaf(self, shape, group):
+        values = self.rng.uniform(0.2, 1, shape)
+        position = self.used[id(group)] = self.used.get(id(group), -1) + 1
+        if position == len(group):
+            group.append(nn.Variable.from_numpy_array(values, need_grad=False))
+        return group[position]
+
+    def fresh(self):
+        return nn.Variable.from_numpy_array(self.data.standard_normal(SHAPE))
+
+    def note(self, values):
+        self.history.append(np.array(values))
+
+    def build(self):
+        self.rng, self.used, self.held = np.random.default_rng(self.seed), {}, []
+        self.values = [self.fresh(), self.parameter(SHAPE)]
+        rate = self.choose([0, 0.15, 0.4])
+        for _ in range(self.rng.integers(6, 16)):
+            with nn.recompute(self.rng.random() < 0.1), nn.no_grad(self.rng.random() < 0.15):
+                move = self.choose(INTERRUPTIONS if self.rng.random() < rate else MOVES)
+                self.values.append(move(self))
+        self.kept = self.choose(self.values[2:]).apply(persistent=True)
+        tail = self.values[-1] * self.values[1] + self.values[-2] + self.kept * self.values[0]
+        self.loss = F.mean(F.tanh(tail))
+        self.other = F.mean(F.dropout(self.parameter(SHAPE) * self.values[0], 0.5) * self.kept)
+
+    def step(self):
+        self.build()
+        if self.solver is None:
+            self.solver = S.Momentum(0.1)
+            self.solver.set_parameters({str(i): w for i, w in enumerate(self.parameters)})
+        clears, reads_first, both, accumulates, seeded = self.rng.random(5) < 0.4
+        if reads_first:
+            self.note(self.loss.d)
+        if not accumulates:
+            self.solver.zero_grad()
+        self.loss.backward(self.data.random() if seeded else 1, clear_buffer=clears and not both)
+        if both:
+            self.solver.update()
+            self.other.backward(clear_buffer=clears)
+        self.solver.update()
+        shown = [self.loss, self.other, self.kept] + ([] if clears else self.values)
+        self.history += [v.d.copy() for v in (*shown, *self.parameters, *self.state)]
+        self.history += [v.g.copy() for v in (*shown[2:], *self.parameters) if v.need_grad]
+        self.history += [view.copy() for view in self.held]
+        # Results that outlive their step must keep their values through the next ones.
+        return self.loss, self.kept
+
+    def train(self):
+        with nn.context_scope(self.context), nn.auto_forward():
+            results = [y for _ in range(STEPS) for y in self.step()]
+        return self.history + [y.d for y in results]
+
+
+def read_between(p):
+    p.note(p.any().data.get_data(p.choose(["r", "rw"])))
+    return F.tanh(p.any())
+
+
+def written_after_use(p):
+    x = p.fresh()
+    view = x.d if p.rng.random() < 0.5 else None
+    y = F.sin(p.any() * x)
+    if view is not None:
+        view += 1
+    else:
+        p.choose([x.data.zero, lambda: x.apply(d=3), lambda: x.apply(data=p.fresh().data)])()
+    return y
+
+
+def viewed_state(p):
+    state = p.leaf(SHAPE, p.state)
+    view = state.data.get_data(p.choose(["r", "rw"]))
+    y = F.assign(state, F.tanh(p.any()).apply(need_grad=False)) * p.any()
+    p.note(view if p.context.memory is HOST else state.d)  # Elsewhere a view is a copy.
+    return y
+
+
+def viewed_result(p):
+    y = F.cos(p.any())
+    p.held.append(y.d)
+    p.held[-1][0] = 0.5
+    return y * p.any()
+
+
+def reseeded(p):
+    y = F.dropout(p.any(), 0.25)
+    nn.seed(int(p.data.integers(100)))
+    return y + F.rand(shape=SHAPE)
+
+
+def assigned_in_place(p):
+    y = p.any() * 0.5
+    before = F.sin(y)
+    y[1] = p.any()[0]
+    return y + before
+
+
+INTERRUPTIONS = [
+    read_between,
+    written_after_use,
+    viewed_state,
+    viewed_result,
+    reseeded,
+    assigned_in_place,
+]
+
+
+def check_auto_forward(seed, context, monkeypatch):
+    recorded = RebuiltProgram(seed, context).train()
+    monkeypatch.setattr(Tape, "record", lambda *_: False)  # Each call now runs at once.
+    monkeypatch.setattr(nn.Variable, "backward", node_by_node)
+    assert_same(recorded, RebuiltProgram(seed, double("numpy")).train())
+
+
+def node_by_node(root, *args, backward=nn.Variable.backward, **options):
+    backward(root, *args, function_pre_hook=id, **options)
+
+
 SKIPS = [(), *((name,) for name in OPTIONAL_PASSES), OPTIONAL_PASSES]
 
 
@@ -202,6 +331,16 @@ def test_compiled_step(seed, backend):
 @pytest.mark.parametrize("seed", seeds(1, len(STYLES)))
 def test_unchanged_loop(seed, backend):
     check_loop(2000 + seed, [double(backend.extension, fallback=False)])
+
+
+@pytest.mark.parametrize("seed", seeds(8, 200))
+def test_auto_forward_on_numpy(seed, uncompiled_cpu, monkeypatch):
+    check_auto_forward(seed, double("cpu"), monkeypatch)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 8))
+def test_auto_forward(seed, backend, monkeypatch):
+    check_auto_forward(3000 + seed, double(backend.extension), monkeypatch)
 
 
 @pytest.mark.parametrize("seed", seeds(2 * len(SKIPS), 40))

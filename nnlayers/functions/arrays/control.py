@@ -94,6 +94,10 @@ class Sink(Composite):
     def __init__(self, one_input_grad: bool) -> None:
         self.one_input_grad = one_input_grad
 
+    @property
+    def _is_pure(self) -> bool:
+        return self.one_input_grad  # Else its gradient is whatever the seeds hold by then.
+
     def expand(self, inputs: Variables) -> Variables:
         return (full((), 0),)
 
