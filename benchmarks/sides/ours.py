@@ -25,12 +25,7 @@ class Layers:
     relu, gelu, silu = staticmethod(F.relu), staticmethod(F.gelu), staticmethod(F.swish)
     transpose, broadcast = staticmethod(F.transpose), staticmethod(F.broadcast)
     lookup, dropout = staticmethod(F.embed), staticmethod(F.dropout)
-
-    def attention(self, q, k, v, **options):
-        batch, key_heads, length, width = k.shape
-        grouped = (batch, key_heads, q.shape[1] // key_heads, length, width)
-        k, v = (F.broadcast(x[:, :, None], grouped).reshape(q.shape) for x in (k, v))
-        return F.scaled_dot_product_attention(q, k, v, **options)
+    attention = staticmethod(F.scaled_dot_product_attention)
 
     def constant(self, make, *sizes):
         return nn.Variable.from_numpy_array(np.float32(make(*sizes)))

@@ -15,6 +15,7 @@ from nnlayers.functions.convolutions.convolution import (
     ConvolutionInputGrad,
     ConvolutionWeightGrad,
 )
+from nnlayers.functions.convolutions.patches import ProductOfPatches
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import Order, Spec, channels_last
@@ -92,6 +93,10 @@ class ConvolutionForwardCpu(
             **(self._constants(x, w) | padding | tile.constants),
         )
         return y, padded, Spec((panels, *w.shape[1:], tile.panel), y.dtype)
+
+
+class PatchesCpu(ProductOfPatches, ConvolutionForward, extension="cpu", priority=3):
+    pass
 
 
 def _divisor(size: int, most: int) -> int:

@@ -9,6 +9,7 @@ from nnlayers.cuda import device, epilogue, tiles
 from nnlayers.cuda.kernel import Kernel, index_constants, read_source
 from nnlayers.cuda.pooling import window_constants
 from nnlayers.functions.convolutions import convolution
+from nnlayers.functions.convolutions.patches import ProductOfPatches
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph import views
 from nnlayers.graph.function import Arrays, Specs, Variables
@@ -159,3 +160,7 @@ class _WeightGradSharesCuda(_Tiled, _WeightGradShares, extension="cuda"):
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         self.kernel(*inputs, *outputs)
+
+
+class PatchesCuda(ProductOfPatches, convolution.ConvolutionForward, extension="cuda", priority=3):
+    pass

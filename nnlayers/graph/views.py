@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -187,6 +188,19 @@ def window(x: Variable, *slices: slice) -> Variable:
     """`x[slices]`; the axes after those stay whole."""
     slices += (slice(None),) * (x.ndim - len(slices))
     result: Variable = Window(tuple(range(n)[s] for n, s in zip(x.shape, slices, strict=True)))(x)
+    return result
+
+
+def concatenate(parts: Sequence[Variable], axis: int) -> Variable:
+    """`parts` joined along `axis`. Their other sizes agree."""
+    axis %= parts[0].ndim
+    ends = list(itertools.accumulate(x.shape[axis] for x in parts))
+    shape = (*parts[0].shape[:axis], ends[-1], *parts[0].shape[axis + 1 :])
+    regions = [
+        tuple(range(start, end) if i == axis else range(n) for i, n in enumerate(shape))
+        for start, end in itertools.pairwise([0, *ends])
+    ]
+    result: Variable = Assemble(shape, regions)(*parts)
     return result
 
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 from nnlayers.graph.spec import Spec
 from nnlayers.ir.expression import argument, substitute
 from nnlayers.ir.kernel import Access, KernelIR, plain_store
-from nnlayers.plan.domain import align
 from nnlayers.plan.kernel_call import KernelCall
+from nnlayers.plan.layout import on_axes_of
+from nnlayers.plan.ops import Product
 from nnlayers.plan.stage import Buffer, Ref, Stage, read_counts
 
 
@@ -72,7 +73,7 @@ def _absorbed(producer: Stage, stage: Stage, position: int) -> Stage | None:
     if store.window != load.window or not whole or kernel.size < 2:
         return None
     others = [i for i in range(len(stage.inputs)) if i != position]
-    operands = _on_axes_of(output, kernel.shape, load, [stage.inputs[i] for i in others])
+    operands = on_axes_of(output, kernel.shape, load, [stage.inputs[i] for i in others])
     if operands is None or kernel.real != function.context.wide_dtype:
         return None
     order = [position, *others]
@@ -131,36 +132,21 @@ def _copied_buffer(stage: Stage) -> Buffer | None:
 
 def _redirected(producer: Stage, position: int, copy: Stage) -> Stage | None:
     function = producer.function._copy()
-    if not isinstance(function, WritesAnywhere) or producer.phase is not copy.phase:
+    if not isinstance(function, (WritesAnywhere, Product)) or producer.phase is not copy.phase:
         return None
     (source,), outputs = copy.inputs, list(producer.outputs)
-    targets = _on_axes_of(outputs[position], source.shape, source, list(copy.outputs))
-    if targets is None or not function.can_write(targets[0].spec):
+    targets = on_axes_of(outputs[position], source.shape, source, list(copy.outputs))
+    if targets is None:
         return None
-    outputs[position] = targets[0]
-    function.redirected = {**function.redirected, position: targets[0].spec}
+    (target,) = targets
+    if isinstance(function, WritesAnywhere) and function.can_write(target.spec):
+        function.redirected = {**function.redirected, position: target.spec}
+    elif not (isinstance(function, Product) and _lies_alike(target, outputs[position])):
+        return None
+    outputs[position] = target
     return replace(producer, function=function, outputs=tuple(outputs))
 
 
-def _on_axes_of(
-    output: Ref, domain: tuple[int, ...], load: Ref, operands: list[Ref]
-) -> list[Ref] | None:
-    """A map's `operands` with one stride for each axis of `output`, if they have one."""
-    axes = [axis for axis, n in enumerate(output.shape) if n > 1]
-    shape = tuple(output.shape[axis] for axis in axes)
-    strides = tuple(output.strides[axis] for axis in axes)
-    mappings = align(shape, strides, domain, load.strides)
-    if mappings is None:
-        return None
-    refs = []
-    for operand in operands:
-        steps: dict[int, int] = {}
-        parts = zip(mappings[0].sources, mappings[1].strides(operand.strides), strict=True)
-        for source, step in reversed(list(parts)):
-            assert source is not None
-            if steps.setdefault(axes[source[0]], step) * source[1] != step:
-                return None
-        own = tuple(steps.get(axis, 0) for axis in range(len(output.shape)))
-        sizes = tuple(n if step else 1 for n, step in zip(output.shape, own, strict=True))
-        refs.append(Ref(operand.buffer, sizes, own, operand.offset))
-    return refs
+def _lies_alike(window: Ref, whole: Ref) -> bool:
+    """Whether a kernel cannot tell `window` from the buffer `whole`, as with a block of rows."""
+    return window.strides == whole.strides and window.alignment == whole.alignment

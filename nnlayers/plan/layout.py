@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -12,9 +13,10 @@ from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Specs
 from nnlayers.graph.generated import Generated
 from nnlayers.graph.spec import Order, dense_strides, order_of
-from nnlayers.graph.views import Assemble, Reshape, View, region_strides
+from nnlayers.graph.views import Assemble, Region, Reshape, View, region_strides
 from nnlayers.ir.expression import kind_of, number
 from nnlayers.plan.choose import generating_extension
+from nnlayers.plan.domain import align
 from nnlayers.plan.ops import Graph, Op, Origin, Phase, Value
 from nnlayers.plan.stage import Buffer, Ref, Stage
 
@@ -54,6 +56,15 @@ def copy_stage(beside: Op | Stage, source: Ref, target: Ref, origins: tuple[Orig
     return Stage(function, extension, (source,), (target,), beside.phase, origins)
 
 
+class _Assembly(NamedTuple):
+    """Pieces that fill all of `whole`."""
+
+    whole: Ref
+    pieces: Sequence[Ref]
+    regions: Sequence[Region]
+    phase: Phase
+
+
 class _Layout:
     def __init__(self, graph: Graph, split: bool) -> None:
         self.stages: list[Stage] = []
@@ -62,6 +73,10 @@ class _Layout:
         for value, slot in graph.loads.items():
             buffer = Buffer(math.prod(value.shape), value.dtype, None, slot, loaded=True)
             self._refs[value] = Ref(buffer, value.shape, dense_strides(value.shape))
+        self._reads = Counter(x for op in graph.ops for x in op.inputs)
+        self._reads.update(copy.inputs[0] for _, copy in graph.stores)
+        #: For an assembled value, or a view that alone reads one: how its buffer was filled.
+        self._assemblies: dict[Value, _Assembly] = {}
         self._slots = _direct_stores(graph, split)
 
         for phase in Phase:
@@ -137,19 +152,74 @@ class _Layout:
             found = view.restride(x.spec)
             assert found is not None
         self._refs[y] = Ref(x.buffer, y.shape, found[0], x.offset + found[1])
+        if assembly := self._unshared_assembly(op.inputs[0]):
+            self._assemblies[y] = assembly
 
     def _place_pieces(self, op: Op, assemble: Assemble, pieces: Sequence[Ref]) -> None:
         (y,) = op.outputs
-        order = assemble.order or _prevailing_order(pieces, len(y.shape))
+        order = assemble.order or _commonest_order(pieces)
         order = None if y in self._slots else order
         whole = self._output(op, y, order)
         if sum(math.prod(piece.shape) for piece in pieces) < whole.buffer.size:
             fill = Elementwise([number(assemble.fill, kind_of(y.dtype))], "Fill", dtype=y.dtype)
             fill.context = assemble.context
             self._emit(replace(op, function=fill), [], [whole])
-        for piece, region in zip(pieces, assemble.regions, strict=True):
-            window = Ref(whole.buffer, piece.shape, *region_strides(region, whole.strides))
-            self._emit_copy(op, piece, window)
+        else:
+            self._assemblies[y] = _Assembly(whole, pieces, assemble.regions, op.phase)
+        for x, piece, region in zip(op.inputs, pieces, assemble.regions, strict=True):
+            window, inner = _window(whole, region), self._unshared_assembly(x)
+            if inner and inner.phase is op.phase and (moved := _moved(inner.whole, piece, window)):
+                # Its own pieces go straight to their last place, and nothing reads `piece`.
+                for part, part_region in zip(inner.pieces, inner.regions, strict=True):
+                    self._emit_copy(op, part, _window(moved, part_region))
+            else:
+                self._emit_copy(op, piece, window)
+
+    def _unshared_assembly(self, x: Value) -> _Assembly | None:
+        return self._assemblies.get(x) if self._reads[x] == 1 else None
+
+
+def _window(whole: Ref, region: Region) -> Ref:
+    strides, offset = region_strides(region, whole.strides)
+    return Ref(whole.buffer, tuple(map(len, region)), strides, whole.offset + offset)
+
+
+def _moved(whole: Ref, view: Ref, target: Ref) -> Ref | None:
+    """Where the elements of `whole` land when its `view` is copied to `target`."""
+    if view.buffer is not whole.buffer or not math.prod(view.shape) == view.size == whole.size > 0:
+        return None
+    axes = [axis for axis, n in enumerate(view.shape) if n > 1]
+    shape = tuple(view.shape[axis] for axis in axes)
+    view, target = (
+        ref._replace(shape=shape, strides=tuple(ref.strides[axis] for axis in axes))
+        for ref in (view, target)
+    )
+    found = on_axes_of(whole, shape, view, [target])
+    return found[0] if found else None
+
+
+def on_axes_of(
+    output: Ref, domain: tuple[int, ...], load: Ref, operands: list[Ref]
+) -> list[Ref] | None:
+    """A map's `operands` with one stride for each axis of `output`, if they have one."""
+    axes = [axis for axis, n in enumerate(output.shape) if n > 1]
+    shape = tuple(output.shape[axis] for axis in axes)
+    strides = tuple(output.strides[axis] for axis in axes)
+    mappings = align(shape, strides, domain, load.strides)
+    if mappings is None:
+        return None
+    refs = []
+    for operand in operands:
+        steps: dict[int, int] = {}
+        parts = zip(mappings[0].sources, mappings[1].strides(operand.strides), strict=True)
+        for source, step in reversed(list(parts)):
+            assert source is not None
+            if steps.setdefault(axes[source[0]], step) * source[1] != step:
+                return None
+        own = tuple(steps.get(axis, 0) for axis in range(len(output.shape)))
+        sizes = tuple(n if step else 1 for n, step in zip(output.shape, own, strict=True))
+        refs.append(Ref(operand.buffer, sizes, own, operand.offset))
+    return refs
 
 
 def _prevailing_order(inputs: Sequence[Ref], ndim: int) -> Order | None:
@@ -163,6 +233,15 @@ def _prevailing_order(inputs: Sequence[Ref], ndim: int) -> Order | None:
     ref = max(whole, key=lambda ref: (ref.size, orders[ref] != sorted(orders[ref])))
     longer = iter(orders[ref])  # Axes of size 1 say nothing, so they keep their places.
     return tuple(next(longer) if n > 1 else axis for axis, n in enumerate(ref.shape))
+
+
+def _commonest_order(pieces: Sequence[Ref]) -> Order | None:
+    """The order in which most of the pieces' elements lie. On a tie, C order loses."""
+    votes: Counter[Order] = Counter()
+    for ref in pieces:
+        if order := _prevailing_order([ref], len(ref.shape)):
+            votes[order] += ref.size
+    return max(votes, key=lambda order: (votes[order], list(order) != sorted(order)), default=None)
 
 
 def _direct_stores(graph: Graph, split: bool) -> dict[Value, int]:

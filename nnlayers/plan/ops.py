@@ -6,9 +6,13 @@ import enum
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from nnlayers.graph.context import Mode
 from nnlayers.graph.function import Function
 from nnlayers.graph.keys import Key
 from nnlayers.graph.spec import DType, Shape
+
+#: The passes that the plan being made leaves out, for those that act as classes are chosen.
+SKIPPED: Mode[frozenset[str]] = Mode("skipped", frozenset())
 
 
 class Phase(enum.IntEnum):
@@ -19,6 +23,10 @@ class Phase(enum.IntEnum):
 
 class ChecksInputs:
     """A base for a Function whose `forward` must run even if nothing reads its outputs."""
+
+
+class Product:
+    """A base for the matrix product. The passes that rearrange products call it again."""
 
 
 class Origin(NamedTuple):

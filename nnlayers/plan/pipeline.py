@@ -6,23 +6,31 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from nnlayers.graph.storage import Storage
+from nnlayers.plan.blocks import work_in_blocks
 from nnlayers.plan.bundle import bundle
 from nnlayers.plan.epilogue import absorb_epilogues, redirect_outputs
 from nnlayers.plan.fuse import fuse
 from nnlayers.plan.layout import lay_out
 from nnlayers.plan.lower import lower
+from nnlayers.plan.ops import SKIPPED
 from nnlayers.plan.overlap import overlap_collectives
 from nnlayers.plan.overwrite import protect_old_values
 from nnlayers.plan.recompute import repeat_marked
+from nnlayers.plan.siblings import merge_siblings
 from nnlayers.plan.simplify import merge_common, remove_dead, rewrite
+from nnlayers.plan.slices import join_slices
 from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.plan.transfer import insert_transfers
+from nnlayers.plan.transposes import transpose_products
 
 T = TypeVar("T")
 
 #: The passes that only optimise, and so can be skipped.
-OPTIONAL_PASSES = ("simplify", "fuse", "rematerialize", "epilogue", "overlap", "bundle", "reuse")
+OPTIONAL_PASSES = (
+    *("patches", "slices", "siblings", "blocks", "simplify"),
+    *("fuse", "rematerialize", "epilogue", "overlap", "bundle", "reuse"),
+)
 #: An observer is given each pass's name and its result: a Graph, or a list of stages.
 Observer = Callable[[str, Any], None]
 
@@ -41,11 +49,22 @@ def run_passes(
             show(name, result)
         return result
 
-    graph, constants = lower(trace, native)
+    with SKIPPED.scope(options.skip):
+        graph, constants = lower(trace, native)
     graph = shown("differentiate", remove_dead(graph))
     computed_nodes = frozenset(op.origin.node for op in graph.ops if op.primal)
     if on("simplify"):
-        graph = shown("simplify", rewrite(merge_common(graph)))
+        graph = transpose_products(merge_common(graph), native)
+    if on("slices"):
+        graph = shown("slices", join_slices(graph, native))
+    # Unfused, these two would only add copies.
+    if on("siblings") and on("fuse"):
+        graph = shown("siblings", merge_siblings(graph, native))
+    # A split plan learns the loss's gradient only after the forward has ended.
+    if on("blocks") and on("fuse") and not options.split:
+        graph = shown("blocks", work_in_blocks(graph, native))
+    if on("simplify"):
+        graph = shown("simplify", rewrite(graph))
     graph = shown("recompute", repeat_marked(graph))
     stages = shown("layout", lay_out(graph, options.split))
     stages = shown("transfer", insert_transfers(stages))

@@ -69,8 +69,8 @@ def compile(  # type: ignore[misc]
         communicator: average the gradients over its ranks. The first call checks that they
             all have the same parameters, and gives them the values of rank 0.
         keep_grads: with a solver, keep the parameters' `.g` readable.
-        skip: optimising passes to leave out: "simplify", "fuse", "rematerialize", "epilogue",
-            "overlap", "bundle" or "reuse".
+        skip: optimising passes to leave out: "patches", "slices", "siblings", "blocks", "simplify",
+            "fuse", "rematerialize", "epilogue", "overlap", "bundle" or "reuse".
     """
     skipped = frozenset([skip] if isinstance(skip, str) else skip)
     if unknown := skipped.difference(OPTIONAL_PASSES):

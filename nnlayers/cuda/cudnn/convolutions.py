@@ -9,6 +9,7 @@ from typing import Any
 from nnlayers.cuda import device
 from nnlayers.cuda.cudnn.call import CudnnCall
 from nnlayers.functions.convolutions import convolution
+from nnlayers.functions.convolutions.patches import ProductOfPatches
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.context import Context
 from nnlayers.graph.function import Specs
@@ -97,3 +98,7 @@ class ConvolutionWeightGradCudnn(
 ):
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
         return [graph.conv_wgrad(image=tensors[0], loss=tensors[1], **self._geometry())]
+
+
+class PatchesCudnn(ProductOfPatches, convolution.ConvolutionForward, extension="cudnn", priority=3):
+    pass

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from nnlayers.graph import views
@@ -43,14 +42,7 @@ def concatenate(*x: Variable, axis: int | None = None) -> Variable:
     axis = as_axis(-1 if axis is None else axis, x[0].ndim)
     if len({(v.ndim, v.shape[:axis], v.shape[axis + 1 :]) for v in x}) > 1:
         raise ValueError(f"shapes {[v.shape for v in x]} differ on another axis than {axis}")
-    ends = list(itertools.accumulate(v.shape[axis] for v in x))
-    shape = (*x[0].shape[:axis], ends[-1], *x[0].shape[axis + 1 :])
-    regions = [
-        tuple(range(start, end) if i == axis else range(n) for i, n in enumerate(shape))
-        for start, end in itertools.pairwise([0, *ends])
-    ]
-    result: Variable = views.Assemble(shape, regions)(*x)
-    return result
+    return views.concatenate(x, axis)
 
 
 @operation("Stack")

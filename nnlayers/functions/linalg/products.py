@@ -14,11 +14,12 @@ from nnlayers.graph.spec import Order, Spec, as_axis
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.choose import ZeroOnEmpty
 from nnlayers.plan.layout import Layouts
+from nnlayers.plan.ops import Product
 
 __all__ = ["affine", "batch_matmul"]
 
 
-class MatMul(ZeroOnEmpty, Function):
+class MatMul(Product, ZeroOnEmpty, Function):
     """(M, K) by (K, N), or (B, M, K) by (B, K, N)."""
 
     def setup(self, inputs: Specs) -> Specs:
