@@ -1,7 +1,8 @@
-"""Time layers that users define: `python -m benchmarks.custom_layers formula nest`.
+"""Time layers that users define: `python -m benchmarks.custom_layers formula nest nestconv`.
 
 `formula` is compared with copying memory. `nest` is an L1-distance convolution, compared with the
-same layer under torch.compile, which runs in a process of its own; the two take turns.
+same layer under torch.compile, which runs in a process of its own; the two take turns. `nestconv` is
+an ordinary convolution written as a nest, compared with `F.convolution`.
 """
 
 import argparse
@@ -133,6 +134,27 @@ def time_nest(options, folder):
         print(step.profile())
 
 
+def time_nestconv(options):
+    on_cpu = options.context == "cpu"
+    nn, context = enter(options.context, "float" if on_cpu else "bfloat16")
+    nest = nn.loop_nest("y[n, o, r, c] += x[n, i, r + p, c + q] * w[o, i, p, q]")
+    rng, batch = np.random.default_rng(0), options.batch_size
+    x, w, dy = (
+        nn.Variable.from_numpy_array(rng.standard_normal(shape, np.float32), need_grad=True)
+        for shape in ((batch, 128, 30, 30), (128, 128, 3, 3), (batch, 128, 28, 28))
+    )
+    outputs = [layer(x, w) for layer in (nest, nn.functions.convolution)]
+    results = [[y, *nn.grad(y, [x, w], grad_outputs=dy)] for y in outputs]
+    timers = [timer(nn.compile(side), context.memory.synchronize) for side in results]
+    as_nest, built_in = medians(timers, options.rounds)
+    pairs = ((np.float32(a.d), np.float32(b.d)) for a, b in zip(*results, strict=True))
+    if not all(np.linalg.norm(a - b) < 0.01 * np.linalg.norm(b) for a, b in pairs):
+        sys.exit("the two sides do not compute the same layer")
+    print(f"nestconv: 3x3 convolution and both gradients, batch {batch}, {context.dtype}")
+    print(f"  F.convolution {built_in * 1e3:8.4f} ms")
+    print(f"  as a nest     {as_nest * 1e3:8.4f} ms  {built_in / as_nest:.2f}x", flush=True)
+
+
 def torch_layer(form):
     import torch
 
@@ -193,8 +215,8 @@ def serve(gpu, batch, forms, folder):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.custom_layers", description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=["formula", "nest"])
-    parser.add_argument("--context", default="cuda", choices=["cpu", "cuda"])
+    parser.add_argument("workloads", nargs="+", choices=["formula", "nest", "nestconv"])
+    parser.add_argument("--context", default="cuda", choices=["cpu", "cuda", "cudnn"])
     parser.add_argument("--elements", type=int, default=1 << 26)
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
@@ -209,6 +231,8 @@ def main():
                 time_formula(options, type_config)
         if "nest" in options.workloads:
             time_nest(options, folder)
+        if "nestconv" in options.workloads:
+            time_nestconv(options)
 
 
 if __name__ == "__main__":

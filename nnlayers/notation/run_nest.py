@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterable, Sequence
 
 from nnlayers.functions.indexing.rows import take
@@ -15,7 +14,7 @@ from nnlayers.graph.elementwise import Elementwise, add, cast, dtype_for, full, 
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Gradients, Specs, Variables, takes_missing_grads
 from nnlayers.graph.generated import Generated
-from nnlayers.graph.spec import Shape, Spec, is_float
+from nnlayers.graph.spec import Spec, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.affine import Affine, Guard, address
@@ -33,6 +32,8 @@ from nnlayers.ir.expression import (
 from nnlayers.ir.gather import as_gather
 from nnlayers.ir.kernel import KernelIR, row_major
 from nnlayers.ir.nest import Nest, Read
+from nnlayers.notation.nest_convolution import as_convolution
+from nnlayers.notation.whole_arrays import WholeArray, as_whole, whole_axes
 from nnlayers.plan.layout import Layouts
 
 
@@ -95,63 +96,34 @@ def run_nest(nest: Nest, inputs: Sequence[Variable]) -> Variable:
     inputs = [inputs[k] for k in used]
     if 0 in nest.extents or 0 in nest.shape:
         return full(nest.shape, nest.reducer.identity[0])
-    kept = _whole_axes(nest, nest.target, nest.shape)
-    whole = [x for read in nest.reads if (x := _as_whole(nest, read, inputs)) is not None]
+    kept = whole_axes(nest, nest.target, nest.shape)
+    whole = [x for read in nest.reads if (x := as_whole(nest, read, inputs)) is not None]
     if kept is not None and len(whole) == len(nest.reads) and not nest.guards:
         summed = [v for v in nest.reduced if nest.extents[v] > 1]
         if not summed or any(x.array.size == nest.size for x in whole):
             return views.reshape(_reduced_formula(nest, inputs, kept), nest.shape)
-        if _is_product(nest, whole) and all(v in x.variables for v in summed for x in whole):
+        if _is_product(nest, inputs) and all(v in x.variables for v in summed for x in whole):
             return views.reshape(_contract(whole[0], whole[1], kept, summed), nest.shape)
+    if _is_product(nest, inputs) and (y := as_convolution(nest, inputs)) is not None:
+        return y
     result: Variable = RunNest(nest)(*inputs)
     return result
 
 
-class _WholeArray:
-    """An array whose axes are the given loop variables, each whole."""
-
-    def __init__(self, x: Variable, variables: list[int], extents: Shape) -> None:
-        self.variables, self.extents = variables, extents
-        self.array = views.reshape(x, [extents[v] for v in variables])
-
-    def grouped(self, groups: Iterable[Sequence[int]]) -> Variable:
-        """With one axis for each group of variables. Those that it lacks count as size 1."""
-        present = [[v for v in group if v in self.variables] for group in groups]
-        ordered = views.transpose(self.array, [self.variables.index(v) for g in present for v in g])
-        return views.reshape(ordered, [math.prod(self.extents[v] for v in g) for g in present])
-
-
-def _whole_axes(nest: Nest, subscripts: Sequence[Affine], shape: Shape) -> list[int] | None:
-    """The variable of each axis longer than 1, if those are distinct and cover the array."""
-    variables = []
-    for subscript, n in zip(subscripts, shape, strict=True):
-        moving = [(v, c) for v, c in subscript.terms if nest.extents[v] > 1]
-        if subscript.span(nest.extents) != (0, n - 1) or [c for _, c in moving] not in ([], [1]):
-            return None
-        variables += [v for v, _ in moving]
-    return variables if len(set(variables)) == len(variables) else None
-
-
-def _as_whole(nest: Nest, read: Read, inputs: Sequence[Variable]) -> _WholeArray | None:
-    x = inputs[read.operand]
-    variables = _whole_axes(nest, read.subscripts, x.shape)
-    return None if variables is None else _WholeArray(x, variables, nest.extents)
-
-
-def _is_product(nest: Nest, reads: Sequence[_WholeArray]) -> bool:
+def _is_product(nest: Nest, inputs: Sequence[Variable]) -> bool:
     (value,) = nest.values
     value = value.args[0] if value.op == "convert" and value.kind is Kind.FLOAT else value
     of_two = value.op == "mul" and all(arg.op == "argument" for arg in value.args)
-    has_reals = len(reads) == 2 and any(is_float(x.array.dtype) for x in reads)
+    has_reals = len(nest.reads) == 2 and any(is_float(x.dtype) for x in inputs)
     return of_two and has_reals and nest.reduction == "sum"
 
 
-def _contract(a: _WholeArray, b: _WholeArray, kept: list[int], summed: list[int]) -> Variable:
+def _contract(a: WholeArray, b: WholeArray, kept: list[int], summed: list[int]) -> Variable:
     batch = [v for v in kept if v in a.variables and v in b.variables]
     rows, columns = ([v for v in kept if v in x.variables and v not in batch] for x in (a, b))
     leading = [batch] if batch else []
     y = MatMul()(a.grouped([*leading, rows, summed]), b.grouped([*leading, summed, columns]))
-    ordered = _WholeArray(y, batch + rows + columns, a.extents).grouped([v] for v in kept)
+    ordered = WholeArray(y, batch + rows + columns, a.extents).grouped([v] for v in kept)
     return views.broadcast(ordered, [a.extents[v] for v in kept])
 
 
@@ -184,7 +156,7 @@ def _all_terms(nest: Nest, inputs: Sequence[Variable], kept: Sequence[int]) -> l
         if isinstance(source, Affine):
             return integer(source)
         x, value = inputs[source.operand], argument(len(operands), Kind.ANY)
-        if (whole := _as_whole(nest, source, inputs)) is not None:
+        if (whole := as_whole(nest, source, inputs)) is not None:
             operands.append(whole.grouped([v] for v in order))
             return value
         checks = nest.checks(source.subscripts, x.shape)
