@@ -50,9 +50,7 @@ class Rewrite:
         chooser.ops.clear()
 
     def variable(self, value: Value) -> Variable:
-        x = Variable._symbol(value.shape, value.dtype)
-        self._chooser.values[x] = value
-        return x
+        return self._chooser.symbol(value)
 
     def replace(self, old: Value, new: Variable) -> None:
         """All who read `old` read `new` instead, which must not depend on it."""
