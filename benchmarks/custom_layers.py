@@ -1,8 +1,8 @@
 """Time layers that users define: `python -m benchmarks.custom_layers formula nest nestconv`.
 
 `formula` is compared with copying memory. `nest` is an L1-distance convolution, compared with the
-same layer under torch.compile, which runs in a process of its own; the two take turns. `nestconv` is
-an ordinary convolution written as a nest, compared with `F.convolution`.
+same layer under torch.compile, which runs in a process of its own; the two take turns. `nestconv`
+is an ordinary convolution written as a nest, compared with `F.convolution`.
 """
 
 import argparse
