@@ -48,18 +48,44 @@ def torch_attention(q, k, v):
     return torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=1.0)[0]
 
 
+class PythonMul(torch.autograd.Function):
+    """The least that any operation written in Python costs."""
+
+    @staticmethod
+    def forward(ctx, x, a):
+        ctx.save_for_backward(x, a)
+        return x * a
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, a = ctx.saved_tensors
+        return dy * a, dy * x
+
+
 def time_calls(device, wait, rounds):
-    layer = nn.to_torch(snake)
+    functions = nn.to_torch(snake), torch.mul, PythonMul.apply
     x, a = (torch.ones(8, device=device, requires_grad=True) for _ in range(2))
+
+    def forward(function):
+        return lambda: function(x, a)
 
     def both_ways(function):
         return lambda: torch.autograd.grad(function(x, a), (x, a), x)
 
-    steps = [lambda: layer(x, a), lambda: torch.mul(x, a), both_ways(layer), both_ways(torch.mul)]
-    times = [1e6 * seconds for seconds in medians([timer(s, wait) for s in steps], rounds)]
+    def report(name, step_of):
+        seconds = medians([timer(step_of(function), wait) for function in functions], rounds)
+        ours, native, python = (1e6 * each for each in seconds)
+        print(
+            f"  {name:14} {ours:7.1f} µs, {ours - native:.1f} µs more than torch.mul, and "
+            f"{ours - python:.1f} µs more than that in an autograd.Function"
+        )
+
     print("host time of a call")
-    for name, ours, theirs in (("forward", *times[:2]), ("with backward", *times[2:])):
-        print(f"  {name:14} {ours:7.1f} µs, {ours - theirs:.1f} µs more than torch.mul")
+    report("forward", forward)
+    report("with backward", both_ways)
+    # Autograd hands a GPU's backward to another thread, and waits for it.
+    with torch.autograd.set_multithreading_enabled(False):
+        report("on one thread", both_ways)
 
 
 def time_layer(name, layer, reference, shapes, device, wait, rounds):

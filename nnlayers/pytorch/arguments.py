@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -12,14 +11,18 @@ import torch
 # Arguments are never bytes, so these cannot be taken for one.
 _TENSOR, _NUMBER = b"tensor", b"number"
 _INTEGERS = (int, torch.SymInt)
+#: A mark for each argument, and the names of those that came last, as keywords.
+Template = tuple[tuple[Any, ...], tuple[str, ...]]
 
 
-def flatten(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Any], str]:
-    """The tensors, the numbers, and the text of a template that says where they go."""
+def flatten(
+    args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], list[Any], Template]:
+    """The tensors, the numbers, and a template that says where they go."""
     tensors: list[Any] = []
     numbers: list[Any] = []
-    values = _marked([*args, *kwargs.values()], tensors, numbers)
-    return tensors, numbers, repr((values, tuple(kwargs)))
+    marks = _marked([*args, *kwargs.values()] if kwargs else args, tensors, numbers)
+    return tensors, numbers, (marks, tuple(kwargs))
 
 
 def _marked(values: Sequence[Any], tensors: list[Any], numbers: list[Any]) -> tuple[Any, ...]:
@@ -54,9 +57,9 @@ def as_text(numbers: Sequence[Any]) -> str:
     return " ".join([repr(int(n) if isinstance(n, _INTEGERS) else float(n)) for n in numbers])
 
 
-def bound(layer: Callable[..., Any], template: str, numbers: str) -> Callable[..., Any]:
+def bound(layer: Callable[..., Any], template: Template, numbers: str) -> Callable[..., Any]:
     """`layer` as a function of what stands for the tensors."""
-    marks, keywords = ast.literal_eval(template)
+    marks, keywords = template
     parsed = [int(n) if n.lstrip("-").isdecimal() else float(n) for n in numbers.split()]
 
     def call(*inputs: Any) -> Any:

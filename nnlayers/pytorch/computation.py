@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._C._functorch import unwrap_if_dead
 
-from nnlayers.graph.spec import ALIGNMENT
+from nnlayers.graph.spec import ALIGNMENT, dense_strides
 from nnlayers.pytorch.executable import Executable
 from nnlayers.pytorch.layer_graph import LayerGraph
 from nnlayers.pytorch.signature import TORCH_TYPES
@@ -18,6 +21,7 @@ Tensors = Sequence[Any]
 Positions = tuple[int, ...]
 
 _KEPT_VARIANTS = 16
+_describe = operator.attrgetter("shape", "dtype", "is_cuda")
 
 
 class Computation:
@@ -25,6 +29,7 @@ class Computation:
         self.graph = graph
         self._on_gpu = graph.context.extension != "cpu"
         self.results = [(y.shape, TORCH_TYPES[y.dtype]) for y in graph.results]
+        self._outputs = [(shape, dense_strides(shape), dtype) for shape, dtype in self.results]
         self._operands = [(x.shape, TORCH_TYPES[x.dtype], self._on_gpu) for x in graph.inputs]
         kept = functools.lru_cache(_KEPT_VARIANTS)
         #: As `LayerGraph.gradient`.
@@ -33,33 +38,47 @@ class Computation:
         self.saving: Callable[..., Computation] = kept(functools.partial(_saving, graph))
         self._executable = kept(functools.partial(_executable, graph))
         # Kernels on the CPU take any address.
-        self._alignment = ALIGNMENT if self._on_gpu else 1
+        self._offset_of = (ALIGNMENT - 1 if self._on_gpu else 0).__and__
 
-    def run(self, tensors: Tensors) -> list[Any]:
-        """The results, in new tensors that autograd knows nothing of."""
-        given = [(x.shape, x.dtype, x.is_cuda) for x in tensors]
-        if given != self._operands:  # As after an assignment to `.data`.
+    def checked(self, tensors: Tensors) -> Tensors:
+        """An assignment to `.data` may have changed a tensor since forward saw it."""
+        if (given := list(map(_describe, tensors))) != self._operands:
             raise RuntimeError(
                 f"{self.graph.name} was traced for other tensors: expected the shapes, types and "
                 f"is_cuda {self._operands}, got {given}"
             )
-        # A tensor that is lazily negated or lazily zero does not hold its values in memory.
-        inputs = [
-            x if x.is_contiguous() and not x.is_neg() and x.data_ptr() else _packed(x)
-            for x in tensors
-        ]
-        addresses = [x.data_ptr() for x in inputs]
-        executable = self._executable(*[address % self._alignment for address in addresses])
+        return tensors
+
+    def run(self, tensors: Tensors) -> list[Any]:
+        """The results, in new tensors that autograd knows nothing of. It checks no tensor."""
+        addresses, copies, outputs = [], [], []
+        for x in tensors:
+            # A tensor that is lazily negated or lazily zero does not hold its values in memory.
+            if not (x.is_contiguous() and not x.is_neg() and (address := x.data_ptr())):
+                copies.append(_packed(x))
+                address = copies[-1].data_ptr()
+            addresses.append(address)
+        executable, device = self._executable(*map(self._offset_of, addresses)), tensors[0].device
+        for shape, strides, dtype in self._outputs:
+            outputs.append(y := torch.empty_strided(shape, strides, dtype=dtype, device=device))
+            addresses.append(y.data_ptr())
         # PyTorch's allocator knows about streams and captures, so it provides the workspace too.
-        new_empty = inputs[0].new_empty
-        outputs = [new_empty(shape, dtype=dtype) for shape, dtype in self.results]
-        addresses += [y.data_ptr() for y in outputs]
         if executable.workspace_bytes:
-            workspace = new_empty((executable.workspace_bytes,), dtype=torch.uint8)
+            workspace = torch.empty(executable.workspace_bytes, dtype=torch.uint8, device=device)
             executable.run(addresses, workspace.data_ptr())
         else:
             executable.run(addresses, 0)
         return outputs
+
+    def run_gradient(self, seeded: Positions, wanted: Positions, operands: Tensors) -> Tensors:
+        gradient = self.gradient(seeded, wanted)
+        return gradient.run(gradient.checked(operands))
+
+    def differentiable_gradient(
+        self, seeded: Positions, wanted: Positions, operands: Tensors
+    ) -> Tensors:
+        gradient = self.gradient(seeded, wanted)
+        return differentiable(gradient, False, gradient.checked(operands))
 
 
 def _gradient(graph: LayerGraph, seeded: Positions, wanted: Positions) -> Computation:
@@ -94,12 +113,13 @@ def pull_back(
     run: Callable[[Positions, Positions, list[Any]], Tensors],
 ) -> list[Any]:
     """Each input's gradient or None. `run` computes what `LayerGraph.gradient` describes."""
-    seeded = tuple([i for i, g in enumerate(grads) if g is not None and g.is_floating_point()])
-    wanted = tuple([i for i, need in enumerate(needed) if need])
-    gradients = [None] * len(needed)
-    if seeded and wanted:
-        results = run(seeded, wanted, [*inputs, *[grads[i] for i in seeded]])
-        for i, gradient in zip(wanted, results, strict=True):
+    seeded, operands, gradients = [], list(inputs), [None] * len(needed)
+    for i, grad in enumerate(grads):
+        if grad is not None and grad.is_floating_point():
+            seeded.append(i)
+            operands.append(grad)
+    if seeded and (wanted := tuple(itertools.compress(range(len(needed)), needed))):
+        for i, gradient in zip(wanted, run(tuple(seeded), wanted, operands), strict=True):
             gradients[i] = gradient
     return gradients
 
@@ -112,23 +132,28 @@ class Differentiable(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, computation: Computation, saves: bool, *tensors: Any) -> tuple[Any, ...]:
-        ctx.computation, needed = computation, ctx.needs_input_grad[2:]
-        ctx.saving = computation.saving(needed) if saves and True in needed else computation
-        results, count = ctx.saving.run(tensors), len(computation.results)
+        needed, count = ctx.needs_input_grad[2:], len(computation.results)
+        saving = computation.saving(needed) if saves and True in needed else computation
+        results = saving.run(tensors)
+        ctx.call = computation, saving, needed
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors, *results[count:])
         return tuple(results[:count])
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        # A gradient that is differentiated again must depend on the inputs alone.
-        again = torch.is_grad_enabled()
+        (computation, saving, needed), tensors = ctx.call, ctx.saved_tensors
+        run = saving.run_gradient
+        if torch.is_grad_enabled():  # What is differentiated again must depend on the inputs alone.
+            tensors, run = tensors[: len(needed)], computation.differentiable_gradient
+        return None, None, *pull_back(tensors, needed, grads, run)
 
-        def run(seeded: Positions, wanted: Positions, operands: list[Any]) -> Any:
-            if not again:
-                return ctx.saving.gradient(seeded, wanted).run(operands)
-            return Differentiable.apply(ctx.computation.gradient(seeded, wanted), False, *operands)
 
-        inputs = tensors[: len(needed)] if again else tensors
-        return None, None, *pull_back(inputs, needed, grads, run)
+def differentiable(computation: Computation, saves: bool, tensors: Tensors) -> tuple[Any, ...]:
+    """`Differentiable.apply`, without the Python around it, which is a sixth of a small call."""
+    apply = Differentiable.apply if torch._C._are_functorch_transforms_active() else _native_apply
+    results: tuple[Any, ...] = apply(computation, saves, *map(unwrap_if_dead, tensors))
+    return results
+
+
+_native_apply = super(torch.autograd.Function, Differentiable).apply

@@ -22,6 +22,7 @@ from nnlayers.plan.stage import Ref, Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.pytorch.layer_graph import LayerGraph
 from nnlayers.runtime.plans import make_plan
+from nnlayers.runtime.recent import Recent
 
 #: The address of each input and output, then of the workspace, and last a zero, which is the base
 #: of what stays in place.
@@ -32,6 +33,8 @@ _OPTIONS = Options(forward=Keep.NONE, hot=True, saves_state=False)
 _WORKSPACE, _FIXED = -2, -1
 #: A made-up address, at which launches are recorded and never run.
 _PROBE = 1 << 40
+#: Each of a model's layers brings other addresses.
+_KEPT_ADDRESSES = 64
 
 
 class Executable:
@@ -67,7 +70,10 @@ class Executable:
         self._steps: list[Step] = []
         for native, group in itertools.groupby(plan.stages, key=_is_native):
             stages = list(group)
-            self._steps += [self._launch_list(stages)] if native else map(self._step, stages)
+            if native:
+                self._steps.append(self._launch_list(stages))
+            else:
+                self._steps += itertools.chain(*map(self._steps_of, stages))
         self._lock = forks.lock()
         #: With room to align it.
         self.workspace_bytes = self._used_bytes + ALIGNMENT if self._used_bytes else 0
@@ -90,12 +96,14 @@ class Executable:
         sides = (stage.inputs, stage.outputs)
         return [tuple(self._array(ref, bases) for ref in refs) for refs in sides]
 
+    def _place(self, ref: Ref) -> tuple[int, int]:
+        """The position of its buffer's base, and the buffer's distance from that."""
+        if ref.buffer.slot is None:
+            return _WORKSPACE, self._plan.allocation.offsets[ref.buffer]
+        return self._places[ref.buffer.slot]
+
     def _array(self, ref: Ref, bases: Bases) -> Array:
-        buffer = ref.buffer
-        if buffer.slot is None:
-            base, distance = _WORKSPACE, self._plan.allocation.offsets[buffer]
-        else:
-            base, distance = self._places[buffer.slot]
+        buffer, (base, distance) = ref.buffer, self._place(ref)
         flat = self._bytes_at(bases[base] + distance, buffer.nbytes)
         return self._memory.view(flat, ref.offset * buffer.dtype.itemsize, ref.spec)
 
@@ -107,14 +115,26 @@ class Executable:
         block = cupy.cuda.UnownedMemory(address, nbytes, None, self._memory.dlpack_device[1])
         return cupy.ndarray((nbytes,), np.uint8, cupy.cuda.MemoryPointer(block, 0))
 
-    def _step(self, stage: Stage) -> Step:
+    def _steps_of(self, stage: Stage) -> list[Step]:
         if isinstance(stage.function, KernelCall) and self._memory is not HOST:
             return self._launches(stage)
-        return functools.partial(self._forward, stage)
+        return [self._forward(stage)]
 
-    def _forward(self, stage: Stage, bases: Bases) -> None:
-        call = functools.partial(stage.function.forward, *self._arrays(stage, bases))
-        load_extension(stage.extension).run([Task(call, ())], stage.function.context)
+    def _forward(self, stage: Stage) -> Step:
+        """Making the arrays costs more than a launch, and a training loop's addresses repeat."""
+        used = sorted({self._place(ref)[0] for ref in stage.inputs + stage.outputs})
+        run, context = load_extension(stage.extension).run, stage.function.context
+        tasks: Recent[list[Task]] = Recent(_KEPT_ADDRESSES)
+
+        def step(bases: Bases) -> None:
+            def make() -> list[Task]:
+                return [
+                    Task(functools.partial(stage.function.forward, *self._arrays(stage, bases)), ())
+                ]
+
+            run(tasks.get(tuple(map(bases.__getitem__, used)), make), context)
+
+        return step
 
     def _launch_list(self, stages: Sequence[Stage]) -> Step:
         """CPU kernels, as one call of the thread pool."""
@@ -128,7 +148,7 @@ class Executable:
         tables = (np.frombuffer(each._pointers, np.uint64) for each in lists)
         return _relocating(lists[0], *tables)
 
-    def _launches(self, stage: Stage) -> Step:
+    def _launches(self, stage: Stage) -> list[Step]:
         """Generated GPU kernels. Their counters move to the workspace, which each call clears."""
         function: Any = stage.function
         start, counters = self._used_bytes, Spec(function._counters.shape, function._counters.dtype)
@@ -146,11 +166,10 @@ class Executable:
             recorder.forward(*self._arrays(stage, bases))
             return recorded
 
-        steps = [
+        return [
             _relocating(functools.partial(*first), _words(first[1]), _words(second[1]))
             for first, second in zip(*map(record, self._probes), strict=True)
         ]
-        return steps[0] if len(steps) == 1 else functools.partial(_in_turn, steps)
 
 
 def _is_native(stage: Stage) -> bool:
@@ -162,21 +181,18 @@ def _words(argument: np.ndarray) -> np.ndarray:
     return argument.view(np.uint64).reshape(-1)
 
 
-def _in_turn(steps: Sequence[Step], bases: Bases) -> None:
-    for step in steps:
-        step(bases)
-
-
 def _relocating(launch: Callable[[], None], words: np.ndarray, moved: np.ndarray) -> Step:
     """`launch` reads `words`, which are for the first probe. `moved` are for the second."""
-    pairs = []
-    for word, other in zip(words.tolist(), moved.tolist(), strict=True):
+    addresses, table = [], words.data
+    for i, (word, other) in enumerate(zip(words.tolist(), moved.tolist(), strict=True)):
         steps, rest = divmod(other - word, _PROBE)
         assert not rest, "a launch has a word that is neither an address nor a constant"
-        pairs.append((steps - 1, word - _PROBE) if steps else (_FIXED, word))
+        if steps:
+            addresses.append((i, steps - 1, word - _PROBE))
 
     def step(bases: Bases) -> None:
-        words[:] = [bases[base] + distance for base, distance in pairs]
+        for i, base, distance in addresses:
+            table[i] = bases[base] + distance
         launch()
 
     return step

@@ -9,7 +9,7 @@ import torch
 
 from nnlayers.pytorch import operators
 from nnlayers.pytorch.arguments import as_text, flatten
-from nnlayers.pytorch.computation import Differentiable, Tensors, fresh_key
+from nnlayers.pytorch.computation import Tensors, differentiable, fresh_key
 from nnlayers.pytorch.signature import current_settings, signature_of
 from nnlayers.pytorch.source import Source
 
@@ -37,13 +37,14 @@ class TorchLayer:
         if not tensors:
             raise TypeError(f"{self._source.name}: expected at least one tensor")
         if torch.compiler.is_compiling() or _needs_dispatcher(tensors):
-            results = torch.ops.nnlayers.call(tensors, self._unique_name, template, numbers)
+            results = torch.ops.nnlayers.call(tensors, self._unique_name, repr(template), numbers)
         else:
             signature, settings = signature_of(tensors), current_settings(tensors[0].is_cuda)
-            computation = self._source.computation(template, as_text(numbers), signature, settings)
+            text = as_text(numbers) if numbers else ""
+            computation = self._source.computation(template, text, signature, settings)
             if computation.graph.draws:
                 tensors.append(fresh_key(tensors[0].device))
-            results = Differentiable.apply(computation, torch.is_grad_enabled(), *tensors)
+            results = differentiable(computation, torch.is_grad_enabled(), tensors)
         return results[0] if len(results) == 1 else tuple(results)
 
     def as_operator(self, /, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, ...]]:

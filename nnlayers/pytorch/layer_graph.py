@@ -10,7 +10,7 @@ from typing import Any
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import Context, auto_forward, context_scope, no_grad, recompute
 from nnlayers.graph.differentiate import pull_back
-from nnlayers.graph.elementwise import Elementwise, cast, full
+from nnlayers.graph.elementwise import Arange, Elementwise, cast, full
 from nnlayers.graph.function import BUILDER, Variables
 from nnlayers.graph.node import Node
 from nnlayers.graph.spec import Spec, is_float
@@ -20,7 +20,7 @@ from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Assemble, View, detach, reshape, window
 
 #: Backward computes these again, since they fuse into its kernels.
-_CHEAP = (Elementwise, View, Assemble)
+_CHEAP = (Elementwise, Arange, View, Assemble)
 _NO_VALUES = (
     "nn.to_torch traces a layer with shapes and no values, so neither its Python code nor the "
     "shape of a result can depend on values"

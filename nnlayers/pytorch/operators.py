@@ -15,7 +15,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from nnlayers.graph.spec import Shape
-from nnlayers.pytorch.arguments import as_text
+from nnlayers.pytorch.arguments import Template, as_text
 from nnlayers.pytorch.computation import Computation, Positions, Tensors, fresh_key, pull_back
 from nnlayers.pytorch.shapes import example_of, result_shapes
 from nnlayers.pytorch.signature import Settings, Signature, current_settings, signature_of
@@ -26,7 +26,7 @@ class _Description(NamedTuple):
     """What `nnlayers::run` computes. The operator takes it as the text of a plain tuple."""
 
     source: str
-    template: str
+    template: Template
     numbers: str
     settings: Settings
     #: How many of the first tensors are the layer's arguments.
@@ -60,7 +60,7 @@ def _resized(tensors: Tensors, shapes: list[Shape]) -> Signature:
 
 
 def operands_of_run(
-    tensors: Tensors, source: str, template: str, numbers: Sequence[Any]
+    tensors: Tensors, source: str, template: Template, numbers: Sequence[Any]
 ) -> tuple[list[Any], str]:
     settings = current_settings(tensors[0].is_cuda)
     description = _Description(source, template, as_text(numbers), settings, len(tensors))
@@ -69,12 +69,14 @@ def operands_of_run(
 
 
 def _call(tensors: Tensors, source: str, template: str, numbers: Sequence[Any]) -> Any:
-    return torch.ops.nnlayers.run(*operands_of_run(tensors, source, template, numbers))
+    operands = operands_of_run(tensors, source, ast.literal_eval(template), numbers)
+    return torch.ops.nnlayers.run(*operands)
 
 
 def _run(tensors: Tensors, text: str) -> list[Any]:
     description = _parsed(text)
-    return description.computation(signature_of(tensors[: description.inputs])).run(tensors)
+    computation = description.computation(signature_of(tensors[: description.inputs]))
+    return computation.run(computation.checked(tensors))
 
 
 def _run_without_values(tensors: Tensors, text: str) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any, TypeAlias
@@ -31,17 +32,19 @@ _NUMPY_TYPES: dict[Any, DType] = {
     **{getattr(torch, name): np.dtype(name) for name in _EXACT_TYPES},
 }
 TORCH_TYPES = {ours: theirs for theirs, ours in _NUMPY_TYPES.items()}
+_describe = operator.attrgetter("shape", "dtype", "layout", "device")
 
 
 def signature_of(tensors: Sequence[Any]) -> Signature:
-    return tuple([(x.shape, x.dtype, x.layout, x.device) for x in tensors])
+    return tuple(map(_describe, tensors))
 
 
 def current_settings(on_gpu: bool) -> Settings:
     kind, autocast = "cuda" if on_gpu else "cpu", None
     if torch.is_autocast_enabled(kind):
         autocast = _TYPE_CONFIGS[torch.get_autocast_dtype(kind)]
-    tf32 = on_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    # This is `torch.backends.cuda.matmul.fp32_precision`, without a slow `__getattr__`.
+    tf32 = on_gpu and torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
     return autocast, tf32, torch.are_deterministic_algorithms_enabled()
 
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from nnlayers.pytorch.arguments import bound
+from nnlayers.pytorch.arguments import Template, bound
 from nnlayers.pytorch.computation import Computation
 from nnlayers.pytorch.layer_graph import LayerGraph
 from nnlayers.pytorch.signature import Settings, Signature, context_of, specs_of
@@ -30,7 +30,7 @@ class Source:
         _sources[self.unique_name] = self
 
     def trace(
-        self, template: str, numbers: str, signature: Signature, settings: Settings
+        self, template: Template, numbers: str, signature: Signature, settings: Settings
     ) -> LayerGraph:
         specs = specs_of(self.name, signature)
         context = context_of(self.name, signature, settings)
