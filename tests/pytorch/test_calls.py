@@ -69,10 +69,11 @@ def test_contiguous_tensors_are_used_in_place():
             seen.extend(array.ctypes.data for array in inputs + outputs)
             outputs[0][...] = 2 * inputs[0]
 
-    x = torch.arange(9.0)[1:]
-    y = nn.to_torch(Double())(x)
+    layer, x = nn.to_torch(Double()), torch.arange(9.0)[1:]
+    y = layer(x)
     assert seen == [x.data_ptr(), y.data_ptr()]
     assert_close(y, 2 * x)
+    assert_close(layer(x + 1), 2 * x + 2)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +180,20 @@ def test_values_larger_than_the_arguments_are_not_saved():
         y = layer(x)
     assert max(sizes) == 100
     assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, (x @ x.T).tanh())))
+
+
+def test_a_nests_indices_are_not_saved():
+    layer, saved = nn.to_torch(nn.loop_nest("y[i, j] = where(j <= i, x[i, j] ** 2, 0)")), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        layer(leaf(4, 4))
+    assert [t.shape for t in saved] == [(4, 4)]
+
+
+def test_torch_func_is_refused_but_a_tensor_that_left_it_is_taken():
+    layer, x, left = nn.to_torch(F.sin), leaf(3), []
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.grad(lambda x: left.append(2 * x) or layer(x).sum())(x)
+    assert_close(layer(left[0]), (2 * x).sin())
 
 
 def test_a_function_with_no_gradient_fails_only_in_backward():
