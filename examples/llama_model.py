@@ -102,7 +102,4 @@ def rotate(x, rotation):
 
 def causal_attention(q, k, v):
     """Consecutive heads of `q` share one head of `k` and `v`."""
-    batch, key_heads, length, width = k.shape
-    grouped = (batch, key_heads, q.shape[1] // key_heads, length, width)
-    k, v = (F.broadcast(x[:, :, None], grouped).reshape(q.shape) for x in (k, v))
     return F.scaled_dot_product_attention(q, k, v, causal=True)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nnlayers.attention.fusion import AttentionChooser
     from nnlayers.functions.indexing.subscripts import Indexer
     from nnlayers.graph.node import Node
     from nnlayers.io.solver_states import StateFiles
@@ -19,11 +20,13 @@ class Services:
     def provide(
         self,
         *,
+        chooser: type[AttentionChooser],
         executor: Executor,
         indexer: Indexer,
         state_files: StateFiles,
         nnabla_arguments: Callable[[Node], dict[str, Any]],
     ) -> None:
+        self.chooser = chooser
         self.executor = executor
         self.indexer = indexer
         self.state_files = state_files

@@ -1,5 +1,6 @@
 """The one place where the lower packages are given what they call in the higher ones."""
 
+from nnlayers.attention.fusion import AttentionChooser
 from nnlayers.functions.indexing.subscripts import Indexer
 from nnlayers.graph.builder import GraphBuilder
 from nnlayers.graph.function import BUILDER
@@ -12,6 +13,7 @@ from nnlayers.services import services
 def connect() -> None:
     BUILDER.set_default(GraphBuilder())
     services.provide(
+        chooser=AttentionChooser,
         executor=Executor(),
         indexer=Indexer(),
         state_files=StateFiles(),

@@ -9,6 +9,7 @@ from pathlib import Path
 import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
+from nnlayers.attention.primitive import Attention
 from nnlayers.graph.extension import load_extension
 from nnlayers.plan.choose import _GENERATED
 from nnlayers.plan.fallback import FastReference
@@ -76,7 +77,10 @@ def entries():
     for extension in EXTENSIONS:
         load_extension(extension)
     reached = {name: reach(rows_of(name, CASES)).classes for name in public(F)}
-    return {name: [support(classes, e) for e in EXTENSIONS] for name, classes in reached.items()}
+    found = {name: [support(classes, e) for e in EXTENSIONS] for name, classes in reached.items()}
+    for name in ("scaled_dot_product_attention", "multi_head_attention"):
+        found[name][-1] = support([Attention], "cudnn")  # A plan finds it in their expansions.
+    return found
 
 
 def summary(function):

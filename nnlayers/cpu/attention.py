@@ -1,121 +1,184 @@
-"""Attention that never stores the scores, and skips those that a causal mask hides."""
+"""Attention that never stores the scores, and skips the tiles of them that are hidden."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from nnlayers.attention.formula import Normalizer, Weighting
+from nnlayers.attention.layout import heads_together
+from nnlayers.attention.primitive import QKV, Attention, AttentionGradient, scores_shape
+from nnlayers.cpu.attention_formulas import Formulas
 from nnlayers.cpu.kernel import FLOATS, CpuKernel, Native, ceil_div, round_up, task_count
+from nnlayers.cpu.launches import Launch
 from nnlayers.cpu.machine import thread_count
-from nnlayers.cpu.tiles import choose_tile
-from nnlayers.functions.sequence.attention import Attention
+from nnlayers.cpu.tiles import Tile, choose_tile
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.elementwise import cast
-from nnlayers.graph.function import Function, Gradients, Specs, Variables
-from nnlayers.graph.fused import Fused
+from nnlayers.graph.function import BUILDER, Arrays, Specs, Variables
+from nnlayers.graph.reduce import sum_to
 from nnlayers.graph.spec import Order, Spec, dense_strides
+from nnlayers.graph.views import broadcast_strides
+from nnlayers.ir.emit import number_words
 from nnlayers.plan.epilogue import WritesAnywhere
 from nnlayers.plan.layout import Layouts
 
-# (B, T, H, D) in memory, so that joining the heads moves nothing.
-_HEADS_TOGETHER: Order = (0, 2, 1, 3)
-#: Queries lie along a vector, so with fewer the plain products are faster.
+#: Queries lie along a vector, so with fewer the plain products are faster. Their scores are few.
 _FEWEST_QUERIES = 8
+#: With fewer groups of heads than this, the gradient also shares out each one's queries.
+_ENOUGH_GROUPS = 8
+_WANTED_ITEMS = 12
+_FEWEST_SCORES_PER_PART = 1 << 15
+#: The tile suits any long sequence, so that all lengths share one kernel.
+_TYPICAL_KEYS = 1200
 
 
-class _AttentionGradient(Function):
-    """The gradients of q, k and v, from the result's gradient and those three."""
+class _Kernel(WritesAnywhere, Native):
+    """All sizes but the features are passed at launch, in `struct sizes`."""
 
-    def __init__(self, causal: bool, scale: float) -> None:
-        self.causal, self.scale = causal, scale
-
-    def setup(self, inputs: Specs) -> Specs:
-        return tuple(Spec(x.shape, x.dtype) for x in inputs[1:])
-
-
-class _AttentionKernel(WritesAnywhere, Native):
-    causal: bool
-    scale: float
-    #: How many matrix products it makes, and the kernel's names for its inputs and its results.
-    _products: int
-    _inputs: tuple[str, ...]
-    _results: tuple[str, ...]
-
-    def layouts(self, inputs: Specs) -> Layouts:
-        """Reads slices of a packed QKV where they lie."""
-        orders = [None if x.strides[-1] == 1 else _HEADS_TOGETHER for x in inputs]
-        return Layouts(orders, [_HEADS_TOGETHER] * len(self._results))
+    weighting: Weighting
+    #: Into how many shares each head's queries are cut.
+    _parts = 1
 
     def can_write(self, output: Spec) -> bool:
         """Writes the gradients of a packed QKV where they belong."""
         return output.strides[-1] == 1
 
-    def flops(self, inputs: Specs, outputs: Specs) -> int:
-        q, k, _ = inputs[-3:]
-        return 2 * self._products * q.size * k.shape[2] // (1 + self.causal)
+    def launches(self, inputs: Arrays, outputs: Arrays) -> Iterator[Launch]:
+        yield self.kernel.launch((self._sizes, *inputs, *outputs))
 
-    def _prepare(self, inputs: Specs, outputs: Specs) -> Specs:
+    def _input_orders(self, inputs: Specs) -> list[Order | None]:
+        """Reads slices of a packed QKV where they lie, and operands under any strides."""
+        operands = range(len(QKV), len(QKV) + len(self.weighting.operands))
+        return [
+            None if x.strides[-1] == 1 or i in operands else heads_together(inputs[0])
+            for i, x in enumerate(inputs)
+        ]
+
+    def _prepare(
+        self,
+        file: str,
+        inputs: Specs,
+        outputs: Specs,
+        orders: Sequence[Order],
+        items: int,
+        work: int,
+        wanted: tuple[int, ...] = (),
+        **constants: int,
+    ) -> Specs:
         """Make the kernel, and return the outputs and its scratch."""
-        q, k, v = inputs[-3:]
-        (batch, heads, queries, depth), keys, width = q.shape, k.shape[2], v.shape[3]
-        tile = choose_tile(keys, max(depth, width), q.dtype, most_vectors=4)
-        blocks = ceil_div(queries, tile.panel) if len(outputs) == 1 else 1
-        work = self.flops(inputs, ())
-        laid = [x.strides for x in inputs]
-        laid += [dense_strides(y.shape, _HEADS_TOGETHER) for y in outputs]
-        named = dict(zip(self._inputs + self._results, laid, strict=True))
-        named |= {self._results[i]: y.strides for i, y in self.redirected.items()}
-        strides: dict[str, Any] = {
-            f"{axis}_{name}": step
-            for name, steps in named.items()
-            for axis, step in zip(("BATCH", "HEAD", "LINE"), steps, strict=False)
-        }
+        shape, real = scores_shape(inputs), inputs[0].dtype
+        depth, width, tile = inputs[0].shape[-1], inputs[2].shape[-1], _tile(inputs)
+        laid = [
+            self.redirected.get(i) or Spec(y.shape, y.dtype, dense_strides(y.shape, order))
+            for i, (y, order) in enumerate(zip(outputs, orders, strict=True))
+        ]
+        formulas = Formulas(self.weighting, inputs, tile.panel, wanted)
+        arrays = [*inputs, *laid]
+        # Each array's first stride is that between the parts of a gradient.
+        strides = [broadcast_strides(x.shape, x.strides, len(shape) + 1) for x in arrays]
+        words = [*shape, self._parts, *np.ravel(strides), *(x.dtype.itemsize for x in arrays)]
+        numbers = np.array(number_words(formulas.numbers, real), np.uint64).view(np.int64)
+        self._sizes = np.concatenate([np.array(words, np.int64), numbers])
         self.kernel = CpuKernel(
-            "attention.c",
-            {"attend": task_count(batch * heads * blocks, work // 8)},
-            q.dtype,
+            file,
+            {"attend": task_count(items, work // 8)},
+            real,
             work,
-            BATCH=batch,
-            HEADS=heads,
-            QUERIES=queries,
-            KEYS=keys,
+            formulas.source,
+            LEADING=len(shape) - 2,
+            OPERANDS=len(self.weighting.operands),
+            ARRAYS=len(arrays),
             DEPTH=depth,
             WIDTH=width,
-            CAUSAL=self.causal,
-            SCALE=float(self.scale),
-            **(strides | tile.constants),
+            SOFTMAX=self.weighting.normalizer is not Normalizer.NONE,
+            MASKED=self.weighting.normalizer is Normalizer.MASKED_SOFTMAX,
+            **(tile.constants | formulas.constants | constants),
         )
-        widest = round_up(max(depth, width), tile.panel)
-        own = 2 * keys * tile.panel + (keys + tile.panel) * widest
-        return (*outputs, Spec((thread_count(), own), q.dtype))
+        keys, widest = shape[-1], round_up(max(depth, width), tile.panel)
+        own = formulas.buffers * keys * tile.panel + (keys + tile.panel) * widest
+        runs = Spec((thread_count(), keys + 1), np.dtype(np.int64))
+        return (*outputs, Spec((thread_count(), own), real), runs)
 
 
-class AttentionCpu(_AttentionKernel, Attention, extension="cpu", dtypes=FLOATS):
-    _products, _inputs, _results = 2, ("Q", "K", "V"), ("Y",)
+def _tile(inputs: Specs) -> Tile:
+    q, _, v = inputs[:3]
+    return choose_tile(_TYPICAL_KEYS, max(q.shape[-1], v.shape[-1]), q.dtype, most_vectors=4)
 
+
+class _OnCpu(Attention, extension="cpu", dtypes=()):
     def accepts(self, inputs: Specs) -> bool:
-        enough = inputs[0].shape[2] >= _FEWEST_QUERIES and all(x.size for x in inputs)
-        return enough and math.isfinite(self.scale)
+        return inputs[0].shape[-2] >= _FEWEST_QUERIES
+
+
+class AttentionCpu(_Kernel, _OnCpu, extension="cpu", dtypes=FLOATS):
+    def layouts(self, inputs: Specs) -> Layouts:
+        return Layouts(self._input_orders(inputs), [heads_together(inputs[0])])
 
     def setup(self, inputs: Specs) -> Specs:
-        return self._prepare(inputs, super().setup(inputs))
+        *leading, queries, _ = inputs[0].shape
+        panels = math.prod(leading) * ceil_div(queries, _tile(inputs).panel)
+        outputs, orders = super().setup(inputs), self.layouts(inputs).outputs
+        work = self.flops(inputs, outputs)
+        return self._prepare("attention_forward.c", inputs, outputs, orders, panels, work)
 
-    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
-        fused = Fused(_AttentionGradient(self.causal, self.scale), reference=super().backward)
-        return fused(grads, inputs, (None,))
 
-
-class NarrowAttentionCpu(Attention, extension="cpu", dtypes=("bfloat16", "float16")):
+class NarrowAttentionCpu(_OnCpu, extension="cpu", dtypes=("bfloat16", "float16")):
     """Under a 16-bit type, the same kernel runs in float32."""
 
     def expand(self, inputs: Variables) -> Variables:
         with CONTEXT.scope(self.context.widened()):
-            y = Attention(self.causal, self.scale)(*inputs)
+            y = Attention(self.weighting)(*inputs)
         return (cast(y, self.context.dtype),)
 
 
-class AttentionGradientCpu(_AttentionKernel, _AttentionGradient, extension="cpu", dtypes=FLOATS):
-    _products, _inputs, _results = 5, ("DY", "Q", "K", "V"), ("DQ", "DK", "DV")
+class _PartialGradients(AttentionGradient):
+    """The gradients behind one more axis, of partial sums over shares of the queries."""
 
     def setup(self, inputs: Specs) -> Specs:
-        return self._prepare(inputs, super().setup(inputs))
+        scores, shapes = scores_shape(inputs), [inputs[i].shape for i in self.wanted]
+        if self.wanted != QKV and shapes[0][-2:] == (1, 1):
+            # A sum for each query keeps the long sum over all of them accurate.
+            shapes = [(*shapes[0][:-2], scores[-2], 1)]
+        groups = math.prod(shapes[-1][:-2])
+        most = min(math.prod(scores) // groups // _FEWEST_SCORES_PER_PART, scores[-2] // 32)
+        self._parts = (
+            1 if groups >= _ENOUGH_GROUPS else max(1, min(ceil_div(_WANTED_ITEMS, groups), most))
+        )
+        # Parts have no queries in common, so a gradient with an axis of them needs no sum.
+        by_query = (True, False, False) if self.wanted == QKV else (shapes[0][-2] > 1,)
+        return tuple(
+            Spec((1 if own else self._parts, *shape), inputs[0].dtype)
+            for own, shape in zip(by_query, shapes, strict=True)
+        )
+
+
+class _GradientInParts(AttentionGradient, extension="cpu", dtypes=FLOATS):
+    def expand(self, inputs: Variables) -> Variables:
+        parts = BUILDER.get().call(_PartialGradients(self.weighting, self.wanted), inputs)
+        return tuple(sum_to(y, inputs[i].shape) for i, y in zip(self.wanted, parts, strict=True))
+
+
+class AttentionGradientCpu(_Kernel, _PartialGradients, extension="cpu", dtypes=FLOATS):
+    @property
+    def name(self) -> str:
+        return AttentionGradient.__name__
+
+    def can_write(self, output: Spec) -> bool:
+        return self.wanted == QKV and super().can_write(output)
+
+    def layouts(self, inputs: Specs) -> Layouts:
+        order = heads_together(inputs[0]) if self.wanted == QKV else range(inputs[0].ndim)
+        behind_parts = (0, *(axis + 1 for axis in order))
+        return Layouts(self._input_orders(inputs), [behind_parts] * len(self.wanted))
+
+    def setup(self, inputs: Specs) -> Specs:
+        outputs, orders = super().setup(inputs), self.layouts(inputs).outputs
+        groups = outputs[-1].shape[1:-2]
+        shared = sum(1 << axis for axis, n in enumerate(groups) if n < inputs[0].shape[axis])
+        items, work = self._parts * math.prod(groups), self.flops(inputs, outputs)
+        return self._prepare(
+            "attention_backward.c", inputs, outputs, orders, items, work, self.wanted, SHARED=shared
+        )

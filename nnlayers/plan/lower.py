@@ -22,10 +22,10 @@ from nnlayers.graph.spec import Shape, is_float
 from nnlayers.graph.storage import Storage, tick
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias, Assemble, Reshape, broadcast, reshape, window
-from nnlayers.plan.choose import Chooser
 from nnlayers.plan.job import Leaves
 from nnlayers.plan.ops import Graph, Origin, Phase, Store, Value
 from nnlayers.plan.trace import Trace, keeps_its_type
+from nnlayers.services import services
 
 
 def lower(trace: Trace, native: bool) -> tuple[Graph, list[Storage]]:
@@ -62,11 +62,11 @@ def _expand(node: Node, sources: Variables) -> Variables:
 class _Lowering:
     def __init__(self, trace: Trace, native: bool) -> None:
         self.trace, self.options = trace, trace.job.options
-        self.chooser = Chooser(native, self._load_constant)
+        self.chooser = services.chooser(native, self._load_constant, trace)
         self.constants: list[Storage] = []
         self._started = tick()
-        #: Whether backward will go through the nodes that are being lowered.
-        self._differentiates = bool(self.options.backward)
+        #: Whether backward, or the search for attention, will go through the nodes being lowered.
+        self._differentiates = bool(self.options.backward) or self.chooser.looks_across_nodes
         self._constant_values: dict[Any, Value] = {}
         self._loads: dict[Value, int] = {}
         self._loaded: dict[Storage, Variable] = {}
@@ -229,6 +229,7 @@ class _Lowering:
             self.chooser.values[output] = self.chooser.value(stored)
         if self._differentiates:
             output = Alias(blocks_gradient=not result.need_grad)(output)
+            self.chooser.results[output] = result
         if not shared:
             keep = bool(self.options.forward) and storage in self.trace.kept
             self._write(storage, output, keep)

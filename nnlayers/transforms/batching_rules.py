@@ -21,10 +21,10 @@ from nnlayers.functions.indexing.rows import AddRows, TakeRows
 from nnlayers.functions.indexing.sorting import ArgSort
 from nnlayers.functions.linalg.decompositions import Adjugate, Cholesky, Determinant, Inverse
 from nnlayers.functions.linalg.products import MatMul
+from nnlayers.functions.losses.softmax import Softmax
 from nnlayers.functions.normalization.normalize import Moments
-from nnlayers.functions.reductions.reduction import ArgExtreme
+from nnlayers.functions.reductions.reduction import ArgExtreme, Extreme
 from nnlayers.functions.reductions.scans import Scan
-from nnlayers.functions.sequence.attention import Attention
 from nnlayers.functions.sequence.rnn_cells import Recurrence
 from nnlayers.functions.signal.fft import Fourier
 from nnlayers.functions.vision.nms import Suppress
@@ -63,12 +63,13 @@ def _shifted(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(axis + 1 for axis in axes)
 
 
-@rule(views.Alias, ArgExtreme, ArgSort, Fourier, Inverse, Adjugate, Determinant, Cholesky)
+@rule(views.Alias, ArgExtreme, Extreme, ArgSort)
+@rule(Fourier, Inverse, Adjugate, Determinant, Cholesky)
 def _with_any_leading_axes(function: Function, x: Batch) -> Any:
     return function(x.value)
 
 
-@rule(Scan, Attention, Suppress, pooling.MaxPool, pooling.SumPool)
+@rule(Scan, Suppress, pooling.MaxPool, pooling.SumPool)
 @rule(pooling.SpreadToTaps, pooling.PickTaps, pooling.SpreadToWindows)
 def _with_a_batch_axis(function: Function, *inputs: Batch) -> Any:
     return function(*(x.merged() for x in inputs))
@@ -83,6 +84,11 @@ def _elementwise(function: Elementwise, *inputs: Batch) -> Any:
 @rule(Reduce)
 def _reduce(function: Reduce, x: Batch) -> Any:
     return Reduce(function.op, _shifted(function.axes))(x.value)
+
+
+@rule(Softmax)
+def _softmax(function: Softmax, x: Batch) -> Any:
+    return Softmax(function.axis + 1)(x.value)
 
 
 @rule(Moments)

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from nnlayers.attention.formula import Weighting
+from nnlayers.attention.primitive import Attention, composed
+from nnlayers.attention.standard import as_standard
 from nnlayers.cuda import device
 from nnlayers.cuda.cudnn.call import HALF_TYPES, CudnnCall
 from nnlayers.cuda.kernel import VECTOR_BYTES
-from nnlayers.functions.sequence.attention import Attention
+from nnlayers.graph import views
 from nnlayers.graph.composite import pull_back_through
 from nnlayers.graph.function import Function, Gradients, Role, Specs, Variables, takes_missing_grads
-from nnlayers.graph.spec import Order, Spec, dense_strides
-from nnlayers.plan.decline import Declined, call_of
+from nnlayers.graph.spec import Order, Shape, Spec, dense_strides
+from nnlayers.graph.variable import Variable
+from nnlayers.plan.decline import Declined
 from nnlayers.plan.epilogue import WritesAnywhere
 from nnlayers.plan.layout import Layouts
 
@@ -25,21 +30,50 @@ _HEADS_TOGETHER: Order = (0, 2, 1, 3)
 
 
 class AttentionCudnn(Attention, extension="cudnn", dtypes=HALF_TYPES):
+    #: The gradient is that of the expansion, which reads cuDNN's own statistics.
+    backward = Function.backward
+
     def accepts(self, inputs: Specs) -> bool:
-        q, k, v = inputs
-        heads = all(n % 8 == 0 and 0 < n <= _LARGEST_HEAD for n in (q.shape[3], v.shape[3]))
+        q, k, v = inputs[:3]
+        form = as_standard(self.weighting)
+        if form is None or form.least not in (0, -math.inf) or form.most < math.inf:
+            return False
+        heads = all(n % 8 == 0 and n <= _LARGEST_HEAD for n in (q.shape[-1], v.shape[-1]))
         # Before Hopper, cuDNN's gradient is not known to repeat its bits.
         oldest = 90 if self.context.deterministic else 80
         recent = device.gpu_of(self.context).capability >= oldest
-        return heads and recent and q.size > 0 and min(q.shape[2], k.shape[2]) >= 64
+        return heads and recent and min(q.shape[-2], k.shape[-2]) >= 64
 
     def expand(self, inputs: Variables) -> Variables:
-        return (_Flash(self.causal, self.scale)(*inputs)[0],)
+        q, k, v = inputs
+        flash = _Flash(self.weighting, tuple(x.shape for x in inputs))
+        if not flash.form.is_smooth:
+            q, k = views.detach(q), views.detach(k)
+        leading = q.shape[:-2]
+        # The last leading axis is the heads, or the last two if they are groups and their members.
+        heads = math.prod(leading[-2 if len(leading) > 2 and k.shape[-3] == 1 else -1 :])
+        y, _ = flash(
+            *(
+                views.reshape(
+                    views.broadcast(x, leading + x.shape[-2:]), (-1, heads, *x.shape[-2:])
+                )
+                for x in (q, k, v)
+            )
+        )
+        return (views.reshape(y, (*q.shape[:-1], v.shape[-1])),)
 
 
 class _FlashPart(Function):
-    def __init__(self, causal: bool, scale: float) -> None:
-        self.causal, self.scale = causal, scale
+    """On (B, H, T, D) arrays. `shapes` are those of the inputs of the Attention that it is for."""
+
+    def __init__(self, weighting: Weighting, shapes: tuple[Shape, ...]) -> None:
+        form = as_standard(weighting)
+        assert form is not None
+        self.weighting, self.shapes, self.form = weighting, shapes, form
+
+    @property
+    def causal(self) -> bool:
+        return self.form.least == 0
 
     def layouts(self, inputs: Specs) -> Layouts:
         """Reads through any strides that keep vectors whole, as slices of a packed QKV do."""
@@ -76,7 +110,7 @@ class _Flash(_FlashPart):
 
     @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
-        gradients: Gradients = _FlashGradient(self.causal, self.scale)(
+        gradients: Gradients = _FlashGradient(self.weighting, self.shapes)(
             *inputs, outputs[0], grads[0], outputs[1]
         )
         return gradients
@@ -91,13 +125,18 @@ class _FlashGradient(_FlashPart):
         return tuple(Spec(x.shape, x.dtype) for x in inputs[:3])
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
-        composed = Attention(self.causal, self.scale)
-
         def reference(*operands: Any) -> Gradients:
             q, k, v, _, dy, _ = operands
-            return pull_back_through(lambda *qkv: composed.expand(qkv), (q, k, v), (dy,))
+            return pull_back_through(self._composed, (q, k, v), (dy,))
 
         return pull_back_through(reference, inputs, grads)
+
+    def _composed(self, q: Variable, k: Variable, v: Variable) -> Variables:
+        leading = self.shapes[0][:-2]
+        (y,) = composed(
+            self.weighting, *(views.reshape(x, leading + x.shape[2:]) for x in (q, k, v))
+        )
+        return (views.reshape(y, (*q.shape[:3], v.shape[3])),)
 
 
 class _FlashCall(WritesAnywhere, CudnnCall, _FlashPart):
@@ -111,21 +150,21 @@ class _FlashCall(WritesAnywhere, CudnnCall, _FlashPart):
             for i, y in enumerate(outputs)
         )
         try:
-            return (*outputs, self._prepare(inputs, laid, self.causal, self.scale))
+            return (*outputs, self._prepare(inputs, laid, self.causal, self.form.scale))
         except Declined as error:
             # The gradient needs cuDNN's own logarithms, so both parts go or stay together.
-            raise Declined(str(error), [call_of(AttentionCudnn, inputs[:3])]) from error
+            raise Declined(str(error), [(AttentionCudnn, self.shapes)]) from error
 
 
 class _FlashCudnn(_FlashCall, _Flash, extension="cudnn"):
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
-        options = {"attn_scale": self.scale, "use_causal_mask": self.causal}
+        options = {"attn_scale": self.form.scale, "use_causal_mask": self.causal}
         return list(graph.sdpa(*tensors, generate_stats=True, **options))
 
 
 class _FlashGradientCudnn(_FlashCall, _FlashGradient, extension="cudnn"):
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
-        options = {"attn_scale": self.scale, "use_causal_mask": self.causal}
+        options = {"attn_scale": self.form.scale, "use_causal_mask": self.causal}
         # Over few keys, Hopper's ordered algorithm is also its faster one.
         on_hopper = device.gpu_of(self.context).capability == 90
         ordered = self.context.deterministic or (on_hopper and tensors[1].get_dim()[2] <= _FEW_KEYS)

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention. It is a composition, which `nnlayers.attention` fuses."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ from nnlayers.functions.linalg.products import matmul, swap_last
 from nnlayers.functions.losses.softmax import Softmax
 from nnlayers.functions.sampling.noise import dropout as drop
 from nnlayers.graph import views
-from nnlayers.graph.composite import Composite
 from nnlayers.graph.elementwise import positions
 from nnlayers.graph.formula import elementwise
-from nnlayers.graph.function import Role, Specs, Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import reduce
-from nnlayers.graph.spec import Spec, is_float
+from nnlayers.graph.spec import is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int
@@ -83,24 +81,6 @@ def _weights(scores: Variable, mask: Variable | None, causal: bool, window: int 
     return masked_softmax(scores)
 
 
-class Attention(Composite):
-    """Attention of (B, H, T, D) arrays with no mask or dropout, which an extension may fuse."""
-
-    roles = (Role.VALUE,)
-
-    def __init__(self, causal: bool, scale: float) -> None:
-        self.causal, self.scale = causal, scale
-
-    def setup(self, inputs: Specs) -> Specs:
-        q, _, v = inputs
-        return (Spec((*q.shape[:-1], v.shape[-1]), q.dtype),)
-
-    def expand(self, inputs: Variables) -> Variables:
-        q, k, v = inputs
-        scores = matmul(q, swap_last(k)) * self.scale
-        return (matmul(_weights(scores, None, self.causal, None), v),)
-
-
 @operation("ScaledDotProductAttention")
 def scaled_dot_product_attention(
     q: Variable,
@@ -131,8 +111,5 @@ def scaled_dot_product_attention(
     if window is not None and (not isinstance(window, numbers.Integral) or window < 1):
         raise ValueError(f"window must be a positive integer or None, got {window!r}")
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
-    if mask is None and not dropout and window is None and q.shape[1] == k.shape[1]:
-        y: Variable = Attention(bool(causal), scale)(q, k, v)
-        return y
     weights = _weights(_by_groups(q, swap_last(k)) * scale, mask, causal, window)
     return _by_groups(drop(weights, dropout), v)

@@ -1,0 +1,123 @@
+"""Attention and its gradient, as Functions that store no scores."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from nnlayers.attention.blocks import Blocks
+from nnlayers.attention.formula import VALUE, Normalizer, Weighting
+from nnlayers.functions.linalg.products import matmul, swap_last
+from nnlayers.functions.losses.softmax import Softmax
+from nnlayers.functions.sequence.attention import masked_softmax
+from nnlayers.graph import views
+from nnlayers.graph.composite import pull_back_through
+from nnlayers.graph.context import CONTEXT
+from nnlayers.graph.elementwise import Elementwise, cast, positions
+from nnlayers.graph.function import BUILDER, Arrays, Function, Gradients, Role, Specs, Variables
+from nnlayers.graph.spec import Shape, Spec
+from nnlayers.graph.variable import Variable
+from nnlayers.ir.expression import Expr, Kind, argument, arguments_of, convert, substitute
+
+#: The positions of q, k and v among the inputs. The operands follow them.
+QKV = (0, 1, 2)
+
+
+class _Weighted(Function):
+    roles = (Role.VALUE,) * len(QKV) + (Role.STORED,)
+
+    def __init__(self, weighting: Weighting) -> None:
+        self.weighting = weighting
+
+
+class Attention(_Weighted):
+    """q (..., T, D), k (..., S, D), v (..., S, E) and the weighting's operands give (..., T, E).
+
+    All have the same number of axes, three or more, and none is empty. k and v have size 1 on the
+    leading axes along which queries share them. The operands broadcast to (..., T, S).
+    """
+
+    def setup(self, inputs: Specs) -> Specs:
+        q, _, v = inputs[:3]
+        return (Spec((*q.shape[:-1], v.shape[-1]), q.dtype),)
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        Blocks(self.weighting, inputs).attend(outputs[0])
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        weighting, (dy,) = self.weighting, grads
+        gradients = list(AttentionGradient(weighting, QKV)(*inputs, dy))
+        # Each operand has a call of its own, which the plan drops unless that gradient is wanted.
+        for position, leaf in enumerate(weighting.operands, len(QKV)):
+            smooth = any(e is not None for e in weighting.derivatives(leaf))
+            gradient = AttentionGradient(weighting, (position,))
+            gradients.append(gradient(*inputs, dy) if smooth else None)
+        return tuple(gradients)
+
+    def flops(self, inputs: Specs, outputs: Specs) -> int:
+        q, _, v = inputs[:3]
+        return 2 * math.prod(scores_shape(inputs)) * (q.shape[-1] + v.shape[-1])
+
+
+class AttentionGradient(_Weighted):
+    """From Attention's inputs and its result's gradient, the gradients at the positions `wanted`.
+
+    Those are QKV, or one operand's. It computes the scores again.
+    """
+
+    def __init__(self, weighting: Weighting, wanted: tuple[int, ...]) -> None:
+        self.weighting, self.wanted = weighting, wanted
+        self.roles = (*Attention.roles[:3], *[Role.STORED] * len(weighting.operands), Role.VALUE)
+
+    def setup(self, inputs: Specs) -> Specs:
+        return tuple(Spec(inputs[i].shape, inputs[0].dtype) for i in self.wanted)
+
+    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
+        wanted = dict(zip(self.wanted, outputs, strict=True))
+        Blocks(self.weighting, inputs[:-1]).differentiate(inputs[-1], wanted)
+
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        def reference(*operands: Variable) -> Gradients:
+            attend = functools.partial(composed, self.weighting)
+            gradients = pull_back_through(attend, operands[:-1], operands[-1:])
+            return tuple(gradients[i] for i in self.wanted)
+
+        return pull_back_through(reference, inputs, grads)
+
+    def flops(self, inputs: Specs, outputs: Specs) -> int:
+        depth, width = inputs[0].shape[-1], inputs[2].shape[-1]
+        features = 3 * depth + 2 * width if self.wanted == QKV else depth + width
+        return 2 * math.prod(scores_shape(inputs)) * features
+
+
+def scores_shape(inputs: Sequence[Spec | Variable]) -> Shape:
+    return (*inputs[0].shape[:-1], inputs[1].shape[-2])
+
+
+def composed(weighting: Weighting, *inputs: Variable) -> Variables:
+    """Attention from functions that store the scores, and have gradients of every order."""
+    q, k, v, *operands = inputs
+    shape = scores_shape(inputs)
+    arrays = {e: positions(shape, axis) for axis, e in enumerate(weighting.indices)}
+    arrays |= dict(zip(weighting.operands, operands, strict=True))
+    # An array of integers may be trained too, so it is converted where that has a gradient.
+    exact = [e for e in weighting.operands if e.kind is not Kind.FLOAT]
+    reals = {convert(e, Kind.FLOAT): argument(-e.payload) for e in exact}
+    for e, real in zip(exact, reals.values(), strict=True):
+        arrays[real] = cast(arrays[e], CONTEXT.get().wide_dtype)
+
+    def mapped(formula: Expr, value: Variable) -> Variable:
+        (formula,) = substitute([formula], reals)
+        leaves = arguments_of([formula])
+        results = substitute([formula], {e: argument(i, e.kind) for i, e in enumerate(leaves)})
+        used = [value if e is VALUE else arrays[e] for e in leaves]
+        return views.broadcast(BUILDER.get().call(Elementwise(results, "Score"), used)[0], shape)
+
+    weights = mapped(weighting.score, matmul(q, swap_last(k)))
+    if weighting.normalizer is Normalizer.SOFTMAX:
+        weights = Softmax(len(shape) - 1)(weights)
+    elif weighting.normalizer is Normalizer.MASKED_SOFTMAX:
+        weights = masked_softmax(weights)
+    # The fusing pass does not look behind an Alias, so this is not fused again.
+    return (matmul(views.Alias()(mapped(weighting.weight, weights)), v),)

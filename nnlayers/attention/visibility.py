@@ -1,0 +1,123 @@
+"""Works out from attention's formulas which keys have no weight, so that tiles can be skipped."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from nnlayers.attention.formula import VALUE, Normalizer, Weighting
+from nnlayers.ir.expression import Expr, Kind, constant, is_constant, walk
+from nnlayers.ir.intervals import Interval, intervals
+from nnlayers.ir.operators import OPERATORS
+
+#: Users hide keys with such a score as well as with -inf.
+_HIGHEST_HIDING_SCORE = -1e4
+#: This far below a row's maximum, a score's exponential is 0 even in float64.
+_UNDERFLOW = 1000
+_MOST_CASES = 4
+_ALWAYS = constant(True)
+#: Constants that a value is known to take, each with a condition under which it does.
+Cases = dict[float, Expr]
+#: For an operator: which operand decides its result alone, with which value, and that result.
+_ABSORBING = {
+    "add": [(0, -math.inf, -math.inf), (1, -math.inf, -math.inf)],
+    "sub": [(0, -math.inf, -math.inf), (1, math.inf, -math.inf)],
+    "mul": [(0, 0.0, 0.0), (1, 0.0, 0.0)],
+    "div": [(0, 0.0, 0.0)],
+}
+
+
+class Visibility(NamedTuple):
+    #: Where this condition on the indices and operands fails, a key has no weight or gradient.
+    visible: Expr
+    #: That holds only in rows whose greatest score is this or more.
+    least_peak: float
+
+    def within(self, ranges: Mapping[Expr, Interval], fixed: Iterable[Expr]) -> Expr:
+        """Whether anything may be visible while some indices stay in `ranges`.
+
+        The `fixed` leaves have one value meanwhile, and nothing is known of the others.
+        """
+        same, leaves = set(fixed), dict(ranges)
+        for e in walk([self.visible]):
+            if e in same or (e.op != "argument" and same.issuperset(e.args)):
+                same.add(e)
+                leaves |= {} if e.kind is Kind.FLOAT else {e: Interval(e, e)}
+        return intervals([self.visible], leaves)[self.visible].high
+
+
+def visibility_of(weighting: Weighting, wanted: Expr | None = None) -> Visibility | None:
+    """`wanted` is an operand whose gradient is being made, which is not 0 where it is 0 itself.
+
+    All values are taken to be finite, but for the -inf of a mask. Kernels check q, k and v.
+    """
+    score, weight = weighting.values
+    reals = (e for e in weighting.operands if e.kind is Kind.FLOAT)
+    leaves: dict[Expr, Cases] = {e: {-math.inf: e == -math.inf, 0: e == 0} for e in reals}
+    if wanted is not None and wanted.kind is not Kind.FLOAT:
+        return None
+    if wanted is not None:
+        del leaves[wanted][0]
+    cases = _cases(score, leaves)
+    if weighting.normalizer is Normalizer.NONE:
+        return Visibility(~cases[0], -math.inf) if 0 in cases else None
+    hiding = {value: when for value, when in cases.items() if value <= _HIGHEST_HIDING_SCORE}
+    if not hiding or _cases(weight, {VALUE: {0: _ALWAYS}}).get(0) is not _ALWAYS:
+        return None
+    highest = max(hiding)
+    least_peak = max(highest + _UNDERFLOW, highest / 2)  # Rounding loses a sum with -1e30.
+    return Visibility(~functools.reduce(_either, hiding.values()), least_peak)
+
+
+def _cases(root: Expr, given: Mapping[Expr, Cases]) -> Cases:
+    cases: dict[Expr, Cases] = {}
+    # A condition must be cheap to test, before the product is made.
+    costly: set[Expr] = set()
+    for e in walk([root]):
+        if e is VALUE or e.op == "philox" or not costly.isdisjoint(e.args):
+            costly.add(e)
+        found = given[e] if e in given else _node_cases(e, [cases[x] for x in e.args], costly)
+        cases[e] = dict(sorted(found.items())[:_MOST_CASES])
+    return cases[root]
+
+
+def _node_cases(e: Expr, args: list[Cases], costly: set[Expr]) -> Cases:
+    if e.op in ("constant", "number"):
+        return {} if math.isnan(e.payload) else {float(e.payload): _ALWAYS}
+    if e.kind is Kind.BOOL:
+        return {} if e in costly else {0: ~e, 1: e}
+    if e.op == "convert":
+        return args[0] if e.kind > e.args[0].kind else {}
+    found: Cases = {}
+
+    def add(value: float, *conditions: Expr) -> None:
+        if not math.isnan(value):
+            when = functools.reduce(operator.and_, conditions)
+            found[value] = _either(found[value], when) if value in found else when
+
+    if e.op == "where":
+        test, a, b = args
+        for value in a.keys() & b.keys():
+            add(value, a[value], b[value])
+        for truth, branch in ((1, a), (0, b)) if test else ():
+            for value, when in branch.items():
+                add(value, test[truth], when)
+    elif e.op in OPERATORS and e.kind is Kind.FLOAT:
+        for position, value, result in _ABSORBING.get(e.op, ()):
+            if value in args[position]:
+                add(result, args[position][value])
+        for case in itertools.product(*(x.items() for x in args)):
+            values, conditions = zip(*case, strict=True)
+            with np.errstate(all="ignore"):
+                add(float(OPERATORS[e.op].numpy(*values)), *conditions)
+    return found
+
+
+def _either(a: Expr, b: Expr) -> Expr:
+    return _ALWAYS if is_constant(a, True) or is_constant(b, True) else a | b

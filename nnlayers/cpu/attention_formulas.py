@@ -1,0 +1,187 @@
+"""Attention's formulas as the C functions that its kernels call for each tile of scores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from nnlayers.attention.formula import INCOMING, VALUE, Weighting
+from nnlayers.attention.primitive import QKV, scores_shape
+from nnlayers.attention.visibility import Visibility, visibility_of
+from nnlayers.cpu.kernel import c_type
+from nnlayers.cpu.schedules.base import C
+from nnlayers.graph.function import Specs
+from nnlayers.ir.emit import C_TYPES, Assignment, Names, Writer, literal
+from nnlayers.ir.expression import Expr, Kind, constant, narrowed, node, walk
+from nnlayers.ir.intervals import Interval, intervals
+
+_TILE = "const struct panel *panel, long first_key, long keys"
+_ZERO = constant(0.0)
+
+
+class Formulas(Writer):
+    """`wanted` are the inputs whose gradients the kernel makes, if any."""
+
+    def __init__(
+        self, weighting: Weighting, inputs: Specs, lanes: int, wanted: tuple[int, ...]
+    ) -> None:
+        super().__init__()
+        self._weighting, (*leading, queries, keys) = weighting, scores_shape(inputs)
+        self._operands = dict(zip(weighting.operands, enumerate(inputs[3:]), strict=False))
+        # Lanes past the last query compute too.
+        sizes = zip(weighting.indices, (*leading, queries + lanes, keys), strict=True)
+        self._ranges = {e: Interval(constant(0), constant(n - 1)) for e, n in sizes}
+        self._numbers: dict[Expr, int] = {}
+        score, weight = weighting.values
+        self.constants: dict[str, object] = {"WEIGHS": weight is not VALUE}
+        #: How many arrays of a panel's scores the kernel needs.
+        self.buffers = 1
+
+        self.line('#include "attention.h"')
+        leaf = weighting.operands[wanted[0] - len(QKV)] if wanted not in ((), QKV) else None
+        self._write_visibility(visibility_of(weighting, leaf))
+        self._write_map("score", {"to": score})
+        if wanted:
+            self._write_gradients(leaf)
+        else:
+            self._write_map("weigh", {"to": weight})
+        self.constants["BUFFERS"] = self.buffers
+
+    @property
+    def source(self) -> str:
+        return "\n".join([*self.lines, ""])
+
+    @property
+    def numbers(self) -> list[Expr]:
+        return list(self._numbers)
+
+    def _write_gradients(self, leaf: Expr | None) -> None:
+        """Those of q, k and v, or else that of the operand `leaf`."""
+        weighting = self._weighting
+        through_score, through_weight = (_or_zero(e) for e in weighting.derivatives(VALUE))
+        before, after = {"slopes": through_score}, {"slopes": through_weight}
+        if leaf is None:
+            after |= {"to": weighting.values[1]} if self.constants["WEIGHS"] else {}
+        else:
+            before = {}
+            for results, e in zip((before, after), weighting.derivatives(leaf), strict=True):
+                results.update({} if e is None else {"terms": e})
+        self._write_map("back_through_weight", after, leaf)
+        self._write_map("back_through_score", before, leaf)
+        keeps_products = any(e is VALUE for e in walk(before.values()))
+        self.buffers = 2 + keeps_products + ("to" in after)
+        self.constants |= {"KEEPS_PRODUCTS": keeps_products, "OF_OPERAND": leaf is not None}
+
+    def _write_map(
+        self, name: str, results: Mapping[str, Expr], summed: Expr | None = None
+    ) -> None:
+        """VALUE is in `from`, and INCOMING in `slopes`. The `terms` add to a gradient."""
+        here = "[row * PANEL + lane]"
+        with self.block(f"INLINE void {name}({_TILE}, const real *from, real *slopes, real *to)"):
+            roots = self._in_32_bits(list(results.values()))
+            known, leaves = self._declare(roots), self._leaves("panel->first + lane")
+            leaves |= {VALUE: f"from{here}", INCOMING: f"slopes{here}"} | self._stage(roots)
+            targets = {target: f"{target}{here} = {{}};" for target in results}
+            by_key = summed is not None and self._operands[summed][1].shape[-1] > 1
+            if "terms" in results:
+                self.line(
+                    "real terms[KEY_BLOCK * PANEL];" if by_key else "real terms[PANEL] = {0};"
+                )
+                targets |= {} if by_key else {"terms": "terms[lane] += {};"}
+            with self.block("for (long row = 0; row < keys; row++)"):
+                same = [e for e in walk(roots) if e in self._operands and not self._by_query(e)]
+                self.compute(same, leaves, known)
+                with self.block("FOR_LANES(lane)"):
+                    pairs = zip(targets.values(), roots, strict=True)
+                    self.assign([Assignment(*pair) for pair in pairs], leaves, known)
+            if "terms" in results:
+                self.line(f"add_terms(panel, first_key, {'keys' if by_key else 1}, terms);")
+
+    def _write_visibility(self, visibility: Visibility | None) -> None:
+        visible = visibility.visible if visibility else constant(True)
+        least_peak = literal(visibility.least_peak if visibility else 0, Kind.FLOAT)
+        self.constants |= {"SKIPS": visibility is not None, "LEAST_PEAK": least_peak}
+        *leading, query, key = self._weighting.indices
+        ends = {
+            query: ("panel->first", "panel->first + panel->count - 1"),
+            key: ("first_key", "first_key + keys - 1"),
+        }
+        named = {text: node("end", (), Kind.INT, text) for pair in ends.values() for text in pair}
+        ranges = {e: Interval(named[low], named[high]) for e, (low, high) in ends.items()}
+        per_head = [e for e, (_, x) in self._operands.items() if x.shape[-2:] == (1, 1)]
+        with self.block(f"INLINE bool may_be_visible({_TILE})"):
+            bound = visibility.within(ranges, leading + per_head) if visibility else visible
+            leaves = self._leaves("") | {e: text for text, e in named.items()}
+            self.assign([Assignment("return {};", bound)], leaves, self._declare([bound]))
+        with self.block(f"INLINE bool is_visible({_TILE})"):
+            (visible,) = self._in_32_bits([visible])
+            by_query = any(e is query or self._by_query(e) for e in walk([visible]))
+            known, count = self._declare([visible]), "panel->count" if by_query else 1
+            self.line("int seen = 0;")
+            with (
+                self.block(f"for (int lane = {count} - 1; lane >= 0 && !seen; lane--)"),
+                self.block("for (long row = 0; row < keys; row++)"),
+            ):
+                leaves = self._leaves("panel->first + lane")
+                self.assign([Assignment("seen |= {};", visible)], leaves, known)
+            self.line("return seen;")
+
+    def _by_query(self, e: Expr) -> bool:
+        return e in self._operands and self._operands[e][1].shape[-2] > 1
+
+    def _declare(self, roots: Sequence[Expr]) -> Names:
+        """Declare the launch arguments that `roots` use, and return their names."""
+        self.line("const long *numbers = panel->sizes->numbers;")
+        known: Names = {}
+        for e in walk(roots):
+            if e.op == "number":
+                position = self._numbers.setdefault(e, len(self._numbers))
+                self.compute([e], {e: C.number.format(C_TYPES[e.kind], position)}, known)
+        return known
+
+    def _leaves(self, query: str) -> Names:
+        """The text of each index and operand at `row` and `lane`."""
+        *leading, _, _ = indices = self._weighting.indices
+        texts = [f"panel->head[{axis}]" for axis in range(len(leading))]
+        leaves = dict(zip(indices, [*texts, query, "first_key + row"], strict=True))
+        return leaves | {e: self._element(e, "lane") for e in self._operands}
+
+    def _element(self, e: Expr, lane: str) -> str:
+        position, x = self._operands[e]
+        lane = lane if self._by_query(e) else "0"
+        key = "first_key + row" if x.shape[-1] > 1 else "0"
+        element = f"ELEMENT({c_type(x.dtype)}, {position}, {lane}, {key})"
+        return f"({C_TYPES[e.kind]}){C.reads.get(x.dtype.name, '{}').format(element)}"
+
+    def _stage(self, roots: Sequence[Expr]) -> Names:
+        """Copy the operands that move with the query, so that they lie along the lanes."""
+        names = {}
+        for e in filter(self._by_query, walk(roots)):
+            position, x = self._operands[e]
+            by_key = x.shape[-1] > 1
+            is_short = e.kind is not Kind.FLOAT and np.can_cast(x.dtype, np.int32)
+            ctype = "int" if is_short else C_TYPES[e.kind]
+            names[e] = f"staged{position}[{'row' if by_key else 0}][lane]"
+            self.line(f"{ctype} staged{position}[{'KEY_BLOCK' if by_key else 1}][PANEL];")
+            rows = f"for (long row = 0; row < {'keys' if by_key else 1}; row++)"
+            with self.block(f"for (long lane = 0; lane < PANEL; lane++) {rows}"):
+                self.line(f"{names[e]} = {self._element(e, 'min(lane, panel->count - 1)')};")
+        return names
+
+    def _in_32_bits(self, roots: Sequence[Expr]) -> list[Expr]:
+        """Tells the compiler which integers are small, since few of its vectors take 64 bits."""
+        nodes = walk(roots)
+        values = {e: constant(e.payload) for e in nodes if e.op == "number"}
+        bounds = intervals(roots, self._ranges | {e: Interval(x, x) for e, x in values.items()})
+        new: dict[Expr, Expr] = {}
+        for e in nodes:
+            new[e] = node(e.op, tuple(new[x] for x in e.args), e.kind, e.payload) if e.args else e
+            is_small = e in bounds and all(abs(end.payload) < 2**31 for end in bounds[e])
+            if e.kind is Kind.INT and e.op != "constant" and is_small:
+                new[e] = narrowed(new[e], np.dtype(np.int32))
+        return [new[root] for root in roots]
+
+
+def _or_zero(e: Expr | None) -> Expr:
+    return _ZERO if e is None else e
