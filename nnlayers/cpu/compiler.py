@@ -97,8 +97,9 @@ def accepts(source: str, flags: tuple[str, ...]) -> bool:
         with forks.scratch_folder() as folder:
             file = folder / "kernels.c"
             file.write_text(source)
-            options = [*(flag for flag in _FLAGS if flag != "-w"), "-Werror=vla", "-fsyntax-only"]
-            arguments = [*options, f"-I{SOURCES}", str(file), *flags]
+            options = [flag for flag in (*_FLAGS, *flags) if flag != "-w"]
+            options += ["-Werror=vla", "-O0", "-c", "-o", str(folder / "kernels.o")]
+            arguments = [*options, f"-I{SOURCES}", str(file)]
             return bytes([any(not _run([*program, *arguments])[0] for program in commands())])
 
     key = ("cpu", identity(), "accepts", source, *flags, *included(source))

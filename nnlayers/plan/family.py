@@ -68,9 +68,9 @@ class Member:
             if self.shares_kernels and values not in known:
                 # Two layers of one plan are not two shapes of one layer.
                 others = [p for p, seen in known.items() if seen != self._shapes or _breadth(p)]
-                widened = [_covering(pattern, values) for pattern in others]
-                ready = [new for new, old in zip(widened, others, strict=True) if _alike(new, old)]
-                best = min(ready or widened, key=_narrowness, default=values)
+                ready = [pattern for pattern in others if all(map(_admits, pattern, values))]
+                widened = (_covering(pattern, values) for pattern in ready or others)
+                best = min(widened, key=_narrowness, default=values)
             if len(known) < _MOST_PATTERNS:
                 known.setdefault(best, self._shapes)
             return best
@@ -94,8 +94,8 @@ def _breadth(pattern: _Pattern) -> int:
     return sum(isinstance(x, _Varying) for x in pattern)
 
 
-def _alike(first: _Pattern, second: _Pattern) -> bool:
-    return _breadth(first) == _breadth(second)
+def _admits(known: Hashable, value: Hashable) -> bool:
+    return known == value or type(known) is _Varying
 
 
 def _narrowness(pattern: _Pattern) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
@@ -16,17 +16,18 @@ from nnlayers.graph.context import CONTEXT, NO_GRAD, RECOMPUTE
 from nnlayers.graph.keys import Identity
 from nnlayers.graph.memory import HOST, Memory
 from nnlayers.graph.ndarray import NdArray
-from nnlayers.graph.spec import ALIGNMENT, Array, Spec
+from nnlayers.graph.spec import ALIGNMENT, Array, Shape, Spec
 from nnlayers.graph.storage import Storage, tick
 from nnlayers.graph.variable import Variable
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.arguments import Values, describe, replaced
 from nnlayers.runtime.collector import collector_paused
+from nnlayers.runtime.recurring import Recurring
 from nnlayers.runtime.step import Step, StepMaker, trained_leaves
 from nnlayers.runtime.tracing import NO_VALUES, TRACING, TracedGraph, is_variable
 
-#: How many kinds of call keep their graph and plan.
-_MOST_SIGNATURES = 128
+#: How many kinds of call keep their graph and plan, which take megabytes.
+_FEWEST_SIGNATURES, _MOST_SIGNATURES = 16, 128
 #: How many graphs one kind of call keeps, for settings such as `training`.
 _MOST_VARIANTS = 4
 
@@ -105,8 +106,8 @@ class CompiledFunction:
     def __init__(self, function: Callable[..., Any], maker: StepMaker) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._maker, self._ports = function, maker, Arena()
-        self._variants: collections.OrderedDict[Hashable, list[_Variant]]
-        self._variants = collections.OrderedDict()
+        self._variants: Recurring[list[_Variant]] = Recurring(_FEWEST_SIGNATURES, _MOST_SIGNATURES)
+        self._traced_shapes: list[Shape] | None = None
         self._replacements = parameter.replacements.count
         self._generators: dict[tuple[int, int], Variable] = {}
         self._fills_solver = False
@@ -150,18 +151,19 @@ class CompiledFunction:
         key = (describe(args, arrays), describe(kwargs, arrays) if kwargs else None, modes)
         if self._replacements != parameter.replacements.count:
             self._variants.clear()
-        for variant in self._variants.get(key, ()):
+        known = self._variants.find(key) or []
+        for variant in known:
             if variant.graph.settings.hold():
-                self._variants.move_to_end(key)
                 return variant, arrays
+        # The plan of a further shape ends with its graph. One for equal shapes may well exist.
+        shapes = [x.shape for x in arrays]
+        shares_plans, self._traced_shapes = self._traced_shapes in (None, shapes), shapes
         with collector_paused():
             graph = TracedGraph(self._function, args, kwargs, arrays)
             self._share_generators(graph)
-            variant = _Variant(graph, self._maker.step(graph.roots), self._ports)
+            variant = _Variant(graph, self._maker.step(graph.roots, shares_plans), self._ports)
         self._replacements = parameter.replacements.count
-        self._variants[key] = [variant, *self._variants.pop(key, ())][:_MOST_VARIANTS]
-        if len(self._variants) > _MOST_SIGNATURES:
-            self._variants.popitem(last=False)
+        self._variants.put(key, [variant, *known][:_MOST_VARIANTS])
         return variant, arrays
 
     def _share_generators(self, graph: TracedGraph) -> None:

@@ -31,9 +31,9 @@ class Runner:
     binding: Binding
     _guard: Guard
 
-    def __init__(self, arena: Arena | None = None) -> None:
-        """Without an `arena` to share, each binding has its own."""
-        self._arena = arena
+    def __init__(self, arena: Arena | None = None, shares_plans: bool = True) -> None:
+        """Without an `arena`, each binding has its own. Shared plans are kept for equal graphs."""
+        self._arena, self._shares_plans = arena, shares_plans
         self._made_for: object = None
         self._key: tuple[object, bool, object] | None = None
         self._count: RunCount | None = None
@@ -95,7 +95,8 @@ class Runner:
             vars(self).pop("binding", None)
             self._made_for = self._key = None
             # A shared plan would name the lines of the first graph that it was made for.
-            plan = make_plan(trace, native) if debugging else plan_for(trace, guard, native)
+            shares = self._shares_plans and not debugging
+            plan = plan_for(trace, guard, native) if shares else make_plan(trace, native)
             self.binding = Binding(plan, trace, self._arena)
             self.snapshot = None if job.since else _snapshot(trace, self.binding)
         if self.snapshot:

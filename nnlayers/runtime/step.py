@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from nnlayers.graph.context import Context
@@ -71,13 +72,13 @@ class Step:
     """What `nn.compile` returns. Calling it queues the step; reading a result waits for it."""
 
     def __init__(
-        self, roots: tuple[Variable, ...], options: Options, trainer: Trainer | None, arena: Arena
+        self, roots: tuple[Variable, ...], options: Options, trainer: Trainer | None, new_runner: Callable[[], Runner]
     ) -> None:
         self._roots, self._options, self._trainer = roots, options, trainer
         self._hooks = [FUNCTION_PRE, FUNCTION_POST, *([SOLVER_PRE, SOLVER_POST] if trainer else [])]
         self._call: Hashable = None
         self._jobs: dict[Hashable, tuple[Job, Runner]] = {}
-        self._arena = arena
+        self._new_runner = new_runner
         self._edits_seen = self._revision = -1
 
     def __repr__(self) -> str:
@@ -117,7 +118,7 @@ class Step:
         if found is None:
             if len(self._jobs) == _MOST_PLANS:
                 del self._jobs[next(iter(self._jobs))]
-            found = self._jobs[self._call] = (self._job(), Runner(self._arena))
+            found = self._jobs[self._call] = (self._job(), self._new_runner())
             self._edits_seen = edits.count
         return found
 
@@ -191,9 +192,10 @@ class StepMaker:
         # Ranks exchange data when a trainer starts, and each may meet a new shape at another time.
         self._trainers: dict[Hashable, Trainer] = {}
 
-    def step(self, roots: tuple[Variable, ...]) -> Step:
+    def step(self, roots: tuple[Variable, ...], shares_plans: bool = True) -> Step:
         trainer = self._trainer(roots) if self.solvers else None
-        return Step(roots, self.options, trainer, self._arena)
+        new_runner = functools.partial(Runner, self._arena, shares_plans)
+        return Step(roots, self.options, trainer, new_runner)
 
     def _trainer(self, roots: tuple[Variable, ...]) -> Trainer:
         if roots[0].parent is None:

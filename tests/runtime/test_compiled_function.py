@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -294,6 +295,25 @@ def test_all_shapes_share_their_memory():
             tracemalloc.stop()
 
     assert peak([*range(80, 101), 90, 80]) < 1.2 * peak([100])
+
+
+def test_graphs_are_kept_only_for_shapes_that_come_back():
+    traced = []
+
+    @nn.compile
+    def step(x):
+        traced.append(weakref.ref(y := -x))
+        return y
+
+    def run(lengths):
+        before = len(traced)
+        for n in lengths:
+            step(np.zeros(n))
+        return len(traced) - before
+
+    assert run(range(100, 140)) == 40
+    assert sum(y() is not None for y in traced) == 16
+    assert [run(range(1, 41)) for _ in range(4)][-1] == 0
 
 
 @pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
