@@ -103,14 +103,14 @@ def _narrowness(pattern: _Pattern) -> tuple[int, int]:
     return _breadth(pattern), sum(x.divisor for x in pattern if isinstance(x, _Varying))
 
 
-def family_key(trace: Trace) -> int:
+def family_key(trace: Trace) -> Hashable:
     """Equal for one graph at any shapes. Functions count by name, since arguments hold sizes."""
     numbers = trace.numbers
     nodes = (
         (node.name, node.context, *[numbers.get(x) for x in node._sources]) for node in trace.nodes
     )
     updates = (node.name for node in trace.update_nodes)
-    return hash((trace.job.options, *nodes, *updates))
+    return (trace.job.options, *nodes, *updates)
 
 
 def shapes_key(trace: Trace) -> int:

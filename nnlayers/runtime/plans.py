@@ -61,7 +61,7 @@ _families: Recent[Family] = Recent(1024)
 
 def _member(trace: Trace) -> Member:
     shapes = shapes_key(trace)
-    return Member(_families.get(family_key(trace), lambda: Family(shapes)), shapes)
+    return Member(_families.get(hash(family_key(trace)), lambda: Family(shapes)), shapes)
 
 
 @collector_paused()

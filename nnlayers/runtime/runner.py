@@ -11,6 +11,7 @@ from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.rewind import keep_operands, needed_sources, release_operands
 from nnlayers.graph.snapshot import Snapshot
 from nnlayers.graph.variable import Variable
+from nnlayers.plan.family import family_key
 from nnlayers.plan.job import Job, Keep, Options
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.arena import Arena
@@ -19,12 +20,33 @@ from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.debug import DEBUG_NANS, UNFUSED, raise_on_nan
 from nnlayers.runtime.guard import Guard
 from nnlayers.runtime.plans import make_plan, plan_for
-from nnlayers.runtime.warm_up import RunCount, run_count
+from nnlayers.runtime.warm_up import RunCount, count_of, digest_of, run_count
 
 # Work goes native after this many runs, once it has computed this many elements in all.
 _WARM_RUNS = 3
 _WARM_ELEMENTS = 1 << 20
 _EAGER = Options(forward=Keep.ALL)
+
+
+class _WarmUp:
+    """Counts the runs of some work on NumPy: at its own shapes, and at any of about its size."""
+
+    def __init__(self, trace: Trace) -> None:
+        elements = sum(storage.size for storage in trace.slots)
+        self._own_needed = max(_WARM_RUNS, _WARM_ELEMENTS // max(elements, 1))
+        self._needed = 4
+        while self._needed <= self._own_needed:
+            self._needed *= 4
+        self._own = run_count(trace)
+        self._family: RunCount | None = None
+        if self._own.runs < self._own_needed:
+            self._family = count_of(digest_of((family_key(trace), self._needed)))
+
+    def add_run(self) -> bool:
+        """Returns whether this run should be native."""
+        if self._own.add() > self._own_needed or self._family is None:
+            return True
+        return self._family.add() > self._needed
 
 
 class Runner:
@@ -36,8 +58,7 @@ class Runner:
         self._arena, self._shares_plans = arena, shares_plans
         self._made_for: object = None
         self._key: tuple[object, bool, object] | None = None
-        self._count: RunCount | None = None
-        self._runs_needed = 0
+        self._warm_up: _WarmUp | None = None
         #: For a forward that a backward may follow: its values, and the array of each leaf.
         self.snapshot: Snapshot | None = None
         self.leaves: list[tuple[weakref.ref[Variable], NdArray]] = []
@@ -71,7 +92,7 @@ class Runner:
     def prepare(self, job: Job) -> None:
         if self._key and self.binding.plan.is_outgrown:
             self._made_for = self._key = None
-        if not self.is_current(job) or (self._count and self._count.add() > self._runs_needed):
+        if not self.is_current(job) or (self._warm_up and self._warm_up.add_run()):
             with collector_paused():
                 self._bind(job)
         if member := self.binding.plan.member:
@@ -105,18 +126,14 @@ class Runner:
         return trace
 
     def _is_warm(self, trace: Trace) -> bool:
-        self._count = None
+        self._warm_up = None
         contexts = {node.context for node in trace.results}
         waiting = any(load_extension(c.extension).waits_for_repeats for c in contexts)
         if trace.job.options.hot or not waiting:
             return True
-        elements = sum(storage.size for storage in trace.slots)
-        self._runs_needed = max(_WARM_RUNS, _WARM_ELEMENTS // max(elements, 1))
-        count = run_count(trace)
-        if count.add() > self._runs_needed:
-            return True
-        self._count = count
-        return False
+        warm_up = _WarmUp(trace)
+        self._warm_up = None if warm_up.add_run() else warm_up
+        return self._warm_up is None
 
 
 def evaluate(outputs: Sequence[Variable], since: int) -> None:

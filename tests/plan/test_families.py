@@ -11,7 +11,7 @@ from nnlayers.cuda import compiler
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.ir.sizes import Size, lifted
 from nnlayers.plan import family
-from nnlayers.runtime import plans, runner
+from nnlayers.runtime import plans, runner, warm_up
 from tests.support.case import assert_close
 from tests.support.emulator import CollectingGpu, standing_in
 from tests.support.variables import leaf
@@ -84,13 +84,13 @@ def test_new_lengths_need_no_compiler_and_give_the_same_bits(units, monkeypatch)
 
 @pytest.mark.parametrize("eager", [False, True])
 def test_new_lengths_need_no_compiler_in_a_loop(eager, units, monkeypatch):
-    monkeypatch.setattr(runner, "_WARM_RUNS", 0)
     monkeypatch.setattr(runner, "_WARM_ELEMENTS", 0)
+    monkeypatch.setattr(warm_up, "_counts", {})
     model, counts = Tagger(), []
-    for length in 48, 48, 50, 50, 61, 61, 49, 49, 53, 53:
+    for length in 44, 45, 46, 47, 48, 50, 61, 49, 53:
         model.loop(tokens(length), eager)
         counts.append(len(units))
-    assert 0 < counts[5] == counts[-1]
+    assert counts[4] < counts[6] == counts[-1]
 
 
 def test_one_shape_is_all_constants_though_its_layers_differ(units):
