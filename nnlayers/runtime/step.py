@@ -72,7 +72,11 @@ class Step:
     """What `nn.compile` returns. Calling it queues the step; reading a result waits for it."""
 
     def __init__(
-        self, roots: tuple[Variable, ...], options: Options, trainer: Trainer | None, new_runner: Callable[[], Runner]
+        self,
+        roots: tuple[Variable, ...],
+        options: Options,
+        trainer: Trainer | None,
+        new_runner: Callable[[], Runner],
     ) -> None:
         self._roots, self._options, self._trainer = roots, options, trainer
         self._hooks = [FUNCTION_PRE, FUNCTION_POST, *([SOLVER_PRE, SOLVER_POST] if trainer else [])]

@@ -20,6 +20,7 @@ NO_VALUES = (
     "replays the graph. So neither Python code nor a shape can depend on values: return the "
     "Variable and read it after the call, or choose with F.where"
 )
+_ANY = object()
 
 
 class Model(Protocol):
@@ -58,9 +59,8 @@ class Settings:
         """An object that the trace itself put in an attribute is a result, not a setting."""
         for module, before in self.seen.values():
             now = module._settings()
-            for name, value in list(before.items()):
-                if now.get(name) is not value and not is_plain(now.get(name)):
-                    del before[name]
+            changed = (name for name, x in now.items() if before.get(name, _ANY) is not x)
+            before.update({name: _ANY for name in changed if not is_plain(now[name])})
 
     def hold(self) -> bool:
         if self._checked != Settings.last_change:
@@ -73,10 +73,10 @@ TRACING: Mode[Settings | None] = Mode("tracing", None)
 
 
 def _same(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    return all(
-        name in now and (now[name] is x or (is_plain(x) and plain_key(x) == plain_key(now[name])))
-        for name, x in before.items()
-    )
+    def is_same(old: Any, new: Any) -> bool:
+        return old is _ANY or old is new or (is_plain(old) and plain_key(old) == plain_key(new))
+
+    return before.keys() == now.keys() and all(is_same(x, now[k]) for k, x in before.items())
 
 
 class _Withholding:

@@ -91,6 +91,9 @@ def test_it_takes_every_kind_of_array(context):
     not_run = nn.Variable.from_numpy_array(x / 2) * 2
     for given in x, np.asfortranarray(x), nn.NdArray.from_numpy_array(x), not_run, double(x / 2):
         assert double(given).d.tolist() == (2 * x).tolist()
+    with nn.auto_forward():
+        recorded = nn.Variable.from_numpy_array(x) * 2
+        assert (double(recorded) + 1).d.tolist() == (4 * x + 1).tolist()
     assert double(np.array(2**40 + 1)).d == 2**41 + 2
 
 
@@ -120,10 +123,7 @@ def test_it_follows_python_values_and_traces_once_for_each():
 
 
 class Scaled(nn.Module):
-    traces = 0
-
-    def __init__(self):
-        self.gain, self.kept = 2, []
+    traces, gain = 0, 2
 
     def call(self, x):
         type(self).traces += 1
@@ -141,8 +141,8 @@ def test_it_follows_a_modules_mode_and_attributes(wrap, monkeypatch):
         model.train(mode)
         assert step(x).d == (2 if mode else -1)
     assert Scaled.traces == 2
-    inner.gain = 5
-    assert step(x).d == 5
+    for inner.gain in 5, 6:
+        assert step(x).d == inner.gain
 
 
 def test_a_compiled_method_makes_its_own_modules_parameters():
