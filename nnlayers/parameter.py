@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ __all__ = [
     "set_parameter",
 ]
 
+R = TypeVar("R")
 #: Maps a name to a Variable, or to a nested scope.
 Scope: TypeAlias = dict[str, Any]
 Initializer: TypeAlias = Callable[[Any], Any] | np.ndarray | None
@@ -53,9 +54,9 @@ def get_current_parameter_scope() -> Scope:
     return _SCOPE.get()
 
 
-def _descend(scope: Scope, names: Sequence[str]) -> Scope:
+def _descend(scope: Scope, names: Iterable[str]) -> Scope:
     for name in names:
-        scope = scope.setdefault(name, OrderedDict())
+        scope = scope[name] if name in scope else scope.setdefault(name, OrderedDict())
         if not isinstance(scope, dict):
             raise ValueError(f"{name!r} is a parameter, so it cannot also be a scope")
     return scope
@@ -64,14 +65,22 @@ def _descend(scope: Scope, names: Sequence[str]) -> Scope:
 @contextmanager
 def parameter_scope(name: str, scope: Scope | None = None) -> Iterator[Scope]:
     """Inside the `with` block, names are relative to `name`, in `scope` or the current scope."""
-    inner = _descend(_SCOPE.get() if scope is None else scope, [n for n in name.split("/") if n])
+    inner = _descend(_SCOPE.get() if scope is None else scope, filter(None, name.split("/")))
     with _SCOPE.scope(inner):
         yield inner
 
 
+def call_in_scope(name: str, layer: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    """As calling `layer` inside `parameter_scope(name)`, but quick enough for every layer."""
+    inner = _descend(_SCOPE.get(), filter(None, name.split("/")))
+    return _SCOPE.call(inner, layer, *args, **kwargs)
+
+
 def _locate(key: str) -> tuple[Scope, str]:
-    *path, name = key.strip("/").split("/")
     scope = _SCOPE.get()
+    if "/" not in key:
+        return scope, key
+    *path, name = key.strip("/").split("/")
     for step in path:
         found = scope.get(step)
         scope = found if isinstance(found, dict) else {}
@@ -146,7 +155,7 @@ def get_parameter_or_create(
             f"parameter {name!r} already has shape {parameter.shape}, not {as_shape(shape)}: give "
             "each layer a name or a parameter_scope of its own"
         )
-    else:
+    elif parameter._need_grad is not need_grad:
         parameter.need_grad = need_grad
     use_grad = (need_grad if as_need_grad is None else as_need_grad) and not NO_GRAD.get()
     if use_grad == need_grad:

@@ -18,6 +18,7 @@ from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
 from nnlayers.graph.prepared import PreparedCall, prepare
 from nnlayers.graph.random import THREAD_STATE, UNSEEDED
+from nnlayers.graph.rewind import keep_operands
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.tape import THREAD
 from nnlayers.graph.variable import Variable
@@ -71,6 +72,8 @@ class GraphBuilder:
         handles = None if has_graph else list(map(_handle, outputs))
         if eager and not (defers and THREAD.tape.record(node, handles)):
             services.executor.evaluate(results, node._serial)
+            if has_graph and node._operands is None:  # nn.grad asks for no `need_grad`.
+                keep_operands([node])
         if handles is None:
             return outputs
         return tuple(handles if immediate else map(Variable._on, handles))

@@ -16,6 +16,7 @@ from nnlayers.graph.memory import Memory
 from nnlayers.graph.spec import DType
 
 P = ParamSpec("P")
+R = TypeVar("R")
 T = TypeVar("T")
 
 COMPUTE_TYPES: dict[str, DType] = {
@@ -121,6 +122,14 @@ class Mode(Generic[T]):
     def set_default(self, value: T) -> None:
         """For every thread that has set no value of its own."""
         self._default = value
+
+    def call(self, value: T, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """As calling `function` inside `scope`, which costs several times as much."""
+        token = self._local.set(value)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._local.reset(token)
 
     @contextmanager
     def scope(self, value: T) -> Iterator[None]:

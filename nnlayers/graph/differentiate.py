@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, NO_GRAD
+from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, DEBUG_NANS, NO_GRAD
 from nnlayers.graph.edits import next_serial
 from nnlayers.graph.elementwise import Elementwise, add, full
 from nnlayers.graph.freed import freed_since_forward, withheld
@@ -18,6 +18,7 @@ from nnlayers.graph.reduce import sum_to
 from nnlayers.graph.rewind import rewound
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.storage import Storage
+from nnlayers.graph.tape import THREAD
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast, reshape
@@ -187,11 +188,21 @@ def grad(
             if result.shape == x.shape:
                 x.grad = result.data
     if AUTO_FORWARD.get():
-        services.executor.flush()
-        nodes = ordered_nodes(ys)
-        with withheld(freed_since_forward(nodes)), rewound(nodes):
-            services.executor.evaluate(results, since)
+        _compute(results, since, ordered_nodes(ys))
     return results
+
+
+def _compute(gradients: Sequence[Variable], since: int, forward: Sequence[Node]) -> None:
+    """Give `gradients` their values, from those that the nodes of `forward` were called on."""
+    tape = THREAD.tape
+    if set(forward).issubset(tape.nodes) and not DEBUG_NANS.get():  # So no operand has changed.
+        for node in ordered_nodes(gradients, since):
+            if node._prepared is None or not tape.record(node, None):
+                services.executor.evaluate(node._all_results(), node._serial)
+    else:
+        tape.flush()
+        with withheld(freed_since_forward(forward)), rewound(forward):
+            services.executor.evaluate(gradients, since)
 
 
 def _seed(y: Variable, value: Any) -> Variable:

@@ -52,6 +52,8 @@ class Key:
         if type(value) is not tuple and hasattr(type(value), "_identity"):
             value = value._identity()
         if isinstance(value, tuple):
+            if _COMMONEST.issuperset(map(type, value)):
+                return tuple(value)
             parts = []
             for x in value:  # Not a comprehension, which would be one more call.
                 parts.append(x if type(x) in _COMMONEST else self._freeze(x))

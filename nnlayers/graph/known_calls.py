@@ -15,7 +15,7 @@ Form: TypeAlias = tuple[Hashable, ...]
 
 _CAPACITY = 256
 _EXACT = frozenset((int, str, type(None)))
-_ONLY_INTS = frozenset((int,)).issuperset
+_SIMPLE = _EXACT | {bool}
 
 
 def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Form | None, list[Any]]:
@@ -31,8 +31,8 @@ def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Form | No
             form.append(value)
         elif kind is bool or kind is float:  # Python takes True for 1, and -0.0 for 0.
             form.append((kind, value.hex() if kind is float else value))
-        elif (kind is tuple or kind is list) and _ONLY_INTS(map(type, value)):
-            form.append((kind, *value))
+        elif (kind is tuple or kind is list) and _SIMPLE.issuperset(kinds := [*map(type, value)]):
+            form.append((kind, *value, *kinds))
         else:
             return None, variables
     return tuple(form), variables

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnlayers.graph.edits import next_serial
@@ -15,8 +16,10 @@ if TYPE_CHECKING:
     from nnlayers.graph.function import Function
     from nnlayers.graph.ndarray import NdArray
     from nnlayers.graph.prepared import PreparedCall
+    from nnlayers.graph.rewind import Operands
 
 Hook = Callable[["Node"], object]
+_NEED_GRAD = attrgetter("need_grad")
 
 
 class Info(NamedTuple):
@@ -40,6 +43,7 @@ class Node:
         "_input_count",
         "_key",
         "_line",
+        "_operands",
         "_prepared",
         "_results",
         "_serial",
@@ -73,6 +77,7 @@ class Node:
         self.rank: int = rank
         #: For a call that may be put off: what it shares with all equal calls.
         self._prepared: PreparedCall | None = None
+        self._operands: Operands | None = None
         self._key: Any = None
         self._line: tuple[str, int] = ("", 0)
         self._results: list[weakref.ref[Variable]] = []
@@ -96,7 +101,7 @@ class Node:
 
     @property
     def need_grad(self) -> bool:
-        return any(x.need_grad for x in self._sources)
+        return any(map(_NEED_GRAD, self._sources))
 
     @property
     def inputs(self) -> list[Variable]:

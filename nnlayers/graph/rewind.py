@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,7 +26,9 @@ _LOST = (
 Leaves = Iterable[tuple[Variable, NdArray]]
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
+    """What a node read when it ran by itself, as under auto_forward."""
+
     arrays: list[NdArray]
     snapshots: list[SharedSnapshot]
 
@@ -37,10 +38,6 @@ class _Operands(NamedTuple):
             if snapshot.copies or not snapshot.waiting or storage.written > snapshot.time:
                 return False
         return all(map(operator.is_, self.arrays, [x._data for x in node._sources]))
-
-
-#: The operands of each node that ran on its own, as under auto_forward.
-_operands: weakref.WeakKeyDictionary[Node, _Operands] = weakref.WeakKeyDictionary()
 
 
 def needed_sources(nodes: Sequence[Node]) -> Iterator[tuple[Node, list[Variable]]]:
@@ -59,12 +56,7 @@ def keep_operands(nodes: Sequence[Node], read: Collection[Storage] | None = None
             for x in sources
             if read is None or x._data._storage in read
         ]
-        _operands[node] = _Operands([x._data for x in node._sources], snapshots)
-
-
-def ran_by_itself(node: Node) -> bool:
-    """Whether it ran when it was called, as under auto_forward, and still keeps its operands."""
-    return node in _operands
+        node._operands = Operands([x._data for x in node._sources], snapshots)
 
 
 def release_operands(nodes: Sequence[Node], unless_read: bool = False) -> set[Snapshot]:
@@ -73,23 +65,28 @@ def release_operands(nodes: Sequence[Node], unless_read: bool = False) -> set[Sn
     Returns the snapshots that the nodes have let go.
     """
     snapshots: set[Snapshot] = set()
-    if not _operands:
-        return snapshots
     released: set[Node] = set()
     for node in reversed(nodes):
-        results = [y for reference in node._results if (y := reference()) is not None]
-        readers = [r for y in results if unless_read for r in y.function_references]
-        if not [reader for reader in readers if reader not in released and reader in _operands]:
+        if not (unless_read and _has_other_reader(node, released)):
             released.add(node)
-            if operands := _operands.pop(node, None):
+            if operands := node._operands:
                 snapshots.update(operands.snapshots)
+                node._operands = None
     return snapshots
+
+
+def _has_other_reader(node: Node, released: Collection[Node]) -> bool:
+    for result in node._all_results():
+        for reference in tuple(result._readers or ()):
+            if (reader := reference()) and reader._operands and reader not in released:
+                return True
+    return False
 
 
 def _is_as_built(nodes: Sequence[Node]) -> bool:
     """Whether each node with a gradient ran by itself, on operands that nothing has touched."""
     for node in nodes:
-        operands = _operands.get(node)
+        operands = node._operands
         untouched = operands.are_untouched(node) if operands else not node.need_grad
         if not untouched:
             return False
@@ -102,11 +99,11 @@ def rewound(
 ) -> Iterator[None]:
     """In the block, the graph's arrays hold what its nodes read. What is lost reads as cleared."""
     pairs = list(leaves)
-    if not pairs and _operands and _is_as_built(nodes):
+    if not pairs and nodes and nodes[-1]._operands and _is_as_built(nodes):
         yield
         return
-    for node in nodes if _operands else ():
-        if operands := _operands.get(node):
+    for node in nodes:
+        if operands := node._operands:
             pairs += zip(node._sources, operands.arrays, strict=True)
     with _on_former_arrays(pairs):
         stand_ins = _replacements(nodes)

@@ -91,8 +91,9 @@ def is_float(dtype: DType) -> bool:
 
 def as_shape(sizes: Any, name: str = "shape") -> Shape:
     """A tuple of sizes from a number or a sequence. Floats truncate, as in nnabla."""
-    shape = tuple(map(int, sizes if np.iterable(sizes) else (sizes,)))
-    if min(shape, default=0) < 0:
+    is_sequence = type(sizes) is tuple or (type(sizes) is not int and np.iterable(sizes))
+    shape = tuple(map(int, sizes if is_sequence else (sizes,)))
+    if shape and min(shape) < 0:
         raise ValueError(f"{name} must not be negative, got {shape}")
     return shape
 

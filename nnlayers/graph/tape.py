@@ -140,7 +140,10 @@ class Tape:
         finally:
             for storage in self.results:
                 if storage.awaited is self and not storage.current and storage.cleared is None:
-                    storage.clear(_INTERRUPTED)
+                    if storage.size:
+                        storage.clear(_INTERRUPTED)
+                    else:  # No plan writes an empty array.
+                        storage.pending = 0
             for storage in (*self.results, *self.state):
                 if storage.awaited is self:
                     storage.awaited = None

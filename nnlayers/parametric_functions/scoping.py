@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from nnlayers.graph.variable import Variable
-from nnlayers.parameter import Initializer, get_parameter_or_create, parameter_scope
+from nnlayers.parameter import Initializer, call_in_scope, get_parameter_or_create
 
 __all__ = ["get_parameter_or_create", "parametric_function_api"]
 
@@ -30,8 +30,8 @@ def parametric_function_api(
         def scoped(*args: Any, name: str | None = None, **kwargs: Any) -> R:
             if len(args) == count + 1:
                 args, name = args[:-1], args[-1]
-            with parameter_scope(f"{name or ''}/{scope_name or layer.__name__}"):
-                return layer(*args, **kwargs)
+            path = f"{name or ''}/{scope_name or layer.__name__}"
+            return call_in_scope(path, layer, *args, **kwargs)
 
         parameters = list(signature.parameters.values())
         if all(p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "name" for p in parameters):

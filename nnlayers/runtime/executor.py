@@ -15,7 +15,7 @@ from nnlayers.graph.edits import edits
 from nnlayers.graph.freed import freed_since_forward, withheld
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Hook, Node
-from nnlayers.graph.rewind import inputs_rewound, ran_by_itself, release_operands, rewound
+from nnlayers.graph.rewind import inputs_rewound, release_operands, rewound
 from nnlayers.graph.snapshot import ReleasedSnapshot
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.tape import THREAD, Tape
@@ -154,7 +154,7 @@ class _Backward:
 
     def _run_on_template(self, nodes: Sequence[Node]) -> bool:
         """A graph from `auto_forward` is seldom used again, but the next one may be like it."""
-        if any(self.hooks) or not nodes or not ran_by_itself(nodes[-1]):
+        if any(self.hooks) or not nodes or nodes[-1]._operands is None:
             return False
         return playback.run_backward(self._job(), nodes)
 

@@ -33,7 +33,7 @@ def run_tape(tape: Tape, as_one_plan: bool) -> None:
         # A plan costs more than it saves if its calls never come again.
         if len(tape.nodes) == 1 or warm_up.count_of(warm_up.digest_of(outline.key)).add() > 1:
             if _run_as_one(tape, outline):
-                _keep_for_backward(tape.nodes)
+                keep_operands([node for node in tape.nodes if node not in tape.handles])
             return
     _run_in_turn(tape, unreachable)
 
@@ -111,19 +111,15 @@ def _intermediates(root: Variable, behind: Collection[Node]) -> set[Storage]:
     return computed - spared
 
 
-def _keep_for_backward(nodes: Sequence[Node]) -> None:
-    keep_operands([node for node in nodes if node.need_grad])
-
-
 def _keep_after_backward(root: Variable, tape: Tape, behind: set[Node], clears: bool) -> None:
     """Only the nodes that a backward from elsewhere may still reach keep their operands."""
-    others = {node for node in tape.nodes if node not in behind and node.need_grad}
+    others = {node for node in tape.nodes if node not in behind and node not in tape.handles}
     if others and not clears:
         for node in reversed(tape.nodes):
             if node in others:
                 others.update(x._parent for x in node._sources if x._parent in behind)
     if others:
-        _keep_for_backward([node for node in tape.nodes if node in others])
+        keep_operands([node for node in tape.nodes if node in others])
     if clears:
         mark_as_used(tape.operands)
     else:
@@ -169,6 +165,8 @@ def _run_in_turn(tape: Tape, unreachable: set[Storage]) -> None:
         try:
             _note_checks([node])
             evaluate(node._all_results(), node._serial)
+            if node._operands is None and node not in tape.handles:
+                keep_operands([node])
         except Exception as error:
             errors.append(_blamed(error, node))
             for array in () if node._prepared.aliases else node._arrays:

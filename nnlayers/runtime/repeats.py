@@ -15,7 +15,8 @@ from nnlayers.runtime.outline import Outline
 from nnlayers.runtime.runner import Runner
 from nnlayers.runtime.template import Output, Template
 
-_CAPACITY = 256
+#: So many jobs are remembered, with so many items in all their keys.
+_CAPACITY, _KEY_CAPACITY = 256, 1 << 19
 #: A job gets a template when it has come so many times.
 _RUNS_FOR_TEMPLATE = 3
 #: A template stops copying an input that has been the same storage so many times.
@@ -67,7 +68,7 @@ class _Repeat:
 
 
 # Both go by thread, since threads may queue their work on different streams.
-_repeats: OrderedDict[Hashable, _Repeat] = OrderedDict()
+_repeats: OrderedDict[tuple[int, tuple[Hashable, ...]], _Repeat] = OrderedDict()
 _arenas: weakref.WeakValueDictionary[Hashable, Arena] = weakref.WeakValueDictionary()
 
 
@@ -99,15 +100,24 @@ def _runner(outline: Outline) -> Runner:
 
 def _repeat_of(outline: Outline) -> _Repeat:
     key = (get_ident(), outline.key)
-    repeat = _repeats.pop(key, None) or _Repeat(outline)
+    repeat = _repeats.pop(key, None)
+    if repeat is None:
+        repeat = _Repeat(outline)
+        _make_room()
     turn = _next_turn()
     if repeat.template is None and _drop_idle(turn) < repeat.nbytes and turn - repeat.turn > _FEW:
         repeat.runs = 0
     _repeats[key] = repeat
-    if len(_repeats) > _CAPACITY:
-        _repeats.popitem(last=False)[1].drop_template()
     repeat.runs, repeat.turn = repeat.runs + 1, turn
     return repeat
+
+
+def _make_room() -> None:
+    items = sum(len(key) for _, key in _repeats)
+    while len(_repeats) >= _CAPACITY or (items > _KEY_CAPACITY and len(_repeats) > _FEW):
+        (_, key), oldest = _repeats.popitem(last=False)
+        oldest.drop_template()
+        items -= len(key)
 
 
 def _drop_idle(turn: int) -> int:

@@ -233,6 +233,36 @@ def test_a_weight_that_is_frozen_for_a_while_keeps_its_value_for_backward():
     assert w.g == 6
 
 
+@pytest.mark.parametrize("is_viewed", [False, True])
+def test_grad_uses_the_old_values_of_an_input_that_needs_no_gradient(is_viewed):
+    for _ in range(REPEATS):
+        x = data([3.0])
+        view = x.d if is_viewed else None
+        y = x * x
+        (x.d if view is None else view).fill(7)
+        assert nn.grad(y, x)[0].item() == 6
+
+
+def test_a_gradient_penalty_is_one_plan(runs):
+    w = leaf([2.0])
+    for i in range(REPEATS):
+        runs.clear()
+        w.grad.zero()
+        x = leaf([i])
+        (slope,) = nn.grad(F.sum(F.relu(x * w) ** 2), x)
+        F.sum(slope**2).backward(clear_buffer=True)
+        assert (w.g.item(), len(runs)) == (128 * i * i, 1)
+
+
+def test_empty_results_are_computed_too():
+    w = leaf(np.ones((3, 2)))
+    for _ in range(REPEATS):
+        y = F.relu(F.affine(data(np.ones((0, 3))), w))
+        total = F.sum(y)
+        total.backward()
+        assert (y.d.shape, y.g.shape, total.item(), w.g.any()) == ((0, 2), (0, 2), 0, False)
+
+
 def test_a_call_keeps_the_context_and_modes_of_its_line():
     x = data([-1.0])
     with nn.context_scope(get_extension_context("numpy", type_config="double")):
