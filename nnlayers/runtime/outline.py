@@ -66,7 +66,7 @@ class Outline:
         key += [slots.setdefault(y.grad._storage, len(slots)) for y in self.results if y.need_grad]
 
     def own_storages(self) -> list[Storage]:
-        """Those that the job gives memory to, or that hold a forward's results for its backward."""
+        """Those that stand for the memory which a template of this job would hold."""
         results = {y._data._storage for y in self.results}.difference(self.job.dropped)
         results.difference_update(x._data._storage for x in self.given)
         if self.job.options.backward is Keep.ALL:

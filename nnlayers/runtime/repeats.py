@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from threading import get_ident
 
 from nnlayers.graph.storage import Storage
@@ -21,6 +21,8 @@ _CAPACITY, _KEY_CAPACITY = 256, 1 << 19
 _RUNS_FOR_TEMPLATE = 3
 #: A template stops copying an input that has been the same storage so many times.
 _RUNS_FOR_SHARING = 8
+#: Copying more than this would take longer than binding the nodes anew.
+_COPIED_BYTES_PER_NODE = 1 << 20
 #: Beyond these bytes in all, templates last only while their jobs come among every few.
 _SPARE_BYTES, _FEW = 64 << 20, 8
 
@@ -32,7 +34,7 @@ class _Repeat:
 
     def __init__(self, outline: Outline) -> None:
         #: What a template would hold beside the arrays that it shares.
-        self.nbytes = sum(s.size * s.dtype.itemsize for s in outline.own_storages())
+        self.nbytes = _nbytes(outline.own_storages())
         self.runs = self.turn = 0
         self.template: Template | None = None
         #: For each input: the storage that it last was, and for how many runs.
@@ -50,6 +52,9 @@ class _Repeat:
         if self.runs < _RUNS_FOR_TEMPLATE:
             return None
         shared = {slot for slot, (_, runs) in self._inputs.items() if runs > 1}
+        copied = (sources[slot] for slot in outline.inputs if slot not in shared)
+        if _nbytes(copied) > _COPIED_BYTES_PER_NODE * len(outline.nodes):
+            return None
         template = self.template = Template(outline, sources, shared, _runner(outline))
         # It must not keep the parameters of a model that is gone.
         arrays = [a for slot in shared if (a := outline.inputs[slot])._storage is sources[slot]]
@@ -142,6 +147,10 @@ def _sources(outline: Outline) -> list[Storage]:
             if type(output) is Output and storages[slot] not in written:
                 storages[slot] = output.storage
     return storages
+
+
+def _nbytes(storages: Iterable[Storage]) -> int:
+    return sum(storage.size * storage.dtype.itemsize for storage in storages)
 
 
 def _can_copy(storage: Storage) -> bool:

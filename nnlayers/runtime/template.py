@@ -33,7 +33,8 @@ class Output:
         owner.prepare_change()
         own = self.storage
         if owner.copies or owner.snapshots:
-            _copy(own, owner, own.written)
+            memory = own.current[0]
+            memory.copy_into(owner.write(memory, own.dtype, own.written), own.copies[memory])
         else:
             owner.expect(self, own.dtype, own.written)
             self._owner = weakref.ref(owner)
@@ -53,11 +54,13 @@ class Output:
         storage.awaited = None
 
 
-def _copy(source: Storage, target: Storage, time: int) -> None:
+def _copy(source: Storage, target: Storage) -> None:
     source.settle()
-    if source.current:
-        memory = source.current[-1]
-        memory.copy_into(target.write(memory, source.dtype, time), source.copies[memory])
+    if source.current == (HOST,):
+        target.assign(source.copies[HOST], source.dtype)
+    elif source.current:
+        memory = next(memory for memory in source.current if memory is not HOST)
+        memory.copy_into(target.write(memory, source.dtype, tick()), source.copies[memory])
     elif source.cleared is not None:
         target.clear(source.cleared)
     else:
@@ -117,9 +120,8 @@ class Template:
         """Leave the storages of `outline` as its own job would."""
         for output in self.outputs.values():
             output.vacate()
-        started = tick()
         for slot in self.copied:
-            _copy(sources[slot], self._storages[slot], started)
+            _copy(sources[slot], self._storages[slot])
         started = tick()
         self._runner.run(self._job)
         stamps = self._job.options.forward is not None

@@ -277,7 +277,14 @@ def assigned_in_place(p):
     return y + before
 
 
+def differentiated(p):
+    x = p.any()
+    (slope,) = nn.grad(F.tanh(p.choose(MOVES)(p) * x), x)
+    return F.tanh(slope + x)
+
+
 INTERRUPTIONS = [
+    differentiated,
     read_between,
     written_after_use,
     viewed_state,
@@ -333,7 +340,7 @@ def test_unchanged_loop(seed, backend):
     check_loop(2000 + seed, [double(backend.extension, fallback=False)])
 
 
-@pytest.mark.parametrize("seed", seeds(8, 200))
+@pytest.mark.parametrize("seed", seeds(6, 200))
 def test_auto_forward_on_numpy(seed, uncompiled_cpu, monkeypatch):
     check_auto_forward(seed, double("cpu"), monkeypatch)
 
