@@ -10,6 +10,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph import extension
+from nnlayers.graph.context import COMPUTE_TYPES
 from nnlayers.graph.extension import load_extension
 from tests.support.variables import computed, leaf, run
 
@@ -102,7 +103,11 @@ def test_no_built_in_subclass_owes_its_turn_to_the_order_of_imports():
     for base in classes:
         classes += base.__subclasses__()
     built_in = {c for c in classes if c.__module__.startswith("nnlayers.") and "_rank" in vars(c)}
-    turns = Counter((c._definition, c.extension, c._rank) for c in built_in)
+    turns = Counter(
+        (c._definition, c.extension, c._rank, dtype)
+        for c in built_in
+        for dtype in c.dtypes or set(COMPUTE_TYPES.values())
+    )
     assert turns
     assert [turn for turn, count in turns.items() if count > 1] == []
 
