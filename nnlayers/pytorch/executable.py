@@ -16,10 +16,8 @@ from nnlayers.cpu.launches import LaunchList
 from nnlayers.graph.extension import Task, load_extension
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.spec import ALIGNMENT, Array, Spec
-from nnlayers.plan.job import Job, Keep, Options
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Ref, Stage
-from nnlayers.plan.trace import Trace
 from nnlayers.pytorch.layer_graph import LayerGraph
 from nnlayers.runtime.plans import make_plan
 from nnlayers.runtime.recent import Recent
@@ -29,7 +27,6 @@ from nnlayers.runtime.recent import Recent
 Bases = Sequence[int]
 Step = Callable[[Bases], None]
 
-_OPTIONS = Options(forward=Keep.NONE, hot=True, saves_state=False)
 _WORKSPACE, _FIXED = -2, -1
 #: A made-up address, at which launches are recorded and never run.
 _PROBE = 1 << 40
@@ -44,8 +41,8 @@ class Executable:
     """
 
     def __init__(self, graph: LayerGraph, offsets: Sequence[int]) -> None:
-        leaves, roots = graph.instantiate(offsets)
-        trace = Trace(Job(roots, _OPTIONS))
+        leaves, trace = graph.instantiate(offsets)
+        roots = trace.job.roots
         self._plan = plan = make_plan(trace, True)
         self._memory: Any = graph.context.memory
         for stage in plan.stages:

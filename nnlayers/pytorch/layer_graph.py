@@ -5,20 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.context import Context, auto_forward, context_scope, no_grad, recompute
 from nnlayers.graph.differentiate import pull_back
 from nnlayers.graph.elementwise import Arange, Elementwise, cast, full
-from nnlayers.graph.function import BUILDER, Variables
+from nnlayers.graph.function import BUILDER, Specs, Variables
 from nnlayers.graph.node import Node
 from nnlayers.graph.spec import Spec, is_float
 from nnlayers.graph.tracer import Tracer
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
-from nnlayers.graph.views import Assemble, View, detach, reshape, window
+from nnlayers.graph.views import Alias, Assemble, Reshape, View, detach, reshape, window
+from nnlayers.plan.choose import Chooser
+from nnlayers.plan.job import Job, Keep, Options
+from nnlayers.plan.lower import lower
+from nnlayers.plan.simplify import remove_dead
+from nnlayers.plan.trace import Trace
 
+_OPTIONS = Options(forward=Keep.NONE, hot=True, saves_state=False)
 #: Backward computes these again, since they fuse into its kernels.
 _CHEAP = (Elementwise, Arange, View, Assemble)
 _NO_VALUES = (
@@ -46,41 +53,34 @@ class LayerGraph:
 
     def gradient(self, seeded: Sequence[int], wanted: Sequence[int]) -> LayerGraph:
         """The `wanted` inputs' gradients, from the inputs, `saved` and the `seeded` outputs'."""
+        inputs = self.inputs + self.saved + tuple(placeholder(self.outputs[i]) for i in seeded)
         with building(self.context), BUILDER.scope(Tracer()):
-            ys, xs = [self.outputs[i] for i in seeded], [self.inputs[i] for i in wanted]
-            seeds = tuple(map(placeholder, ys))
-            found = pull_back(list(zip(ys, seeds, strict=True)), xs)
-            gradients = tuple(
-                full(x.shape, 0, x.dtype) if g is None else cast(g, x.dtype)
-                for x, g in zip(xs, found, strict=True)
-            )
-        return LayerGraph(self.name, self.context, self.inputs + self.saved + seeds, gradients)
+            gradients = _as_tuple(_Gradient(self, seeded, wanted)(*inputs))
+        return LayerGraph(self.name, self.context, inputs, gradients)
 
     def saving(self, wanted: Sequence[int]) -> LayerGraph:
         """This graph, with the costly values that the `wanted` inputs' gradients read as `saved`.
 
-        One that is larger than every input and output, as attention's scores are, is left out.
+        One that is larger than every input and output is left out.
         """
+        largest = max(x.size for x in self.inputs + self.outputs)
+        costly = (n for n in ordered_nodes(self.outputs) if not isinstance(n.function, _CHEAP))
+        offered = tuple(y for node in costly for y in node.outputs if y.size <= largest)
         floats = [i for i, y in enumerate(self.outputs) if is_float(y.dtype)]
+        if not (offered and floats):
+            return self
+        # Only the planner knows what is read, since it may fuse several functions into attention.
+        gradient = replace(self, saved=offered).gradient(floats, wanted)
+        leaves, trace = gradient.instantiate([0] * len(gradient.inputs))
         try:
-            stack = list(self.gradient(floats, wanted).outputs)
+            read = set(remove_dead(lower(trace, native=True)[0]).loads.values())
         except NotImplementedError:  # A function has no gradient, which is for backward to say.
             return self
-        costly = {n for n in ordered_nodes(self.outputs) if not isinstance(n.function, _CHEAP)}
-        largest = max(x.size for x in self.inputs + self.outputs)
-        saved: dict[int, Variable] = {}
-        seen: set[Node] = set()
-        while stack:
-            x = stack.pop()
-            if x.parent in costly and x.size <= largest:
-                saved[id(x)] = x
-            elif x.parent is not None and x.parent not in seen:
-                seen.add(x.parent)
-                stack += x.parent.inputs
-        return replace(self, saved=tuple(saved.values()))
+        slots = (trace.slots[leaf._data._storage] for leaf in leaves[len(self.inputs) :])
+        return replace(self, saved=tuple(compress(offered, (slot in read for slot in slots))))
 
-    def instantiate(self, offsets: Sequence[int]) -> tuple[Variables, Variables]:
-        """The leaves and roots of a graph to plan.
+    def instantiate(self, offsets: Sequence[int]) -> tuple[Variables, Trace]:
+        """The leaves of a graph to plan, and its trace, whose roots are the results.
 
         Each input starts `offsets` bytes into its leaf, which tells the plan how it is aligned.
         """
@@ -89,7 +89,8 @@ class LayerGraph:
             for x, offset in zip(self.inputs, offsets, strict=True)
         )
         with building(self.context):
-            return leaves, _as_tuple(_Instance(self)(*leaves))
+            roots = _as_tuple(_Instance(self)(*leaves))
+        return leaves, Trace(Job(roots, _OPTIONS))
 
 
 class _Instance(Composite):
@@ -108,6 +109,40 @@ class _Instance(Composite):
         ]
         results = rebuilt(graph.results, graph.inputs, shaped, call_again)
         return tuple(cast(y, like.dtype) for y, like in zip(results, graph.results, strict=True))
+
+
+class _Gradient(Composite):
+    """It stays one node until it is planned, so that the planner sees the layer's forward first."""
+
+    def __init__(self, graph: LayerGraph, seeded: Sequence[int], wanted: Sequence[int]) -> None:
+        self.graph, self.seeded, self.wanted = graph, seeded, wanted
+
+    def setup(self, inputs: Specs) -> Specs:
+        return tuple(inputs[i] for i in self.wanted)
+
+    def expand(self, inputs: Variables) -> Variables:
+        graph, count, chooser = self.graph, len(self.graph.inputs), BUILDER.get()
+        assert isinstance(chooser, Chooser)
+        saved = dict(zip(map(id, graph.saved), inputs[count:], strict=False))
+
+        def call(node: Node, sources: Variables) -> Variables:
+            results = call_again(node, sources)
+            # The planner may take a reshape straight from attention's result, past its source.
+            if isinstance(node.function, Reshape) and id(node.inputs[0]) in saved:
+                saved[id(node.outputs[0])] = reshape(saved[id(node.inputs[0])], results[0].shape)
+            for old, new in zip(node.outputs, results, strict=True):
+                if id(old) in saved:  # It keeps its gradient, and is not computed again.
+                    chooser.values[new] = chooser.value(cast(saved[id(old)], new.dtype))
+            return results
+
+        operands = [Alias()(x) for x in inputs[:count]]
+        ys = rebuilt(graph.outputs, graph.inputs, operands, call)
+        seeds = zip((ys[i] for i in self.seeded), inputs[count + len(graph.saved) :], strict=True)
+        xs = [operands[i] for i in self.wanted]
+        return tuple(
+            full(x.shape, 0, x.dtype) if g is None else cast(g, x.dtype)
+            for x, g in zip(xs, pull_back(list(seeds), xs), strict=True)
+        )
 
 
 @contextmanager

@@ -10,6 +10,8 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
+from nnlayers.plan.pipeline import run_passes
+from nnlayers.pytorch.tracing import trace
 from tests.pytorch.layers import (
     assert_agree,
     correlate,
@@ -21,6 +23,7 @@ from tests.pytorch.layers import (
     torch_snake,
     with_gradients,
 )
+from tests.support.plans import function_names
 
 assert_close = torch.testing.assert_close
 
@@ -180,6 +183,24 @@ def test_values_larger_than_the_arguments_are_not_saved():
         y = layer(x)
     assert max(sizes) == 100
     assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, (x @ x.T).tanh())))
+
+
+def test_backward_keeps_attention_fused_and_does_not_repeat_it():
+    def layer(x, w):
+        return F.affine(F.scaled_dot_product_attention(x, x, x, causal=True), w, base_axis=3)
+
+    def reference(x, w):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True) @ w
+
+    specs = [nn.Spec(shape, "float32") for shape in ((2, 1, 64, 8), (8, 8))]
+    graph = trace(layer, "layer", nn.ext_utils.get_extension_context("cpu"), specs).saving([0, 1])
+    gradient = graph.gradient([0], [0, 1])
+    stages, *_ = run_passes(gradient.instantiate([0] * len(gradient.inputs))[1], native=True)
+    assert [x.size for x in graph.saved] == [2 * 64 * 8]
+    assert [name for name in function_names(stages) if "Attention" in name] == ["AttentionGradient"]
+
+    inputs = leaf(2, 1, 64, 8), leaf(8, 8)
+    assert_agree(nn.to_torch(layer), reference, *inputs, tolerance=1e-4)
 
 
 def test_a_nests_indices_are_not_saved():

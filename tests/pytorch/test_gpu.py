@@ -1,3 +1,4 @@
+import functools
 import gc
 
 import pytest
@@ -139,6 +140,14 @@ def test_autocast():
     ours, theirs = autocasting(nn.to_torch(dense)), autocasting(lambda x, w: (x @ w).tanh())
     for a, b in zip(with_gradients(ours, x, w), with_gradients(theirs, x, w), strict=True):
         assert a.dtype == b.dtype
+        assert (a - b).float().norm() < 0.03 * b.float().norm()
+
+
+def test_fused_attention():
+    inputs = [on_gpu(2, 4, 256, 64, dtype=torch.bfloat16) for _ in "qkv"]
+    ours = nn.to_torch(functools.partial(F.scaled_dot_product_attention, causal=True))
+    theirs = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+    for a, b in zip(with_gradients(ours, *inputs), with_gradients(theirs, *inputs), strict=True):
         assert (a - b).float().norm() < 0.03 * b.float().norm()
 
 
