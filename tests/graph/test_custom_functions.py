@@ -106,7 +106,7 @@ def test_no_built_in_subclass_owes_its_turn_to_the_order_of_imports():
     turns = Counter(
         (c._definition, c.extension, c._rank, dtype)
         for c in built_in
-        for dtype in c.dtypes or set(COMPUTE_TYPES.values())
+        for dtype in (set(COMPUTE_TYPES.values()) if c.dtypes is None else c.dtypes)
     )
     assert turns
     assert [turn for turn, count in turns.items() if count > 1] == []
