@@ -16,6 +16,7 @@ from nnlayers.cpu import (  # noqa: F401
     matmul,
     pooling,
     rows,
+    sample_gradients,
     winograd,
 )
 from nnlayers.cpu.kernel import Native

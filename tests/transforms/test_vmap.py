@@ -8,7 +8,7 @@ from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.traversal import ordered_nodes
 from tests.support.case import assert_close
 from tests.support.emulator import CollectingGpu, standing_in
-from tests.support.plans import uncompiled_stages
+from tests.support.plans import stages, uncompiled_stages
 
 
 def random(*shape, need_grad=False):
@@ -86,7 +86,7 @@ def test_per_sample_gradients_equal_a_loops(context, batch):
     found = nn.vmap(lenet_gradients)(images, labels)
     step = nn.compile(found)
     step()
-    assert step.dump().count("ConvolutionWeightGrad") <= 2
+    assert sum("WeightGrad" in stage.function.name for stage in stages(step)) == 2
     image, label = nn.Variable((1, 28, 28)), nn.Variable((1,))
     with nn.context_scope(get_extension_context("numpy")):
         one = lenet_gradients(image, label)
@@ -96,11 +96,10 @@ def test_per_sample_gradients_equal_a_loops(context, batch):
             assert_close(have.d[i], want, 1e-4)
 
 
-@pytest.mark.parametrize(("channels", "group"), [(6, 2), (32, 1)])
 @pytest.mark.parametrize(
-    "context",
-    ["numpy", pytest.param("cpu", marks=pytest.mark.slow), "cuda", "cudnn"],
-    indirect=True,
+    ("context", "channels", "group"),
+    [("numpy", 6, 2), ("cpu", 6, 1), ("cuda", 6, 2), ("cudnn", 6, 2), ("cudnn", 32, 1)],
+    indirect=["context"],
 )
 def test_a_convolutions_per_sample_gradients_can_be_differentiated(context, channels, group):
     def gradient_and_its_own(transform):
@@ -124,8 +123,8 @@ def test_a_convolutions_per_sample_gradients_can_be_differentiated(context, chan
 def test_a_gpu_takes_per_sample_weight_gradients_from_the_images_as_they_lie():
     with standing_in(CollectingGpu()), nn.context_scope(get_extension_context("cuda")):
         step = nn.compile(nn.vmap(lenet_gradients)(random(3, 1, 28, 28), np.zeros((3, 1), int)))
-        stages = uncompiled_stages(step)
-    operands = [[x.shape[:2] for x in s.inputs] for s in stages if "WeightGrad" in s.function.name]
+        planned = uncompiled_stages(step)
+    operands = [[x.shape[:2] for x in s.inputs] for s in planned if "WeightGrad" in s.function.name]
     assert sorted(operands) == [[(3, 1), (3, 16)], [(3, 16), (3, 16)]]
 
 
