@@ -15,8 +15,10 @@ from nnlayers.cpu import (  # noqa: F401
     library,
     matmul,
     pooling,
+    recurrences,
     rows,
     sample_gradients,
+    winning_rows,
     winograd,
 )
 from nnlayers.cpu.kernel import Native

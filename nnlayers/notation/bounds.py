@@ -3,7 +3,8 @@
 1. An index that is a whole subscript runs over that axis.
 2. In rounds, an index that is the only unbounded one in a subscript runs from 0 for as long as
    that read stays inside its array. A padded array sets no such limit.
-3. An index that is still unbounded takes an axis that it runs over in another statement.
+3. An index that is still unbounded takes an axis that it runs over in another statement, or in
+   the stated shape of the result.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from collections.abc import Collection, Mapping, Sequence
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, FormulaError, constant, substitute, walk
 from nnlayers.ir.printing import show
-from nnlayers.notation.statement import Bound, Statement, coefficient, nodes, size, tidy
+from nnlayers.notation.statement import Bound, Statement, coefficient, is_loaded, nodes, size, tidy
 
 
 def whole_axes(elements: Sequence[Expr]) -> dict[Expr, list[Expr]]:
@@ -38,6 +39,8 @@ def infer(
     indices = statement.indices
     known = {i: Bound(constant(0), sizes[0]) for i, sizes in whole_axes(elements).items()}
     known.update(stated)
+    sizes = zip(statement.target.args, statement.shape or (), strict=False)
+    elsewhere = {**elsewhere, **{at: [n] for at, n in sizes if n is not None}}
     while unknown := [i for i in indices if i not in known]:
         stops = _next_round([e for e in elements if e.payload not in padded], known)
         stops = stops or {i: elsewhere[i][:1] for i in unknown if i in elsewhere}
@@ -53,7 +56,9 @@ def _next_round(elements: Sequence[Expr], known: Mapping[Expr, Bound]) -> dict[E
     for e in elements:
         for axis, subscript in enumerate(e.args):
             unknown = [i for i in nodes("index", [subscript]) if i not in known]
-            if len(unknown) != 1 or not (direction := _direction(subscript, unknown[0])):
+            if len(unknown) != 1 or is_loaded(subscript):
+                continue
+            if not (direction := _direction(subscript, unknown[0])):
                 continue
             start = substitute([subscript], {unknown[0]: constant(0)})[0]
             edge = extreme(start, known, direction)

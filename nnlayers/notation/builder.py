@@ -14,6 +14,7 @@ from nnlayers.notation.loop_nest import (
     as_number,
     as_padding,
     as_reduction,
+    as_sizes,
 )
 from nnlayers.notation.program import assemble, with_inputs
 from nnlayers.notation.statement import Bound, Statement, element, index, nodes, setting, size
@@ -51,6 +52,7 @@ class NestBuilder:
         self._domains: dict[str, None] = {}
         self._settings: dict[str, float] = {}
         self._bounds: dict[Expr, Bound] = {}
+        self._shapes: dict[str, tuple[Expr, ...]] = {}
         self._statements: list[Statement] = []
 
     def domain(self, name: str) -> Domain:
@@ -79,12 +81,18 @@ class NestBuilder:
             raise FormulaError(f"bound: expected a loop variable, got {variable!r}")
         self._bounds[variable] = as_bound(variable.payload, list(map(wrap, ends)))
 
+    def shape(self, result: Domain, *sizes: Scalar) -> None:
+        """State the sizes of an array that a statement writes."""
+        if not isinstance(result, Domain):
+            raise FormulaError(f"shape: expected a domain, got {result!r}")
+        self._shapes[result.name] = as_sizes(f"the shape of {result.name}", list(map(wrap, sizes)))
+
     def push(self, target: Expr, value: Scalar, reduce: str = "sum") -> None:
         """Reduce `value` into the element `target`, on top of anything pushed to it before."""
         if not isinstance(target, Expr) or target.op != "element":
             raise FormulaError(f"push: the target must be an element, such as y[i], got {target!r}")
         term = wrap(value)
-        reads = tuple(nodes("element", [term]))
+        reads = tuple(nodes("element", [*target.args, term]))
         self._statements.append(Statement(target, term, as_reduction(reduce), True, reads))
 
     def returns(self, *results: Domain) -> LoopNest:
@@ -92,6 +100,8 @@ class NestBuilder:
         if not results or not all(isinstance(y, Domain) for y in results):
             raise FormulaError(f"returns: expected one domain or more, got {results!r}")
         outputs, settings = [y.name for y in results], dict(self._settings)
-        program = assemble(self._statements, self._bounds, self._padding, settings, outputs)
+        program = assemble(
+            self._statements, self._bounds, self._padding, settings, outputs, self._shapes
+        )
         declared = [name for name in self._domains if name in program.inputs]
         return LoopNest(with_inputs(program, declared), self._name)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from nnlayers.ir.expression import Expr, Trees, is_constant, walk
-from nnlayers.notation.statement import Bound, Program, Statement
+from nnlayers.notation.statement import Bound, Program, Statement, nodes
 
 
 class _Change(NamedTuple):
@@ -37,6 +37,9 @@ def cancels_out(program: Program, position: int) -> bool:
         reads = [e for e in statement.reads if e.payload in changed]
         if statement.array in changed or any(e.payload in program.padding for e in reads):
             return False
+        subscripts = [at for e in (statement.target, *statement.reads) for at in e.args]
+        if any(e.payload in changed for e in nodes("element", subscripts)):
+            return False
         picks = {Trees(e.args[axis] for axis in changed[e.payload][1]) for e in reads}
         change = _change_of(statement.value, changed) if len(picks) < 2 else None
         if change is None:
@@ -45,7 +48,7 @@ def cancels_out(program: Program, position: int) -> bool:
             axes = _axes_of(picks.pop(), statement, program)
             # A sum shifts once for each of its terms, and so not at all where it has none.
             uneven = statement.reduction == "sum" and not _has_one_term_each(statement, bounds)
-            if axes is None or (change.shift and uneven):
+            if axes is None or statement.own_reads or (change.shift and uneven):
                 return False
             changed[statement.array] = change, axes
     return changed.keys().isdisjoint(program.outputs)
@@ -54,7 +57,8 @@ def cancels_out(program: Program, position: int) -> bool:
 def _has_one_term_each(statement: Statement, bounds: Mapping[Expr, Bound]) -> bool:
     """Whether exactly one term reaches each element, given that all subscripts are indices."""
     each_once = len(set(statement.target.args)) == len(statement.target.args) == len(bounds)
-    return each_once and all(is_constant(bound.start, 0) for bound in bounds.values())
+    from_zero = all(is_constant(bound.start, 0) for bound in bounds.values())
+    return each_once and from_zero and statement.shape is None
 
 
 def _axes_of(picks: Trees, statement: Statement, program: Program) -> tuple[int, ...] | None:

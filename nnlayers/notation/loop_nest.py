@@ -6,26 +6,18 @@ import inspect
 import keyword
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from nnlayers.graph.composite import Composite
-from nnlayers.graph.context import CONTEXT, widened
-from nnlayers.graph.elementwise import Elementwise, cast, full
 from nnlayers.graph.function import Variables
-from nnlayers.graph.spec import is_float
-from nnlayers.graph.views import detach
-from nnlayers.ir.expression import Expr, FormulaError, Kind, argument, constant, walk
-from nnlayers.ir.nest import Nest
+from nnlayers.ir.expression import Expr, FormulaError, Kind, constant, walk
 from nnlayers.ir.printing import show
-from nnlayers.ir.reducers import REDUCERS
-from nnlayers.notation.invariance import cancels_out
+from nnlayers.notation.interpreter import Interpreter
 from nnlayers.notation.nest_parser import parse_nest, parse_size
 from nnlayers.notation.parser import Functions
 from nnlayers.notation.program import as_loops, assemble
-from nnlayers.notation.run_nest import run_nest
-from nnlayers.notation.sizing import MAX_POINTS, Sizing
-from nnlayers.notation.statement import Bound, Program, Statement, index
+from nnlayers.notation.sizing import MAX_POINTS
+from nnlayers.notation.statement import Bound, Program, index
 from nnlayers.notation.vocabulary import vocabulary
 
 Size = int | str
@@ -98,40 +90,7 @@ class _Call(Composite):
         return dict(self.settings)
 
     def expand(self, inputs: Variables) -> Variables:
-        program, settings = self.program, dict(self.settings)
-        arrays = dict(zip(program.inputs, inputs, strict=True))
-        for name, ndim in program.inputs.items():
-            if arrays[name].ndim != ndim:
-                raise FormulaError(
-                    f"{name} has {ndim} subscripts, but shape {arrays[name].shape}: give each "
-                    "axis one subscript"
-                )
-        wide: set[str] = set()
-        for position, (statement, bounds) in enumerate(program.statements):
-            shapes = {name: x.shape for name, x in arrays.items()}
-            sized = Sizing(program, statement, bounds, shapes, settings)
-            with widened():
-                scalars = {k: full((), settings[k]) for k in sized.operands if k in settings}
-            if self._keeps_wide(statement, sized.nest, wide):
-                wide.add(statement.array)
-            with widened() if statement.array in wide else nullcontext():
-                y = run_nest(sized.nest, [(arrays | scalars)[name] for name in sized.operands])
-                if statement.accumulates and statement.array in arrays:
-                    # On a tie the second operand has the gradient, and the earlier term should.
-                    new, earlier = ((argument(k, Kind.ANY),) for k in range(2))
-                    merged = REDUCERS[statement.reduction].merge(new, earlier)
-                    y = Elementwise(merged, "LoopNest")(y, arrays[statement.array])
-            arrays[statement.array] = detach(y) if cancels_out(program, position) else y
-        outputs, dtype = [arrays[name] for name in program.outputs], CONTEXT.get().dtype
-        return tuple(cast(y, dtype) if is_float(y.dtype) else y for y in outputs)
-
-    def _keeps_wide(self, statement: Statement, nest: Nest, wide: set[str]) -> bool:
-        """As with built-ins, an inner reduction and arithmetic on those alone keep float32."""
-        value, arrays = statement.value, {e.payload for e in statement.reads}
-        is_product = value.op == "mul" and all(arg.op == "element" for arg in value.args)
-        reduces = nest.reduced and not (is_product and len(arrays) == 2)
-        follows = arrays and arrays <= wide
-        return bool(reduces or follows) and statement.array not in self.program.outputs
+        return Interpreter(self.program, inputs, dict(self.settings)).outputs()
 
 
 def as_number(name: str, value: object) -> float:
@@ -161,13 +120,18 @@ def as_bound(name: str, ends: Sequence[Expr]) -> Bound:
     """From a stop, or a start and a stop."""
     if len(ends) not in (1, 2):
         raise FormulaError(f"the bounds of {name} must be a stop, or a start and a stop")
-    for end in ends:
-        if any(e.kind is not Kind.INT or e.op == "index" for e in walk([end])):
-            raise FormulaError(
-                f"the bound {show(end)} of {name} must be made of integers and sizes, such as "
-                "x.shape[0] // 2"
-            )
+    ends = as_sizes(f"the bound of {name}", ends)
     return Bound(constant(0) if len(ends) == 1 else ends[0], ends[-1])
+
+
+def as_sizes(what: str, sizes: Sequence[Expr]) -> tuple[Expr, ...]:
+    for size in sizes:
+        if any(e.kind is not Kind.INT or e.op == "index" for e in walk([size])):
+            raise FormulaError(
+                f"{what} must be made of integers and sizes, such as x.shape[0] // 2, "
+                f"got {show(size)}"
+            )
+    return tuple(sizes)
 
 
 def as_padding(padding: Padding) -> Padding:
@@ -176,12 +140,18 @@ def as_padding(padding: Padding) -> Padding:
     return None if padding is None else as_number("padding", padding)
 
 
+def _parse_sizes(
+    what: str, given: Any, functions: Functions, settings: dict[str, float]
+) -> tuple[Expr, ...]:
+    listed = given if isinstance(given, (tuple, list)) else [given]
+    sizes = [size if isinstance(size, str) else as_number(what, size) for size in listed]
+    return as_sizes(what, [parse_size(size, functions, settings) for size in sizes])
+
+
 def _parse_bound(name: str, given: Any, functions: Functions, settings: dict[str, float]) -> Bound:
     if isinstance(given, range) and given.step == 1:
         given = (given.start, given.stop)
-    ends = given if isinstance(given, (tuple, list)) else [given]
-    ends = [end if isinstance(end, str) else as_number(f"the bound of {name}", end) for end in ends]
-    return as_bound(name, [parse_size(end, functions, settings) for end in ends])
+    return as_bound(name, _parse_sizes(f"the bound of {name}", given, functions, settings))
 
 
 def loop_nest(
@@ -190,6 +160,7 @@ def loop_nest(
     reduce: str = "sum",
     bounds: Mapping[str, Size | tuple[Size, Size] | range] | None = None,
     padding: Padding = None,
+    shapes: Mapping[str, Size | Sequence[Size]] | None = None,
     arguments: Mapping[str, float] | None = None,
     functions: Mapping[str, Callable[..., Any]] | None = None,
     outputs: Sequence[str] | None = None,
@@ -199,20 +170,23 @@ def loop_nest(
 
     Each line is a statement, which may read earlier results. An index that is absent from the
     left side is reduced. The inputs are the arrays that no statement writes, in order of first
-    appearance.
+    appearance. A statement may read its own result at earlier, or later, positions along one
+    index, and a subscript may be an element of an array.
 
     Args:
         reduce: "sum", "max" or "min", for statements with `=`. Those with `+=`, `max=` or `min=`
             say it themselves, and add to what earlier statements put in their array.
         bounds: an index's stop, or its start and stop: integers, or text like "x.shape[1] // 2".
             The others are inferred from the arrays.
-        padding: what a read outside an array gives, for all arrays or by name.
+        padding: what a read outside an array gives, for all arrays or by name. It is also where a
+            recurrence starts from.
+        shapes: a result's sizes, written as bounds are. A loaded subscript on the left needs them.
         arguments: the defaults of keyword numbers. An integer may be part of subscripts and bounds.
         functions: formulas that the text may call, besides the elementwise functions of F.
         outputs: the arrays to return; by default, those that no later statement reads.
     """
     try:
-        named = {"bounds": bounds, "arguments": arguments, "functions": functions}
+        named = {"bounds": bounds, "shapes": shapes, "arguments": arguments, "functions": functions}
         for option, given in named.items():
             if given and not isinstance(given, Mapping):
                 raise FormulaError(f"{option} must be a dict by name, got {given!r}")
@@ -221,6 +195,10 @@ def loop_nest(
         known = {**vocabulary(), **(functions or {})}
         settings = {as_name(k): as_number(k, v) for k, v in (arguments or {}).items()}
         stated = {index(k): _parse_bound(k, v, known, settings) for k, v in (bounds or {}).items()}
+        sizes = {
+            k: _parse_sizes(f"the shape of {k}", v, known, settings)
+            for k, v in (shapes or {}).items()
+        }
         returned = [outputs] if isinstance(outputs, str) else list(outputs or ())
         bounded, padded = list(bounds or ()), as_padding(padding)
 
@@ -228,7 +206,7 @@ def loop_nest(
             statements = parse_nest(text, as_reduction(reduce), known, settings, bounded)
             if reduce != "sum" and not any(st.reduction == reduce for st in statements):
                 raise FormulaError(f"reduce={reduce!r} applies to no statement: write = and not +=")
-            return assemble(statements, stated, padded, settings, returned)
+            return assemble(statements, stated, padded, settings, returned, sizes)
 
         return LoopNest(parse(), name, parse if functions else None)
     except FormulaError as error:

@@ -46,7 +46,11 @@ class _NestParser(_SizeParser):
         if not isinstance(part.value, ast.Name):
             return super().subscript(part)
         parts = part.slice.elts if isinstance(part.slice, ast.Tuple) else [part.slice]
-        return self._element(part.value.id, map(self.expression, parts))
+        before = dict(self._reads)
+        found = self._element(part.value.id, map(self.expression, parts))
+        # An array is written down before those in its subscripts.
+        self._reads = {**before, found: None, **self._reads}
+        return found
 
     def statement(self, part: ast.stmt, reduction: str) -> Statement:
         match part:
@@ -58,7 +62,7 @@ class _NestParser(_SizeParser):
                 raise self.error(part, "expected y[...] = value, or +=, max= or min= for the =")
         self._reads = {}
         written = self.expression(target)
-        self._reads = {}
+        self._reads.pop(written, None)
         if written.op != "element":
             raise self.error(target, "the left side must be an element of a result, such as y[i]")
         with self.explaining_errors(part):

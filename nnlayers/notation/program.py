@@ -9,7 +9,8 @@ from nnlayers.ir.expression import Expr, FormulaError, check_size, is_constant
 from nnlayers.ir.printing import show, show_in_steps
 from nnlayers.ir.reducers import REDUCERS
 from nnlayers.notation.bounds import extreme, infer, whole_axes
-from nnlayers.notation.statement import Bound, Program, Statement, nodes, tidy
+from nnlayers.notation.recurrences import check_recurrence, time_indices
+from nnlayers.notation.statement import Bound, Bounds, Program, Statement, is_loaded, nodes, tidy
 
 MAX_STATEMENTS = 64
 
@@ -20,8 +21,9 @@ def assemble(
     padding: float | Mapping[str, float] | None,
     settings: Mapping[str, float],
     outputs: Sequence[str] | None,
+    shapes: Mapping[str, tuple[Expr, ...]],
 ) -> Program:
-    """`outputs` are by default the arrays that nothing reads after they are last written."""
+    """`outputs` are by default the arrays that no later statement reads."""
     if not 0 < len(statements) <= MAX_STATEMENTS:
         raise FormulaError(f"a nest needs 1 to {MAX_STATEMENTS} statements, got {len(statements)}")
     check_size([statement.value for statement in statements])
@@ -32,6 +34,7 @@ def assemble(
     _check_names("bounds", [i.payload for i in stated], indices)
     _check_names("padding", list(padded), list(ranks))
     _check_names("outputs", outputs or (), [name for name in ranks if name not in inputs])
+    _check_names("shapes", list(shapes), [name for name in ranks if name not in inputs])
     for name in (*indices, *settings):
         if name in ranks:
             raise FormulaError(f"{name} is an array and also an index or argument: rename one")
@@ -40,11 +43,16 @@ def assemble(
     elsewhere = whole_axes([e for e in reads if e.payload in inputs])
     bounded, existing = [], set(inputs)
     for statement in statements:
-        elements = list(statement.reads)
-        if statement.accumulates and statement.array in existing:
-            elements.append(statement.target)
+        if adds := statement.accumulates and statement.array in existing:
+            elements = [*statement.reads, statement.target]
+        else:
+            elements = [e for e in statement.reads if e.payload != statement.array]
+            statement = _with_shape(statement, shapes.get(statement.array))
+        if statement.own_reads:
+            check_recurrence(statement, adds, padded)
         bounds = infer(statement, elements, stated, padded, elsewhere)
         ends = [end for bound in bounds.values() for end in bound]
+        ends += [n for n in statement.shape or () if n is not None]
         for e in nodes("size", [statement.target, statement.value, *ends]):
             name, axis = e.payload
             if name not in existing or not -ranks[name] <= axis < ranks[name]:
@@ -53,6 +61,23 @@ def assemble(
         existing.add(statement.array)
     input_ranks = {name: ranks[name] for name in inputs}
     return Program(bounded, input_ranks, outputs or unread, padded, settings, frozenset(stated))
+
+
+def _with_shape(statement: Statement, shape: tuple[Expr, ...] | None) -> Statement:
+    """The statement that starts an array, given what `shapes` says of that array."""
+    name, target = statement.array, statement.target
+    if shape is None and any(map(is_loaded, target.args)):
+        sizes = "".join(f'"size {axis}", ' for axis in range(len(target.args)))
+        raise FormulaError(
+            f"the shape of {name} does not follow from {show(target)}, which has a loaded "
+            f'subscript: state it, as in shapes={{"{name}": ({sizes.rstrip()})}}'
+        )
+    if shape is not None and len(shape) != len(target.args):
+        raise FormulaError(
+            f"shapes gives {name} {len(shape)} sizes, but {show(target)} has "
+            f"{len(target.args)} subscripts"
+        )
+    return replace(statement, shape=shape)
 
 
 def with_inputs(program: Program, order: Sequence[str]) -> Program:
@@ -70,14 +95,14 @@ def _arrays(statements: Sequence[Statement]) -> tuple[dict[str, int], list[str],
     unread: dict[str, bool] = {}
     for statement in statements:
         for e in statement.reads:
-            if e.payload not in first:
+            if e.payload not in first and e.payload != statement.array:
                 inputs.append(e.payload)
             first.setdefault(e.payload, e)
             unread.pop(e.payload, None)
-        if statement.array in inputs or any(e.payload == statement.array for e in statement.reads):
+        if statement.array in inputs:
             raise FormulaError(
-                f"{show(statement.target)} is written, but {statement.array} is an input or is "
-                "read by the same statement: give the result another name"
+                f"{show(statement.target)} is written, but {statement.array} is an input: give "
+                "the result another name"
             )
         first.setdefault(statement.array, statement.target)
         unread[statement.array] = True
@@ -97,6 +122,20 @@ def _check_names(option: str, given: Sequence[str], known: Sequence[str]) -> Non
             raise FormulaError(f"{option} names {name!r}, but can name only {choices}")
 
 
+def _loops(statement: Statement, bounds: Bounds, settings: Mapping[str, float]) -> dict[Expr, str]:
+    """The values of each index, from the outermost loop in. A recurrence's time comes first."""
+    loops = {}
+    for i, (start, stop) in bounds.items():
+        limits = show(stop) if is_constant(start, 0) else f"{show(start)}, {show(stop)}"
+        loops[i] = f"range({limits})"
+    if not statement.own_reads:
+        return loops
+    steps = {}
+    for i, backwards in time_indices(statement, bounds, settings):
+        steps[i] = f"reversed({loops[i]})" if backwards else loops[i]
+    return {**steps, **loops, **steps}
+
+
 def as_loops(program: Program, name: str) -> str:
     """`program` as a Python function of nested loops."""
     settings = [f"{key}={value!r}" for key, value in program.settings.items()]
@@ -108,14 +147,14 @@ def as_loops(program: Program, name: str) -> str:
     written: set[str] = set()
     for statement, bounds in program.statements:
         if not (statement.accumulates and statement.array in written):
-            sizes = [show(tidy(extreme(at, bounds, 1) + 1)) for at in statement.target.args]
+            reaches = (tidy(extreme(at, bounds, 1) + 1) for at in statement.target.args)
+            sizes = [show(n) for n in statement.shape or reaches if n is not None]
             shape = f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
             identity = float(REDUCERS[statement.reduction].identity[0])
             lines.append(f"{statement.array} = full({shape}, {identity})")
         written.add(statement.array)
-        for depth, (i, (start, stop)) in enumerate(bounds.items()):
-            limits = show(stop) if is_constant(start, 0) else f"{show(start)}, {show(stop)}"
-            lines.append(f"{'    ' * depth}for {i.payload} in range({limits}):")
+        for depth, (i, values) in enumerate(_loops(statement, bounds, program.settings).items()):
+            lines.append(f"{'    ' * depth}for {i.payload} in {values}:")
         steps, value = show_in_steps(statement.value)
         target = show(statement.target)
         if statement.reduction == "sum":

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from nnlayers.ir.affine import Affine
 from nnlayers.ir.expression import Expr, FormulaError, Kind, argument, constant, substitute, walk
 from nnlayers.ir.nest import Nest, Read, Shape
 from nnlayers.ir.printing import show
 from nnlayers.notation.bounds import whole_axes
-from nnlayers.notation.statement import Bound, Program, Statement
+from nnlayers.notation.recurrences import find_time
+from nnlayers.notation.statement import Bound, Bounds, Program, Statement
 
 #: The most points in one statement, and the greatest subscript.
 MAX_POINTS = 2**48
@@ -26,20 +27,51 @@ class Sizing:
         self,
         program: Program,
         statement: Statement,
-        bounds: Mapping[Expr, Bound],
+        bounds: Bounds,
         shapes: Mapping[str, Shape],
         settings: Mapping[str, float],
     ) -> None:
-        self._program, self._statement = program, statement
+        self._program, self.statement, self.bounds = program, statement, bounds
         self._shapes, self._settings = shapes, settings
         self._adds = statement.accumulates and statement.array in shapes
-        self._check_whole_axes()
         self._ranges = {i: self._range(i, bound) for i, bound in bounds.items()}
         self._extents = tuple(r.stop - r.start for r in self._ranges.values())
+        #: The shape of the result.
+        self.shape = shapes[statement.array] if self._adds else self._new_shape()
+        self._check_whole_axes()
         self.operands: list[str] = []
-        self.nest = self._nest()
-        if max(math.prod(self._extents), math.prod(self.nest.shape)) > MAX_POINTS:
+        if max(math.prod(self._extents), math.prod(self.shape)) > MAX_POINTS:
             raise FormulaError(f"{show(statement.target)} takes more than 2**48 steps or elements")
+
+    def padding(self, name: str) -> float | None:
+        """What a read outside that array gives. One gathered from a padded array is padded too."""
+        return self._program.padding.get(name.partition("[")[0])
+
+    def _shape_of(self, name: str) -> Shape:
+        return self.shape if name == self.statement.array else self._shapes.get(name, ())
+
+    def _new_shape(self) -> Shape:
+        target = self.statement.target
+        sizes = zip(target.args, self.statement.shape or [None] * len(target.args), strict=True)
+        shape = tuple(self._reach(at) if n is None else self._number(n) for at, n in sizes)
+        if min(shape, default=0) < 0:
+            raise FormulaError(f"shapes gives {target.payload} a negative size: {shape}")
+        return shape
+
+    def time(self) -> tuple[int, bool]:
+        """A recurrence's axis of time, and whether it runs backwards."""
+        statement = self.statement
+        axis, reverse = find_time(statement, lambda gap: self._affine(gap).span(self._extents))
+        at = statement.target.args[axis]
+        low, high = self._affine(at).span(self._extents)
+        first, written = (self.shape[axis] - 1, high) if reverse else (0, low)
+        if written != first and not self._adds:
+            raise FormulaError(
+                f"{show(statement.own_reads[0])} has no start value, since "
+                f"{show(statement.target)} leaves out position {first} of axis {axis}: write that "
+                "position here, or write it in an earlier statement and use += here"
+            )
+        return axis, reverse
 
     def _number(self, value: Expr) -> int:
         return int(self._with_sizes(value).payload)
@@ -54,15 +86,15 @@ class Sizing:
         return substitute([value], known)[0]
 
     def _check_whole_axes(self) -> None:
-        elements = [*self._statement.reads, *([self._statement.target] if self._adds else [])]
-        for i, (first, *others) in whole_axes(elements).items():
-            for other in others:
-                if i not in self._program.stated and self._number(other) != self._number(first):
+        elements = [*self.statement.reads, *([self.statement.target] if self._adds else [])]
+        for i, sizes in whole_axes(elements).items():
+            first, *others = (self._shape_of(e.payload[0])[e.payload[1]] for e in sizes)
+            for other, size in zip(others, sizes[1:], strict=True):
+                if i not in self._program.stated and other != first:
                     raise FormulaError(
-                        f"the index {i.payload} runs over {show(first)}, which is "
-                        f"{self._number(first)}, and {show(other)}, which is "
-                        f'{self._number(other)}: make them equal, or state bounds={{"{i.payload}": '
-                        f"{min(self._number(first), self._number(other))}}}"
+                        f"the index {i.payload} runs over {show(sizes[0])}, which is {first}, and "
+                        f"{show(size)}, which is {other}: make them equal, or state "
+                        f'bounds={{"{i.payload}": {min(first, other)}}}'
                     )
 
     def _range(self, i: Expr, bound: Bound) -> range:
@@ -76,7 +108,7 @@ class Sizing:
             return range(start, stop)
         # Where nothing fits, one step is kept, so that the read which does not fit is reported.
         empty = any(0 in shape for shape in self._shapes.values())
-        return range(max(stop, 0 if empty else 1))
+        return range(start, max(stop, 0 if empty else 1))
 
     def _affine(self, subscript: Expr) -> Affine:
         subscript = self._with_sizes(subscript)
@@ -100,17 +132,19 @@ class Sizing:
             raise FormulaError(f"the subscript {show(subscript)} passes 2**48")
         return form
 
-    def _check_inside(self, e: Expr, subscripts: tuple[Affine, ...], shape: Shape) -> None:
-        if 0 in self._extents:
+    def check_inside(self, e: Expr, axes: Iterable[int]) -> None:
+        """Raise if an element's affine subscripts on these axes can fall outside its array."""
+        shape, writes = self._shape_of(e.payload), e is self.statement.target
+        if 0 in self._extents or not (writes or self.padding(e.payload) is None):
             return
-        for axis, (subscript, n) in enumerate(zip(subscripts, shape, strict=True)):
+        for axis in axes:
+            subscript = self._affine(e.args[axis])
             low, high = subscript.span(self._extents)
-            if low >= 0 and high < n:
+            if low >= 0 and high < shape[axis]:
                 continue
             names, ranges = [i.payload for i in self._ranges], list(self._ranges.values())
             ends = {v: -1 if (c > 0) == (low >= 0) else 0 for v, c in subscript.terms}
             at = [f"{names[v]} = {ranges[v][end]}" for v, end in ends.items()]
-            writes = e is self._statement.target
             raise FormulaError(
                 f"{show(e)} {'writes' if writes else 'reads'} position {low if low < 0 else high} "
                 f"of axis {axis}{' at ' if at else ''}{', '.join(at)}, but {e.payload} has shape "
@@ -123,8 +157,9 @@ class Sizing:
             self.operands.append(name)
         return self.operands.index(name)
 
-    def _nest(self) -> Nest:
-        statement = self._statement
+    def nest(self) -> Nest:
+        """The statement, which has no loaded subscripts."""
+        statement, shape = self.statement, self.shape
         leaves: list[Read | Affine] = []
         replacements: dict[Expr, Expr] = {}
         for e in walk([statement.value], stop=lambda e: e.op == "element"):
@@ -132,27 +167,26 @@ class Sizing:
                 replacements[e] = constant(e.payload)
             elif e.op == "size" or (e.op == "setting" and e.kind is Kind.INT):
                 replacements[e] = self._with_sizes(e)
-            elif e.op == "element" and 0 in self._shapes[e.payload]:
+            elif e.op == "element" and 0 in self._shape_of(e.payload):
                 replacements[e] = constant(self._read(e).padding)
             elif e.op in ("index", "setting", "element"):
                 replacements[e] = argument(len(leaves), e.kind)
                 leaves.append(self._affine(e) if e.op == "index" else self._read(e))
 
         target = tuple(map(self._affine, statement.target.args))
-        shape = self._shapes[statement.array] if self._adds else tuple(map(self._reach, target))
-        self._check_inside(statement.target, target, shape)
-        operands = tuple(self._shapes.get(name, ()) for name in self.operands)
+        self.check_inside(statement.target, range(len(shape)))
+        operands = tuple(map(self._shape_of, self.operands))
         values = substitute([statement.value], replacements)
         return Nest(
             self._extents, operands, tuple(leaves), values, shape, target, statement.reduction
         )
 
-    def _reach(self, subscript: Affine) -> int:
+    def _reach(self, at: Expr) -> int:
+        subscript = self._affine(at)
         empty = any(self._extents[v] == 0 for v in subscript.variables)
         return 0 if empty else max(subscript.span(self._extents)[1] + 1, 0)
 
     def _read(self, e: Expr) -> Read:
+        self.check_inside(e, range(len(e.args)))
         subscripts = tuple(map(self._affine, e.args))
-        if e.payload not in self._program.padding:
-            self._check_inside(e, subscripts, self._shapes.get(e.payload, ()))
-        return Read(self._operand(e.payload), subscripts, self._program.padding.get(e.payload, 0))
+        return Read(self._operand(e.payload), subscripts, self.padding(e.payload) or 0)

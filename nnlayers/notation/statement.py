@@ -45,12 +45,17 @@ def element(array: str, subscripts: Iterable[Scalar]) -> Expr:
     if len(found.args) > MAX_AXES:
         raise FormulaError(f"{array} has more than {MAX_AXES} subscripts: reshape it first")
     for subscript in found.args:
-        if not _is_affine(subscript):
+        if not (is_loaded(subscript) or _is_affine(subscript)):
             raise FormulaError(
                 f"the subscript {show(subscript)} of {array} is not affine: write a sum of "
-                "indices with whole factors, such as 2 * r + p - 1"
+                "indices with whole factors, such as 2 * r + p - 1, or an element of an array"
             )
     return found
+
+
+def is_loaded(subscript: Expr) -> bool:
+    """Whether a subscript depends on the elements of an array."""
+    return subscript.op != "index" and bool(nodes("element", [subscript]))
 
 
 def _is_affine(subscript: Expr) -> bool:
@@ -108,6 +113,9 @@ class Bound(NamedTuple):
     stop: Expr
 
 
+Bounds = Mapping[Expr, Bound]
+
+
 @dataclass(frozen=True, eq=False)
 class Statement:
     """`value`, reduced into the element `target`.
@@ -119,8 +127,10 @@ class Statement:
     value: Expr
     reduction: str
     accumulates: bool
-    #: The different elements that it reads, in the order in which they were written down.
+    #: The different elements that it reads, in subscripts too, in the order of the text.
     reads: tuple[Expr, ...]
+    #: The stated sizes of a new array. An axis without one ends after its last subscript.
+    shape: tuple[Expr | None, ...] | None = None
 
     def __post_init__(self) -> None:
         if len(self.indices) > MAX_INDICES or len(self.reads) > MAX_READS:
@@ -134,6 +144,22 @@ class Statement:
         return str(self.target.payload)
 
     @property
+    def arrays(self) -> set[str]:
+        """The names of those that it reads."""
+        return {e.payload for e in self.reads}
+
+    @property
+    def own_reads(self) -> list[Expr]:
+        """A recurrence's reads of its own result."""
+        return [e for e in self.reads if e.payload == self.array]
+
+    @property
+    def reduces(self) -> bool:
+        """Whether it has an index that is not on the left side, or only in a loaded subscript."""
+        affine = [subscript for subscript in self.target.args if not is_loaded(subscript)]
+        return len(nodes("index", affine)) < len(self.indices)
+
+    @property
     def indices(self) -> list[Expr]:
         """From the outermost loop to the innermost."""
         return nodes("index", [self.target, *self.reads, self.value])
@@ -143,7 +169,7 @@ class Statement:
 class Program:
     """Statements in order, each with the bounds of its indices."""
 
-    statements: Sequence[tuple[Statement, Mapping[Expr, Bound]]]
+    statements: Sequence[tuple[Statement, Bounds]]
     #: Each input's name and number of axes.
     inputs: Mapping[str, int]
     outputs: Sequence[str]
@@ -154,7 +180,7 @@ class Program:
 
     def _identity(self) -> tuple[object, ...]:
         statements = tuple(
-            (st.target, st.value, st.reduction, st.accumulates, st.reads, *bounds.items())
+            (st.target, st.value, st.reduction, st.accumulates, st.reads, st.shape, *bounds.items())
             for st, bounds in self.statements
         )
         names = (self.inputs, self.outputs, sorted(i.payload for i in self.stated))

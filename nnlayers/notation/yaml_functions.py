@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from nnlayers.notation.yaml_tree import Item
 
 _COMMON_KEYS = ("name", "doc", "inputs", "arguments", "dtypes")
-_OWN_KEYS = {"formula": ("gradient",), "nest": ("reduce", "bounds", "padding", "outputs")}
+_OWN_KEYS = {"formula": ("gradient",), "nest": ("reduce", "bounds", "padding", "shapes", "outputs")}
 _KEYS = (*_COMMON_KEYS, *_OWN_KEYS, *(key for keys in _OWN_KEYS.values() for key in keys))
 _DTYPES = COMPUTE_TYPES | {dtype.name: dtype for dtype in COMPUTE_TYPES.values()}
 
@@ -95,7 +95,8 @@ def load_functions(path: str | os.PathLike[str]) -> Loaded:
 
     Each entry has a `name` and a `formula` or a `nest`, which may call earlier formulas. It may
     have a `doc`, `inputs`, `arguments` with their defaults, and the `dtypes` that it works in. A
-    formula may state its `gradient`. A nest may have `reduce`, `bounds`, `padding` and `outputs`.
+    formula may state its `gradient`. A nest may have `reduce`, `bounds`, `padding`, `shapes` and
+    `outputs`.
     """
     loaded = Loaded()
     for entry in read_entries(Path(path)):
@@ -226,6 +227,11 @@ def _nest_options(fields: dict[str, Item]) -> dict[str, Any]:
     if "bounds" in fields:
         options["bounds"] = {
             key: _bound(key, ends) for key, ends in fields["bounds"].mapping("bounds").items()
+        }
+    if "shapes" in fields:
+        options["shapes"] = {
+            key: [size.text(f"the shape of {key}") for size in sizes.items()]
+            for key, sizes in fields["shapes"].mapping("shapes").items()
         }
     if padding := fields.get("padding"):
         options["padding"] = (

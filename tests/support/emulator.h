@@ -45,6 +45,7 @@ template <typename T> T __ldcs(const T* at) { return *at; }
 template <typename T> T __ldg(const T* at) { return *at; }
 template <typename T> T atomicAdd(T* at, T x) { const T old = *at; *at += x; return old; }
 template <typename T> T atomicMax(T* at, T x) { const T old = *at; *at = max(old, x); return old; }
+template <typename T> T atomicMin(T* at, T x) { const T old = *at; *at = min(old, x); return old; }
 inline unsigned atomicInc(unsigned* at, unsigned top) { const unsigned old = *at; *at = old >= top ? 0 : old + 1; return old; }
 inline void __threadfence() {}
 inline unsigned count_arrival(unsigned* at, unsigned last) { return atomicInc(at, last); }

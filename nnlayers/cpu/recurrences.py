@@ -1,0 +1,40 @@
+"""Recurrences on the CPU."""
+
+from __future__ import annotations
+
+from nnlayers.cpu.kernel import CpuKernel, Native, ceil_div, round_up, task_count
+from nnlayers.cpu.machine import thread_count
+from nnlayers.cpu.schedules.steps import CpuSteps
+from nnlayers.graph.function import Function, Specs
+from nnlayers.graph.spec import DType, Spec
+from nnlayers.ir.stream import Stream
+from nnlayers.notation.run_recurrence import RunRecurrence
+from nnlayers.notation.run_stream import RunStream, StreamedSums, SumOverStates
+
+_WIDEST_TILE = 1024
+
+
+class _Steps(Native, Function):
+    def prepare(self, stream: Stream, inputs: Specs, state: DType) -> Specs:
+        """Makes the kernel, and returns its scratch."""
+        writer, real = CpuSteps(stream, [x.dtype for x in inputs], state), self.context.wide_dtype
+        phases = {"run": task_count(stream.tiles, stream.work)}
+        self.kernel = CpuKernel(None, phases, real, stream.work, writer.source())
+        return (Spec((thread_count(), writer.saved_size), real),) if writer.saved_size else ()
+
+
+class RunRecurrenceCpu(_Steps, RunRecurrence, extension="cpu"):
+    def setup(self, inputs: Specs) -> Specs:
+        (state,), recurrence = super().setup(inputs), self.recurrence
+        share = round_up(ceil_div(recurrence.count(recurrence.across), thread_count()), 16)
+        self.prepare(Stream.tiled([recurrence], [], min(share, _WIDEST_TILE)), inputs, state.dtype)
+        return (state,)
+
+
+class RunStreamCpu(_Steps, RunStream, extension="cpu"):
+    def setup(self, inputs: Specs) -> Specs:
+        return super().setup(inputs) + self.prepare(self.stream, inputs, self.context.wide_dtype)
+
+
+class SumOverStatesCpu(StreamedSums, SumOverStates, extension="cpu"):
+    ring_bytes = 1 << 16

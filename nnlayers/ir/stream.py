@@ -1,0 +1,119 @@
+"""Sums over the states of recurrences, made tile by tile so that no state is stored whole.
+
+A tile's states live in rings of a few steps, and a chunk of time is summed before the next begins.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from nnlayers.ir.affine import Affine
+from nnlayers.ir.nest import Nest, Shape
+from nnlayers.ir.recurrence import Recurrence, copying
+
+_SHORTEST_RING = 16
+
+
+def state_variables(nest: Nest, states: Sequence[int]) -> list[int] | None:
+    """The variable that runs over each axis of the states, from a read with plain subscripts."""
+    for read in nest.reads:
+        variables = [v for at in read.subscripts for v in set(at.variables)]
+        plain = read.subscripts == tuple(map(Affine.variable, dict.fromkeys(variables)))
+        whole = tuple(nest.extents[v] for v in variables) == nest.operands[read.operand]
+        if read.operand in states and plain and whole:
+            return variables
+    return None
+
+
+def ring_length(states: Sequence[Recurrence]) -> int:
+    """A power of two, of which a chunk and the steps that it reads on both sides fit."""
+    return max(_SHORTEST_RING, 1 << (4 * max(state.lag for state in states) - 1).bit_length())
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """The outputs of `sums`, which read `states`. One kernel works on tiles with these `sides`.
+
+    A second state runs the other way, and may read the first, as its gradient does. Without
+    `sums`, the one state is the output, and a tile holds all of time.
+    """
+
+    states: tuple[Recurrence, ...]
+    sums: tuple[Nest, ...]
+    sides: Shape
+
+    def _identity(self) -> tuple[Any, ...]:
+        return (self.states, self.sums, self.sides)
+
+    @staticmethod
+    def tiled(states: Sequence[Recurrence], sums: Sequence[Nest], points: int) -> Stream:
+        """With tiles of at most `points` in each step, unless coupled axes have more."""
+        first, operands = states[0], [state.state for state in states]
+        sides = [1] * len(first.shape)
+        for axis in (axis for state in states for axis in state.coupled):
+            sides[axis] = first.shape[axis]
+        places = [(nest, state_variables(nest, operands) or ()) for nest in sums]
+        summed = {a for nest, at in places for a, v in enumerate(at) if v not in nest.kept}
+        # The axes that are summed over share the room first, since each tile leaves a partial sum.
+        for axes, longest in ((summed, math.isqrt(points)), (first.across, points)):
+            for axis in sorted(set(axes) - {first.time}, reverse=True):
+                room = points // (math.prod(sides) // sides[axis])
+                sides[axis] = max(sides[axis], min(first.shape[axis], room, longest))
+        chunk = ring_length(states) - 2 * max(state.lag for state in states)
+        sides[first.time] = chunk if sums else first.shape[first.time]
+        return Stream(tuple(states), tuple(sums), tuple(sides))
+
+    @property
+    def shape(self) -> Shape:
+        return self.states[0].shape
+
+    @property
+    def time(self) -> int:
+        return self.states[0].time
+
+    @property
+    def across(self) -> list[int]:
+        return self.states[0].across
+
+    @cached_property
+    def counts(self) -> Shape:
+        """How many tiles, or chunks of time, lie along each axis."""
+        return tuple(-(-n // side) for n, side in zip(self.shape, self.sides, strict=True))
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.counts[axis] for axis in self.across)
+
+    @property
+    def points(self) -> int:
+        """How many elements a tile has in each step."""
+        return math.prod(self.sides[axis] for axis in self.across)
+
+    @property
+    def work(self) -> int:
+        return sum(state.work for state in self.states) + sum(nest.size for nest in self.sums)
+
+    def variables(self, nest: Nest) -> list[int]:
+        found = state_variables(nest, [state.state for state in self.states])
+        assert found is not None
+        return found
+
+    def cut(self, nest: Nest) -> list[int]:
+        """The axes that one of `sums` reduces, and along which there are several tiles."""
+        variables = self.variables(nest)
+        return [a for a in self.across if self.counts[a] > 1 and variables[a] not in nest.kept]
+
+    def partial_shape(self, nest: Nest) -> Shape:
+        """What the kernel stores for one of `sums`: for each tile, a value for each kept point."""
+        return (*(self.counts[a] for a in self.cut(nest)), *(nest.extents[v] for v in nest.kept))
+
+    def finishing(self, nest: Nest) -> Nest:
+        """The nest that adds up those values into the output."""
+        shape, first = self.partial_shape(nest), len(self.cut(nest))
+        moved = {v: Affine.variable(first + i) for i, v in enumerate(nest.kept)}
+        target = tuple(subscript.substitute(moved) for subscript in nest.target)
+        return replace(copying(shape), shape=nest.shape, target=target)

@@ -1,0 +1,146 @@
+"""Sums over a recurrence's state, and their gradients, which never store that state whole."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from nnlayers.graph.composite import Composite
+from nnlayers.graph.function import (
+    Function,
+    Gradients,
+    Role,
+    Specs,
+    Variables,
+    takes_missing_grads,
+)
+from nnlayers.graph.spec import Spec, is_float
+from nnlayers.ir.nest import Nest
+from nnlayers.ir.recurrence import Recurrence, with_common_operands
+from nnlayers.ir.stream import Stream, ring_length, state_variables
+from nnlayers.notation.run_nest import run_nest
+from nnlayers.notation.run_recurrence import (
+    Call,
+    State,
+    run_recurrence,
+    summands,
+    summed,
+)
+
+#: Partial sums are worth their memory until they are this share of the state that they spare.
+_MOST_PARTIAL_SUMS = 0.5
+
+
+def can_stream(calls: Sequence[Call], total: Call) -> bool:
+    """Whether `total` only sums along axes of the real recurrence that `calls` make."""
+    (*nests, last), inputs = with_common_operands([*calls, total], [State.OWN])
+    own = {read.subscripts for read in last.reads if read.operand == len(inputs)}
+    shape = nests[0].shape
+    aligned = len(own) == 1 and state_variables(last, [len(inputs)]) is not None
+    only_sums = last.size == math.prod(shape) and last.count(last.reduced) > 1
+    # A nest that is written in this way has a gradient that reads the state's at plain subscripts.
+    plain = all(
+        len(nest.kept) == len(shape)
+        and all(at.offset == 0 and [c for _, c in at.terms] == [1] for at in nest.target)
+        and nest.count(nest.kept) == math.prod(shape)
+        for nest in nests
+    )
+    return aligned and only_sums and plain and all(n.reduction == "sum" for n in (*nests, last))
+
+
+def sum_over_states(
+    recurrences: Sequence[tuple[Sequence[Call], bool]], sums: Sequence[Call], time: int
+) -> Variables:
+    """The outputs of `sums`. `recurrences` has each State's calls, and whether it is reversed."""
+    calls = [call for own, _ in recurrences for call in own]
+    nests, inputs = with_common_operands([*calls, *sums], list(State)[: len(recurrences)])
+    remaining = iter(nests)
+    states = tuple(
+        Recurrence(tuple(next(remaining) for _ in own), len(inputs) + i, time, reverse)
+        for i, (own, reverse) in enumerate(recurrences)
+    )
+    outputs = SumOverStates(states, tuple(remaining))(*inputs)
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+class SumOverStates(Composite):
+    """The outputs of `sums`, whose operands are the inputs and then the real `states`."""
+
+    def __init__(self, states: tuple[Recurrence, ...], sums: tuple[Nest, ...]) -> None:
+        self.states, self.sums = states, sums
+
+    def expand(self, inputs: Variables) -> Variables:
+        operands: list[Any] = [*inputs, *list(State)[: len(self.states)]]
+        for state, own in zip(self.states, State, strict=False):
+            calls = [(nest, operands) for nest in state.nests]
+            operands[state.state] = run_recurrence(calls, own, state.time, state.reverse)
+        return tuple(run_nest(nest, operands) for nest in self.sums)
+
+    @takes_missing_grads
+    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
+        if len(self.states) > 1:  # From the second order on, the states are stored.
+            return super().backward(grads, inputs, outputs)
+        (state,), (total,), operands = self.states, self.sums, [*inputs, State.OWN]
+        direct: list[tuple[int, Call]]
+        direct = [(k, (nest, [*operands, *grads, None])) for k, nest in total.gradients()]
+        recurrences: list[tuple[list[Call], bool]]
+        recurrences = [([(nest, operands) for nest in state.nests], state.reverse)]
+        parts = [(k, call) for k, call in direct if k != state.state]
+        if entering := [call for k, call in direct if k == state.state]:
+            own, others = summands(state, operands, [None] * len(state.nests))
+            recurrences.append((entering + own, not state.reverse))
+            parts += others
+        parts = [(k, call) for k, call in parts if inputs[k].need_grad or is_float(inputs[k].dtype)]
+        streamed = [(k, call) for k, call in parts if _reads_a_state(*call)]
+        found = [(k, run_nest(*call)) for k, call in parts if not _reads_a_state(*call)]
+        if streamed:
+            numbers, sums = zip(*streamed, strict=True)
+            found += zip(numbers, sum_over_states(recurrences, sums, state.time), strict=True)
+        return summed(found, len(inputs))
+
+
+def _reads_a_state(nest: Nest, operands: Sequence[object]) -> bool:
+    return any(isinstance(operands[k], State) for k in nest.pruned()[1])
+
+
+class StreamedSums:
+    """The first base of a subclass of SumOverStates, for an extension that has a RunStream."""
+
+    #: The room for each state's ring.
+    ring_bytes: ClassVar[int]
+
+    def _stream(self) -> Stream | None:
+        assert isinstance(self, SumOverStates)
+        if any(state_variables(n, [x.state for x in self.states]) is None for n in self.sums):
+            return None
+        points = self.ring_bytes // (ring_length(self.states) * self.context.wide_dtype.itemsize)
+        stream = Stream.tiled(self.states, self.sums, points)
+        partial = sum(math.prod(stream.partial_shape(n)) for n in self.sums if stream.cut(n))
+        spared = len(self.states) * math.prod(stream.shape)
+        return (
+            stream if stream.points <= points and partial <= _MOST_PARTIAL_SUMS * spared else None
+        )
+
+    def accepts(self, inputs: Specs) -> bool:
+        return self._stream() is not None
+
+    def expand(self, inputs: Variables) -> Variables:
+        stream = self._stream()
+        assert stream is not None
+        partials = RunStream(stream)(*inputs)
+        pairs = zip(stream.sums, partials if len(stream.sums) > 1 else [partials], strict=True)
+        return tuple(run_nest(stream.finishing(nest), [partial]) for nest, partial in pairs)
+
+
+class RunStream(Function):
+    """The partial sums of `stream`. Only an extension's own SumOverStates calls it."""
+
+    roles = (Role.STORED,)
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+
+    def setup(self, inputs: Specs) -> Specs:
+        shapes = map(self.stream.partial_shape, self.stream.sums)
+        return tuple(Spec(shape, self.context.wide_dtype) for shape in shapes)
