@@ -24,12 +24,14 @@ class Services:
         executor: Executor,
         indexer: Indexer,
         state_files: StateFiles,
+        loop_nest: Callable[..., Callable[..., Any]],
         nnabla_arguments: Callable[[Node], dict[str, Any]],
     ) -> None:
         self.chooser = chooser
         self.executor = executor
         self.indexer = indexer
         self.state_files = state_files
+        self.loop_nest = loop_nest
         self.nnabla_arguments = nnabla_arguments
 
 

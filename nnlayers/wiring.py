@@ -6,6 +6,7 @@ from nnlayers.graph.builder import GraphBuilder
 from nnlayers.graph.function import BUILDER
 from nnlayers.io.schema.catalog import nnabla_arguments
 from nnlayers.io.solver_states import StateFiles
+from nnlayers.notation.loop_nest import loop_nest
 from nnlayers.runtime.executor import Executor
 from nnlayers.services import services
 
@@ -17,5 +18,6 @@ def connect() -> None:
         executor=Executor(),
         indexer=Indexer(),
         state_files=StateFiles(),
+        loop_nest=loop_nest,
         nnabla_arguments=nnabla_arguments,
     )

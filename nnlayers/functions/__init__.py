@@ -26,6 +26,7 @@ from nnlayers.functions.linalg.decompositions import *
 from nnlayers.functions.linalg.einsum import *
 from nnlayers.functions.linalg.products import *
 from nnlayers.functions.losses.criteria import *
+from nnlayers.functions.losses.ctc import *
 from nnlayers.functions.losses.metrics import *
 from nnlayers.functions.losses.softmax import *
 from nnlayers.functions.normalization.layers import *
@@ -33,6 +34,7 @@ from nnlayers.functions.normalization.sync_batch_norm import *
 from nnlayers.functions.normalization.weight_norm import *
 from nnlayers.functions.quantization.quantized_layers import *
 from nnlayers.functions.quantization.quantizers import *
+from nnlayers.functions.reductions.log_sums import *
 from nnlayers.functions.reductions.norms import *
 from nnlayers.functions.reductions.reduction import *
 from nnlayers.functions.reductions.scans import *

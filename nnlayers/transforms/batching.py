@@ -28,6 +28,7 @@ from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Int, apply
+from nnlayers.transforms import nest_rules  # noqa: F401
 from nnlayers.transforms.batch import Batch
 from nnlayers.transforms.batching_rules import RULES
 

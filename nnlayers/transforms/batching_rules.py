@@ -7,7 +7,6 @@ each output's samples in turn, under any shape, or None if it does not cover thi
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from nnlayers.functions.convolutions import pooling
@@ -17,7 +16,7 @@ from nnlayers.functions.convolutions.convolution import (
     ConvolutionWeightGrad,
 )
 from nnlayers.functions.indexing.gathering import LastWriter
-from nnlayers.functions.indexing.rows import AddRows, TakeRows
+from nnlayers.functions.indexing.rows import AddRows, TakeRows, WinningRows
 from nnlayers.functions.indexing.sorting import ArgSort
 from nnlayers.functions.linalg.decompositions import Adjugate, Cholesky, Determinant, Inverse
 from nnlayers.functions.linalg.products import MatMul
@@ -37,10 +36,7 @@ from nnlayers.graph.function import Function
 from nnlayers.graph.reduce import Reduce
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
-from nnlayers.ir.affine import Affine
 from nnlayers.ir.expression import Int
-from nnlayers.ir.nest import Read
-from nnlayers.notation.run_nest import RunNest
 from nnlayers.transforms.batch import Batch, unmerged
 from nnlayers.transforms.sample_gradients import SampleWeightGrads
 
@@ -194,30 +190,15 @@ def _last_writer(function: LastWriter, index: Batch) -> Any:
     return _moved_back(writer, positions(writer.shape, 0), step=index.shape[0])
 
 
+@rule(WinningRows)
+def _winning_rows(function: WinningRows, values: Batch, index: Batch) -> Any:
+    merged = WinningRows(function.rows * index.size, function.least)
+    winners = unmerged(merged(values.merged(), _merged_index(index, function.rows)), 0, index.size)
+    return _moved_back(winners, positions(winners.shape, 0), step=index.shape[0])
+
+
 @rule(PoolRegions, SpreadRegions)
 def _regions(function: PoolRegions | SpreadRegions, x: Batch, image: Batch, corners: Batch) -> Any:
     images, bins = ((x.size * shape[0], *shape[1:]) for shape in (function.images, function.bins))
     merged = type(function)(images, bins, function.samples)
     return merged(x.merged(), _merged_index(image, function.images[0]), corners.merged())
-
-
-@rule(RunNest)
-def _nest(function: RunNest, *inputs: Batch) -> Any:
-    """The same nest inside one more loop."""
-    size, sample, extents = inputs[0].size, Affine.variable(0), function.nest.extents
-    later = {variable: Affine.variable(variable + 1) for variable in range(len(extents))}
-    nest = function.nest.in_terms_of((size, *extents), later)
-    leaves = tuple(
-        leaf._replace(subscripts=(sample, *leaf.subscripts))
-        if isinstance(leaf, Read) and inputs[leaf.operand].mapped
-        else leaf
-        for leaf in nest.leaves
-    )
-    nest = replace(
-        nest,
-        operands=tuple(x.value.shape for x in inputs),
-        leaves=leaves,
-        shape=(size, *nest.shape),
-        target=(sample, *nest.target),
-    )
-    return RunNest(nest)(*(x.value for x in inputs))

@@ -276,6 +276,7 @@ def test_bad_arguments_are_explained(inputs, options, message):
 EXCUSES = [
     *("random numbers", "NonZero", "_FindDistinct", "_FindSteps", "_FindPadding", "Suppress"),
     *("SpreadToTaps", "AllReduce", "Inverse", "Cholesky", "PoolRegions", "ONNX has no"),
+    *("RunRecurrence", "WinningRows"),
 ]
 
 

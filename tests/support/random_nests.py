@@ -79,13 +79,13 @@ def random_formula(rng, leaves, depth):
     return "(" + form.format(*parts) + ")"
 
 
-class _Padded:
+class Padded:
     def __init__(self, array, padding):
         self.array, self.padding = array, padding
 
     def __getitem__(self, at):
         inside = all(0 <= i < n for i, n in zip(at, self.array.shape, strict=True))
-        return float(self.array[at]) if inside else self.padding
+        return self.array[at].item() if inside else self.padding
 
 
 @dataclass
@@ -106,7 +106,7 @@ class RandomNest:
         return {name: rng.uniform(-1, 1, shape) for name, shape in self.shapes.items()}
 
     def by_loops(self):
-        arrays = {name: _Padded(x, self.padding) for name, x in self.arrays().items()}
+        arrays = {name: Padded(x, self.padding) for name, x in self.arrays().items()}
         code = compile(f"({self.target}), {as_python(self.value)}", "nest", "eval")
         terms = {}
         for point in itertools.product(*self.bounds.values()):

@@ -1,0 +1,58 @@
+"""Sums of numbers that are given by their logarithms."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from nnlayers.functions.reductions.reduction import Axes, without_axes
+from nnlayers.graph import views
+from nnlayers.graph.context import widened
+from nnlayers.graph.elementwise import full
+from nnlayers.graph.formula import elementwise
+from nnlayers.graph.operation import operation
+from nnlayers.graph.reduce import reduce
+from nnlayers.graph.spec import as_axes
+from nnlayers.graph.variable import Variable
+from nnlayers.ir import scalar as s
+from nnlayers.ir.expression import Expr
+
+__all__ = ["logsumexp"]
+
+
+def _shift(peak: Expr) -> Expr:
+    return s.stop_gradient(s.where(abs(peak) < math.inf, peak, 0.0))
+
+
+@elementwise
+def _shifted_exp(x: Expr, peak: Expr) -> Expr:
+    return s.exp(x - _shift(peak))
+
+
+@elementwise
+def _shifted_log(total: Expr, peak: Expr) -> Expr:
+    # The selection keeps the gradient of an empty sum at 0.
+    return s.where(total == 0, -math.inf, s.log(total) + _shift(peak))
+
+
+def log_add(*terms: Expr) -> Expr:
+    """As `logsumexp`, of a few values in a formula."""
+    peak = functools.reduce(s.maximum, terms)
+    total: Expr = _shifted_log(sum(_shifted_exp(x, peak) for x in terms), peak)
+    return total
+
+
+@operation("LogSumExp")
+def logsumexp(x: Variable, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """`log(sum(exp(x)))` over `axis`, by default all, which neither overflows nor underflows.
+
+    Where every term is -inf, or there is none, it is -inf and the gradient is 0.
+    """
+    axes = as_axes(axis, x.ndim)
+    with widened():
+        if x.size == 0:
+            y = full(tuple(1 if i in axes else n for i, n in enumerate(x.shape)), -math.inf)
+        else:
+            peak = views.detach(reduce("max", x, axes))
+            y = _shifted_log(reduce("sum", _shifted_exp(x, peak), axes), peak)
+    return without_axes(y, axes, keepdims)
