@@ -23,7 +23,7 @@ from nnlayers.notation.run_nest import run_nest
 from nnlayers.notation.run_recurrence import Call, State, run_recurrence
 from nnlayers.notation.run_stream import can_stream, sum_over_states
 from nnlayers.notation.sizing import Sizing
-from nnlayers.notation.statement import Bounds, Program, Statement
+from nnlayers.notation.statement import Bounds, Program, Statement, nodes
 
 
 class Interpreter:
@@ -31,7 +31,7 @@ class Interpreter:
         self.program, self.settings = program, settings
         self.arrays = dict(zip(program.inputs, inputs, strict=True))
         #: The arrays that keep float32 under a 16-bit context.
-        self._wide: set[str] = set()
+        self._wide = _sources_of_subscripts(program)
         #: How each array that only spreads smaller ones was made.
         self._spreads: dict[Variable, Call] = {}
         #: How each real recurrence was made: its calls, its axis of time, and its direction.
@@ -65,7 +65,7 @@ class Interpreter:
         if statement.own_reads:
             self._wide.add(statement.array)
             return self._recurrence(sized, earlier)
-        if self._keeps_wide(statement, sized):
+        if self._keeps_wide(statement):
             self._wide.add(statement.array)
         with widened() if statement.array in self._wide else nullcontext():
             y = LoadedSubscripts(self, sized).scattered() if loaded.in_target else self._run(sized)
@@ -128,10 +128,20 @@ class Interpreter:
             self._recurrences[state] = calls, time, reverse
         return state
 
-    def _keeps_wide(self, statement: Statement, sized: Sizing) -> bool:
+    def _keeps_wide(self, statement: Statement) -> bool:
         """As with built-ins, an inner reduction and arithmetic on those alone keep float32."""
         value, arrays = statement.value, statement.arrays
         is_product = value.op == "mul" and all(arg.op == "element" for arg in value.args)
-        reduces = sized.statement.reduces and not (is_product and len(arrays) == 2)
+        reduces = statement.reduces and not (is_product and len(arrays) == 2)
         follows = arrays and arrays <= self._wide
         return bool(reduces or follows) and statement.array not in self.program.outputs
+
+
+def _sources_of_subscripts(program: Program) -> set[str]:
+    """The results that end up as positions, since sixteen bits would count only to 256."""
+    names: set[str] = set()
+    for statement, _ in reversed(program.statements):
+        subscripts = [at for e in (statement.target, *statement.reads) for at in e.args]
+        names |= {e.payload for e in nodes("element", subscripts)}
+        names |= statement.arrays if statement.array in names else set()
+    return names - program.inputs.keys()

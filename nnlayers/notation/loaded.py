@@ -146,7 +146,7 @@ class LoadedSubscripts:
             reads = tuple(_outermost_elements(subscript))
             target = element(name, self._from_zero(indices))
             statement = Statement(target, subscript, "sum", False, reads)
-            with widened():  # Sixteen bits would count only to 256.
+            with widened():
                 at = self._interpreter.result(statement, {i: self._bounds[i] for i in indices})
             if padded:
                 at = _position_or_outside(at, size=shape[axis])

@@ -44,7 +44,7 @@ def assemble(
     bounded, existing = [], set(inputs)
     for statement in statements:
         if adds := statement.accumulates and statement.array in existing:
-            elements = [*statement.reads, statement.target]
+            elements = [*statement.bounding_reads, statement.target]
         else:
             elements = [e for e in statement.reads if e.payload != statement.array]
             statement = _with_shape(statement, shapes.get(statement.array))

@@ -79,8 +79,10 @@ class RunRecurrence(Function):
             gradient = run_recurrence(
                 calls, State.GRADIENT, recurrence.time, not recurrence.reverse
             )
-        known: dict[Any, Any] = {State.GRADIENT: gradient}
-        parts = ((k, run_nest(nest, [known.get(x, x) for x in xs])) for k, (nest, xs) in others)
+        parts = (
+            (k, run_nest(nest, [gradient if x is State.GRADIENT else x for x in xs]))
+            for k, (nest, xs) in others
+        )
         return summed(parts, len(inputs))
 
 

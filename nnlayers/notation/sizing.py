@@ -86,7 +86,7 @@ class Sizing:
         return substitute([value], known)[0]
 
     def _check_whole_axes(self) -> None:
-        elements = [*self.statement.reads, *([self.statement.target] if self._adds else [])]
+        elements = [*self.statement.bounding_reads, *[self.statement.target] * self._adds]
         for i, sizes in whole_axes(elements).items():
             first, *others = (self._shape_of(e.payload[0])[e.payload[1]] for e in sizes)
             for other, size in zip(others, sizes[1:], strict=True):

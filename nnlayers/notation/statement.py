@@ -154,6 +154,17 @@ class Statement:
         return [e for e in self.reads if e.payload == self.array]
 
     @property
+    def bounding_reads(self) -> list[Expr]:
+        """Its reads. A recurrence's own say nothing of the indices on the left, so those are 0."""
+        written = set(nodes("index", [self.target]))
+
+        def masked(e: Expr) -> Expr:
+            at = (x if written.isdisjoint(nodes("index", [x])) else 0 for x in e.args)
+            return element(e.payload, at)
+
+        return [masked(e) if e.payload == self.array else e for e in self.reads]
+
+    @property
     def reduces(self) -> bool:
         """Whether it has an index that is not on the left side, or only in a loaded subscript."""
         affine = [subscript for subscript in self.target.args if not is_loaded(subscript)]

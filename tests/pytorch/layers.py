@@ -56,6 +56,22 @@ def torch_windowed_attention(q, k, v):
     return scores.softmax(-1) @ v
 
 
+selective_scan = nn.loop_nest(
+    """
+    h[t, d, n] = sigmoid(x[t, d] * a[d, n]) * h[t - 1, d, n] + x[t, d]
+    y[t, d] += h[t, d, n] * c[t, n]
+    """,
+    padding={"h": 0},
+)
+
+
+def torch_selective_scan(x, a, c):
+    states = [0]
+    for row in x[..., None]:
+        states.append(torch.sigmoid(row * a) * states[-1] + row)
+    return (torch.stack(states[1:]) * c[:, None]).sum(2)
+
+
 def dense(x, w):
     return F.tanh(F.affine(x, w))
 
@@ -64,6 +80,7 @@ CASES = {
     "formula": Case(snake, torch_snake, [(3, 4), (4,)]),
     "nest": Case(correlate, lambda x, w: (x.unfold(1, 3, 1) * w).tanh().sum(2), [(2, 6), (3,)]),
     "attention": Case(windowed_attention, torch_windowed_attention, [(2, 5, 4)] * 3),
+    "recurrence": Case(selective_scan, torch_selective_scan, [(5, 3), (3, 2), (5, 2)]),
     "function": Case(dense, lambda x, w: (x @ w).tanh(), [(3, 4), (4, 2)]),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
