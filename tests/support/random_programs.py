@@ -97,6 +97,8 @@ def random_recurrence(seed, lengths=(1, 2, 5, 7), extents=(1, 2, 3)):
     else:
         formula = random_formula(rng, [*own, *own, other(), other()], 2)
         value = f"0.4 * tanh({own[0]} * {other()} + {formula}) + {program.read(rng, axes)}"
+    if re.search(r"\b[kp]\b", value):  # A long sum would make the steps chaotic.
+        value = f"({value}) / {2 * len(loops['k'])}"
     if rng.random() < 0.3:
         program.statements.append(("h", subscripted(axes), op, program.read(rng, axes)))
     program.statements.append(("h", subscripted(axes), op, value))
