@@ -9,7 +9,8 @@ from nnlayers.graph.function import Function, Specs
 from nnlayers.graph.spec import DType, Spec
 from nnlayers.ir.stream import Stream
 from nnlayers.notation.run_recurrence import RunRecurrence
-from nnlayers.notation.run_stream import RunStream, StreamedSums, SumOverStates
+from nnlayers.notation.run_stream import StreamedSums, SumOverStates
+from nnlayers.plan.stream_call import StreamCall
 
 _WIDEST_TILE = 1024
 
@@ -31,7 +32,7 @@ class RunRecurrenceCpu(_Steps, RunRecurrence, extension="cpu"):
         return (state,)
 
 
-class RunStreamCpu(_Steps, RunStream, extension="cpu"):
+class StreamCallCpu(_Steps, StreamCall, extension="cpu"):
     def setup(self, inputs: Specs) -> Specs:
         return super().setup(inputs) + self.prepare(self.stream, inputs, self.context.wide_dtype)
 

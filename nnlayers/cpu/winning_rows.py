@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nnlayers.cpu.kernel import CpuKernel, Native, task_count
 from nnlayers.cpu.machine import thread_count
-from nnlayers.functions.indexing.rows import WinningRows
+from nnlayers.functions.indexing.segments import WinningRows
 from nnlayers.graph.function import Specs
 
 

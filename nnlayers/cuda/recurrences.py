@@ -14,7 +14,8 @@ from nnlayers.graph.spec import Spec
 from nnlayers.ir.nest import Nest, Read
 from nnlayers.ir.stream import Stream
 from nnlayers.notation.run_recurrence import RunRecurrence
-from nnlayers.notation.run_stream import RunStream, StreamedSums, SumOverStates
+from nnlayers.notation.run_stream import StreamedSums, SumOverStates
+from nnlayers.plan.stream_call import StreamCall
 
 _WIDEST_TILE = 256
 #: Fewer neighbouring lines would waste part of each sector that they load.
@@ -57,7 +58,7 @@ class RunRecurrenceCuda(_Steps, RunRecurrence, extension="cuda"):
         return (state,)
 
 
-class RunStreamCuda(_Steps, RunStream, extension="cuda"):
+class StreamCallCuda(_Steps, StreamCall, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         outputs, real = super().setup(inputs), self.context.wide_dtype
         writer = CudaSteps(self.stream, [x.dtype for x in inputs], real)

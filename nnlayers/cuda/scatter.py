@@ -6,7 +6,7 @@ from typing import Any
 
 from nnlayers.cuda.kernel import Kernel, launch_size
 from nnlayers.functions.indexing.gathering import LastWriter
-from nnlayers.functions.indexing.rows import WinningRows
+from nnlayers.functions.indexing.segments import WinningRows
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Spec
 

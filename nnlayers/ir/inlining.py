@@ -10,7 +10,7 @@ from nnlayers.ir.expression import argument, arguments_of, substitute
 from nnlayers.ir.nest import Nest, Read
 
 
-def only_spreads(nest: Nest) -> bool:
+def expands(nest: Nest) -> bool:
     """Whether each element has one term, and the output is larger than all that it comes from."""
     plain = nest.target == tuple(map(Affine.variable, range(len(nest.extents))))
     larger = all(math.prod(shape) < nest.size for shape in nest.operands)
@@ -20,7 +20,7 @@ def only_spreads(nest: Nest) -> bool:
 def inlined(nest: Nest, operand: int, source: Nest) -> Nest:
     """`nest`, computing what it read of `operand`. The operands of `source` follow its own.
 
-    `source` only spreads. A read that may fall outside its output stays as it is.
+    `source` is one that `expands`. A read that may fall outside its output stays as it is.
     """
     leaves, replacements = list(nest.leaves), {}
     for e in arguments_of(nest.values):

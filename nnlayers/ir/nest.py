@@ -104,7 +104,7 @@ class Nest:
         # A truth value keeps its kind only if each element has exactly one term.
         one_to_one = self.size == math.prod(self.shape) and self.count(self.reduced) == 1
         single = one_to_one and not self.guards and all(len(at.terms) < 2 for at in self.target)
-        least = Kind.BOOL if single else Kind.INT
+        least = Kind.FLOAT if self.reduction == "logsumexp" else Kind.BOOL if single else Kind.INT
         return replace(self, values=tuple(convert(e, max(e.kind, least)) for e in values))
 
     def kernel(self, arrays: Sequence[tuple[DType, Shape]], real: DType) -> KernelIR:
@@ -213,12 +213,16 @@ class Nest:
     def gradients(self) -> list[tuple[int, Nest]]:
         """Pairs of an operand and one summand of its gradient.
 
-        They have two more operands: the output's gradient, and the ranks that `ranked` finds.
+        They have two more operands: the output's gradient, and the ranks that `ranked` finds,
+        or for "logsumexp" the output.
         """
         first, count = len(self.leaves), len(self.operands)
         leaves = (*self.leaves, Read(count, self.target), Read(count + 1, self.target), self._rank)
         incoming = argument(first)
-        if self.reduction != "sum":
+        if self.reduction == "logsumexp":
+            share = s.exp(self.values[0] - argument(first + 1))
+            incoming = s.where(self.values[0] == -math.inf, 0, incoming * share)
+        elif self.reduction != "sum":
             winner, rank = argument(first + 1, Kind.INT), argument(first + 2, Kind.INT)
             incoming = s.where(winner == rank, incoming, 0)
         smooth = [e for e in arguments_of(self.values) if e.kind >= Kind.FLOAT]

@@ -130,6 +130,10 @@ def _run_recurrence(axes: Axes, gain: np.ndarray, x: np.ndarray) -> list[Any]:
     return [np.cumprod(gain, axes[0]), y]
 
 
+def _log_add(a: Expr, b: Expr) -> Expr:
+    return s.maximum(a, b) + s.log1p(s.exp(s.where(a == b, 0.0, -abs(a - b))))
+
+
 _MAX, _MIN = _simple(-math.inf, s.maximum, np.maximum), _simple(math.inf, s.minimum, np.minimum)
 REDUCERS = {
     "sum": Reducer((0,), lambda a, b: (a[0] + b[0],), _total),
@@ -138,6 +142,7 @@ REDUCERS = {
     "min": _MIN,
     "argmax": _with_index(_MAX, Expr.__gt__),
     "argmin": _with_index(_MIN, Expr.__lt__),
+    "logsumexp": _simple(-math.inf, _log_add, np.logaddexp),
     # Welford's count, mean and sum of squared deviations, which no outlier can cancel.
     "moments": Reducer((0, 0, 0), _merge_moments, _moments, _update_moments, counts=True),
 }

@@ -18,15 +18,20 @@ from nnlayers.ir.recurrence import Recurrence, copying
 _SHORTEST_RING = 16
 
 
-def state_variables(nest: Nest, states: Sequence[int]) -> list[int] | None:
-    """The variable that runs over each axis of the states, from a read with plain subscripts."""
-    for read in nest.reads:
-        variables = [v for at in read.subscripts for v in set(at.variables)]
-        plain = read.subscripts == tuple(map(Affine.variable, dict.fromkeys(variables)))
-        whole = tuple(nest.extents[v] for v in variables) == nest.operands[read.operand]
-        if read.operand in states and plain and whole:
-            return variables
-    return None
+def plain_variables(at: Sequence[Affine], nest: Nest, shape: Shape, time: int) -> list[int] | None:
+    """The variable that runs over each axis of `shape`, if `at` is that, but for a lag in time."""
+    variables = list(dict.fromkeys(v for subscript in at for v in subscript.variables))
+    unmoved = tuple(x + -x.offset if axis == time else x for axis, x in enumerate(at))
+    plain = unmoved == tuple(map(Affine.variable, variables))
+    return variables if plain and tuple(nest.extents[v] for v in variables) == shape else None
+
+
+def state_variables(nest: Nest, states: Sequence[Recurrence]) -> list[int] | None:
+    """The variable that runs over each axis of the states, from a plain read of one."""
+    shape, time = states[0].shape, states[0].time
+    reads = (read for read in nest.reads if any(read.operand == x.state for x in states))
+    found = (plain_variables(read.subscripts, nest, shape, time) for read in reads)
+    return next(filter(None, found), None)
 
 
 def ring_length(states: Sequence[Recurrence]) -> int:
@@ -52,11 +57,11 @@ class Stream:
     @staticmethod
     def tiled(states: Sequence[Recurrence], sums: Sequence[Nest], points: int) -> Stream:
         """With tiles of at most `points` in each step, unless coupled axes have more."""
-        first, operands = states[0], [state.state for state in states]
+        first = states[0]
         sides = [1] * len(first.shape)
         for axis in (axis for state in states for axis in state.coupled):
             sides[axis] = first.shape[axis]
-        places = [(nest, state_variables(nest, operands) or ()) for nest in sums]
+        places = [(nest, state_variables(nest, states) or ()) for nest in sums]
         summed = {a for nest, at in places for a, v in enumerate(at) if v not in nest.kept}
         # The axes that are summed over share the room first, since each tile leaves a partial sum.
         for axes, longest in ((summed, math.isqrt(points)), (first.across, points)):
@@ -98,7 +103,7 @@ class Stream:
         return sum(state.work for state in self.states) + sum(nest.size for nest in self.sums)
 
     def variables(self, nest: Nest) -> list[int]:
-        found = state_variables(nest, [state.state for state in self.states])
+        found = state_variables(nest, self.states)
         assert found is not None
         return found
 

@@ -48,7 +48,8 @@ def cancels_out(program: Program, position: int) -> bool:
             axes = _axes_of(picks.pop(), statement, program)
             # A sum shifts once for each of its terms, and so not at all where it has none.
             uneven = statement.reduction == "sum" and not _has_one_term_each(statement, bounds)
-            if axes is None or statement.own_reads or (change.shift and uneven):
+            curved = statement.reduction == "logsumexp" and change.scale
+            if axes is None or statement.own_reads or curved or (change.shift and uneven):
                 return False
             changed[statement.array] = change, axes
     return changed.keys().isdisjoint(program.outputs)

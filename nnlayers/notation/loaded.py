@@ -4,23 +4,35 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from nnlayers.functions.indexing.rows import AddRows, checked_index, extreme_rows, take
+from nnlayers.functions.indexing.rows import checked_index, take
+from nnlayers.functions.indexing.segments import reduce_rows
 from nnlayers.graph import views
 from nnlayers.graph.context import widened
-from nnlayers.graph.elementwise import full
 from nnlayers.graph.formula import elementwise
+from nnlayers.graph.precision import is_narrow
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
-from nnlayers.ir.expression import Expr, Int, constant, substitute, walk
+from nnlayers.ir.expression import (
+    Expr,
+    FormulaError,
+    Int,
+    Kind,
+    argument,
+    constant,
+    kind_of,
+    substitute,
+    walk,
+    wrap,
+)
 from nnlayers.ir.printing import show
 from nnlayers.ir.reducers import REDUCERS
 from nnlayers.notation.sizing import Sizing
 from nnlayers.notation.statement import (
     Bound,
-    Bounds,
     Statement,
     element,
     index,
@@ -52,45 +64,55 @@ class LoadedSubscripts:
     """Rewrites one sized statement. The arrays that it makes are named by their text."""
 
     def __init__(self, interpreter: Interpreter, sized: Sizing) -> None:
-        self._interpreter, self._sized = interpreter, sized
-        self._statement, self._bounds = sized.statement, dict(sized.bounds)
-        self.in_reads = any(any(map(is_loaded, e.args)) for e in self._statement.reads)
-        self.in_target = any(map(is_loaded, self._statement.target.args))
+        self._interpreter, self._sized, self._bounds = interpreter, sized, dict(sized.bounds)
 
-    def gathered(self) -> tuple[Statement, Bounds]:
+    def gathered(self) -> Sizing:
         """The statement with an affine read in place of each loaded one."""
-        statement, replacements, conditions = self._statement, {}, list[Expr]()
-        for e in _outermost_elements(statement.value):
-            if any(map(is_loaded, e.args)):
-                own = e.payload == statement.array
-                replacements[e] = self._searched(e, conditions) if own else self._taken(e)
+        statement, conditions = self._sized.statement, list[Expr]()
+        replacements = {
+            e: self._searched(e, conditions) if e.payload == statement.array else self._taken(e)
+            for e in _outermost_elements(statement.value)
+            if any(map(is_loaded, e.args))
+        }
+        if not replacements:
+            return self._sized
         (value,) = substitute([statement.value], replacements)
         for condition in conditions:
-            value = s.where(condition, value, REDUCERS[statement.reduction].identity[0])
-        reads = tuple(_outermost_elements(value))
-        return replace(statement, value=value, reads=reads), self._bounds
+            (nothing,) = REDUCERS[statement.reduction].start([self._kind_of(value)])
+            value = s.where(condition, value, nothing)
+        affine = replace(statement, value=value, reads=tuple(_outermost_elements(value)))
+        return self._interpreter.sizing(affine, self._bounds)
 
-    def scattered(self) -> Variable:
-        """The result of the statement, whose reads are affine."""
-        statement, shape = self._statement, self._sized.shape
-        target, whole, indices = statement.target, *self._split(statement.target)
+    def scattered(self, sized: Sizing) -> Variable:
+        """The result of the statement, as `gathered` returned it."""
+        statement, shape = sized.statement, sized.shape
+        target, (whole, indices) = statement.target, self._split(statement.target)
+        sized.check_inside(target, whole)
         at = [*self._from_zero(indices), *(target.args[axis] for axis in whole)]
-        sizes = [*(None for _ in indices), *(constant(shape[axis]) for axis in whole)]
-        terms = replace(statement, target=element(show(target), at), shape=tuple(sizes))
-        values = self._interpreter.result(replace(terms, accumulates=False), self._bounds)
+        sizes = (*(None for _ in indices), *(constant(shape[axis]) for axis in whole))
+        terms = replace(statement, target=element(show(target), at), shape=sizes, accumulates=False)
+        values = self._interpreter.result(terms, self._bounds)
         picked = [axis for axis in range(len(shape)) if axis not in whole]
         row = self._rows(target, picked, indices, shape, padded=False)
         rows, width = (math.prod(shape[axis] for axis in axes) for axes in (picked, whole))
-        if not row.size * width:
-            return full(shape, REDUCERS[statement.reduction].identity[0])
-        flat = views.reshape(values, (row.size, width)), views.reshape(row, (row.size,))
-        if statement.reduction == "sum":
-            y = AddRows(rows)(*flat)
-        else:
-            y = extreme_rows(statement.reduction, *flat, rows)
+        values, row = views.reshape(values, (row.size, width)), views.reshape(row, (row.size,))
         order = picked + whole
+        y = reduce_rows(statement.reduction, values, row, rows)
         y = views.reshape(y, [shape[axis] for axis in order])
         return views.transpose(y, [order.index(axis) for axis in range(len(shape))])
+
+    def _kind_of(self, value: Expr) -> Kind:
+        """The kind of a recurrence's `value`, which its start and its operands decide."""
+        statement, arrays = self._sized.statement, self._interpreter.arrays
+
+        def leaf(e: Expr) -> Expr:
+            exists = e.payload != statement.array or (statement.accumulates and e.payload in arrays)
+            stored = kind_of(arrays[e.payload].dtype) if exists else Kind.INT
+            outside = wrap(self._sized.padding(e.payload) or 0).kind
+            return argument(0, stored if exists else max(stored, outside))
+
+        (typed,) = substitute([value], {e: leaf(e) for e in _outermost_elements(value)})
+        return Kind.FLOAT if statement.reduction == "logsumexp" else max(typed.kind, Kind.INT)
 
     def _split(self, e: Expr) -> tuple[list[int], list[Expr]]:
         """The axes of `e` that move as whole rows, and the indices on which the others depend."""
@@ -101,22 +123,29 @@ class LoadedSubscripts:
     def _from_zero(self, indices: Sequence[Expr]) -> list[Expr]:
         return [tidy(i - self._bounds[i].start) for i in indices]
 
-    def _keep(self, name: str, array: Variable, at: Sequence[Expr]) -> Expr:
-        self._interpreter.arrays[name] = array
+    def _keep(
+        self, name: str, array: Variable, at: Sequence[Expr], padding: float | None = None
+    ) -> Expr:
+        self._interpreter.define(name, array, padding)
         return element(name, at)
 
     def _taken(self, e: Expr) -> Expr:
         x, padding = self._interpreter.arrays[e.payload], self._sized.padding(e.payload)
         whole, indices = self._split(e)
+        self._sized.check_inside(e, whole)
         picked = [axis for axis in range(x.ndim) if axis not in whole]
         row = self._rows(e, picked, indices, x.shape, padding is not None)
-        if padding is not None and x.size == 0:
-            return constant(padding)
         sizes = [math.prod(x.shape[axis] for axis in picked), *(x.shape[axis] for axis in whole)]
+        if row.size and not sizes[0]:
+            if padding is None:
+                raise FormulaError(f"{show(e)} has nothing to read: {e.payload} is {x.shape}")
+            return constant(padding)
         table = views.reshape(views.transpose(x, picked + whole), sizes)
-        taken, at = take(table, row if padding is None else _inside(row)), self._from_zero(indices)
-        self._sized.check_inside(e, whole)
-        value = self._keep(show(e), taken, [*at, *(e.args[axis] for axis in whole)])
+        # As an affine read does, it gives the element as it is stored.
+        with nullcontext() if is_narrow(x.dtype) else widened():
+            taken = take(table, row if padding is None else _inside(row))
+        at = self._from_zero(indices)
+        value = self._keep(show(e), taken, [*at, *(e.args[axis] for axis in whole)], padding)
         if padding is None:
             return value
         return s.where(self._keep(f"the row of {show(e)}", row, at) >= 0, value, padding)

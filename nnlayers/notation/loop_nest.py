@@ -111,8 +111,8 @@ def as_name(name: object) -> str:
 
 
 def as_reduction(reduce: object) -> str:
-    if reduce not in ("sum", "max", "min"):
-        raise FormulaError(f"reduce must be 'sum', 'max' or 'min', got {reduce!r}")
+    if reduce not in ("sum", "max", "min", "logsumexp"):
+        raise FormulaError(f"reduce must be 'sum', 'max', 'min' or 'logsumexp', got {reduce!r}")
     return str(reduce)
 
 
@@ -174,8 +174,8 @@ def loop_nest(
     index, and a subscript may be an element of an array.
 
     Args:
-        reduce: "sum", "max" or "min", for statements with `=`. Those with `+=`, `max=` or `min=`
-            say it themselves, and add to what earlier statements put in their array.
+        reduce: "sum", "max", "min" or "logsumexp", for statements with `=`. Those with `+=`, `max=`
+            and the like say it themselves, and add to what earlier statements put in their array.
         bounds: an index's stop, or its start and stop: integers, or text like "x.shape[1] // 2".
             The others are inferred from the arrays.
         padding: what a read outside an array gives, for all arrays or by name. It is also where a

@@ -11,10 +11,15 @@ from nnlayers.ir.limits import bounded_growth
 from nnlayers.notation.parser import CONSTANTS, Functions, Parser
 from nnlayers.notation.statement import Statement, element, index, setting, size
 
-# Python has no max= or min=, so two operators that are never useful here stand in for them.
-_EXTREME = re.compile(r"(?<=[\]\w])([ \t]*)\b(max|min)=(?!=)")
-_STAND_INS = {"max": ">>= ", "min": "<<= "}
-_REDUCTIONS: dict[type[ast.AST], str] = {ast.Add: "sum", ast.RShift: "max", ast.LShift: "min"}
+# Python has no max=, min= or logsumexp=, so operators that are never useful here stand in for them.
+_EXTREME = re.compile(r"(?<=[\]\w])([ \t]*)\b(max|min|logsumexp)=(?!=)")
+_STAND_INS = {"max": ">>= ", "min": "<<= ", "logsumexp": "@=        "}
+_REDUCTIONS: dict[type[ast.AST], str] = {
+    ast.Add: "sum",
+    ast.RShift: "max",
+    ast.LShift: "min",
+    ast.MatMult: "logsumexp",
+}
 
 
 class _SizeParser(Parser):
@@ -59,7 +64,9 @@ class _NestParser(_SizeParser):
             case ast.AugAssign(target, op, value) if type(op) in _REDUCTIONS:
                 accumulates, reduction = True, _REDUCTIONS[type(op)]
             case _:
-                raise self.error(part, "expected y[...] = value, or +=, max= or min= for the =")
+                raise self.error(
+                    part, "expected y[...] = value, or +=, max=, min= or logsumexp= for the ="
+                )
         self._reads = {}
         written = self.expression(target)
         self._reads.pop(written, None)

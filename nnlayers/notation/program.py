@@ -10,7 +10,7 @@ from nnlayers.ir.printing import show, show_in_steps
 from nnlayers.ir.reducers import REDUCERS
 from nnlayers.notation.bounds import extreme, infer, whole_axes
 from nnlayers.notation.recurrences import check_recurrence, time_indices
-from nnlayers.notation.statement import Bound, Bounds, Program, Statement, is_loaded, nodes, tidy
+from nnlayers.notation.statement import Bound, Bounds, Program, Statement, nodes, tidy
 
 MAX_STATEMENTS = 64
 
@@ -42,12 +42,13 @@ def assemble(
     reads = [e for statement in statements for e in statement.reads]
     elsewhere = whole_axes([e for e in reads if e.payload in inputs])
     bounded, existing = [], set(inputs)
-    for statement in statements:
+    for position, statement in enumerate(statements):
         if adds := statement.accumulates and statement.array in existing:
             elements = [*statement.bounding_reads, statement.target]
         else:
             elements = [e for e in statement.reads if e.payload != statement.array]
             statement = _with_shape(statement, shapes.get(statement.array))
+            statement = _as_start(statement, statements[position + 1 :])
         if statement.own_reads:
             check_recurrence(statement, adds, padded)
         bounds = infer(statement, elements, stated, padded, elsewhere)
@@ -66,7 +67,7 @@ def assemble(
 def _with_shape(statement: Statement, shape: tuple[Expr, ...] | None) -> Statement:
     """The statement that starts an array, given what `shapes` says of that array."""
     name, target = statement.array, statement.target
-    if shape is None and any(map(is_loaded, target.args)):
+    if shape is None and statement.scatters:
         sizes = "".join(f'"size {axis}", ' for axis in range(len(target.args)))
         raise FormulaError(
             f"the shape of {name} does not follow from {show(target)}, which has a loaded "
@@ -78,6 +79,18 @@ def _with_shape(statement: Statement, shape: tuple[Expr, ...] | None) -> Stateme
             f"{len(target.args)} subscripts"
         )
     return replace(statement, shape=shape)
+
+
+def _as_start(statement: Statement, later: Sequence[Statement]) -> Statement:
+    """What `=` leaves out of a stated shape holds nothing yet, whichever reduction follows."""
+    following = next((other for other in later if other.array == statement.array), None)
+    if following is None or not following.accumulates or statement.shape is None:
+        return statement
+    one_term = not statement.reduces and all(
+        len(nodes("index", [at])) < 2 for at in statement.target.args
+    )
+    plain = one_term and not statement.accumulates and not statement.own_reads
+    return replace(statement, reduction=following.reduction) if plain else statement
 
 
 def with_inputs(program: Program, order: Sequence[str]) -> Program:
@@ -94,6 +107,12 @@ def _arrays(statements: Sequence[Statement]) -> tuple[dict[str, int], list[str],
     inputs: list[str] = []
     unread: dict[str, bool] = {}
     for statement in statements:
+        builds_on = statement.own_reads or statement.scatters
+        if builds_on and statement.array in unread and not statement.accumulates:
+            raise FormulaError(
+                f"{show(statement.target)} = starts {statement.array} afresh, and would drop what "
+                "an earlier statement put there: write +=, max= or min= to build on it"
+            )
         for e in statement.reads:
             if e.payload not in first and e.payload != statement.array:
                 inputs.append(e.payload)
@@ -101,8 +120,9 @@ def _arrays(statements: Sequence[Statement]) -> tuple[dict[str, int], list[str],
             unread.pop(e.payload, None)
         if statement.array in inputs:
             raise FormulaError(
-                f"{show(statement.target)} is written, but {statement.array} is an input: give "
-                "the result another name"
+                f"{show(statement.target)} is written, but {statement.array} is an input, since an "
+                "earlier statement reads it: give the result another name. Statements cannot feed "
+                "each other, so write a recurrence as one"
             )
         first.setdefault(statement.array, statement.target)
         unread[statement.array] = True
@@ -160,7 +180,8 @@ def as_loops(program: Program, name: str) -> str:
         if statement.reduction == "sum":
             steps.append(f"{target} += {value}")
         else:
-            steps.append(f"{target} = {statement.reduction}({target}, {value})")
+            merge = statement.reduction.replace("logsumexp", "logaddexp")
+            steps.append(f"{target} = {merge}({target}, {value})")
         lines += ["    " * len(bounds) + step for step in steps]
     lines.append(f"return {', '.join(program.outputs)}")
     return "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
+from functools import partial
 
 from nnlayers.ir.expression import Expr, FormulaError, constant, substitute
 from nnlayers.ir.printing import show
@@ -20,11 +22,16 @@ def check_recurrence(statement: Statement, adds: bool, padded: Container[str]) -
     name, target = statement.array, statement.target
     for e in (target, *statement.reads):
         for subscript in filter(is_loaded, e.args):
-            if e is target or any(x.payload == name for x in nodes("element", [subscript])):
+            at = show(subscript)
+            if e is target:
                 raise FormulaError(
-                    f"{show(e)} has the subscript {show(subscript)}, but a recurrence can neither "
-                    f"be written at a loaded position nor give one: reduce over an index j, with "
-                    f"where(j == {show(subscript)}, ...)"
+                    f"{show(e)} is a recurrence, so it cannot be written at the loaded position "
+                    f"{at}: write it at an index j, and keep only the terms in which j == {at}"
+                )
+            if any(x.payload == name for x in nodes("element", [subscript])):
+                raise FormulaError(
+                    f"{show(e)} has the subscript {at}, but a recurrence cannot give its own "
+                    f"positions: reduce over an index j, with where(j == {at}, ...)"
                 )
     find_time(statement, _constant_span)
     if not adds and name not in padded:
@@ -42,19 +49,32 @@ def _constant_span(gap: Expr) -> tuple[int, int] | None:
 def time_indices(
     statement: Statement, bounds: Bounds, settings: Mapping[str, float]
 ) -> list[tuple[Expr, bool]]:
-    """The indices of the time subscript, each with whether it runs backwards, for long arrays."""
+    """The indices of the time subscript, each with whether it runs backwards, before sizes."""
 
-    def number(value: Expr) -> int:
-        known = {e: constant(_LONG) for e in nodes("size", [value])}
+    def number(value: Expr, size: int) -> int:
+        known = {e: constant(size) for e in nodes("size", [value])}
         known |= {e: constant(settings[e.payload]) for e in nodes("setting", [value])}
         return int(substitute([value], known)[0].payload)
 
-    def span(gap: Expr) -> tuple[int, int]:
-        return number(extreme(gap, bounds, -1)), number(extreme(gap, bounds, 1))
+    def span(gap: Expr, size: int) -> tuple[int, int]:
+        return number(extreme(gap, bounds, -1), size), number(extreme(gap, bounds, 1), size)
 
-    axis, reverse = find_time(statement, span)
-    at = statement.target.args[axis]
-    return [(i, reverse != (number(coefficient(at, i)) < 0)) for i in nodes("index", [at])]
+    for size in (_LONG, 1):  # Some recurrences are sound only while an array is short.
+        with suppress(FormulaError):
+            axis, reverse = find_time(statement, partial(span, size=size))
+            at = statement.target.args[axis]
+            falls = {i: number(coefficient(at, i), size) < 0 for i in nodes("index", [at])}
+            return [(i, reverse != backwards) for i, backwards in falls.items()]
+    return []
+
+
+def _ways(read: Expr, written: Expr, span: Span) -> list[bool]:
+    """The directions in which a subscript may lie wholly to one side of the one that is written."""
+    if is_loaded(read):
+        return []
+    if (gap := span(read - written)) is None:
+        return [_EARLIER, _LATER]
+    return [_EARLIER] if gap[1] < 0 else [_LATER] if gap[0] > 0 else []
 
 
 def find_time(statement: Statement, span: Span) -> tuple[int, bool]:
@@ -62,10 +82,8 @@ def find_time(statement: Statement, span: Span) -> tuple[int, bool]:
     target, (first, *_) = statement.target, statement.own_reads
     shared = {(axis, way) for axis in range(len(target.args)) for way in (_EARLIER, _LATER)}
     for e in statement.own_reads:
-        ways = set()
-        for axis, (read, written) in enumerate(zip(e.args, target.args, strict=True)):
-            low, high = (0, 0) if is_loaded(read) else span(read - written) or (1, -1)
-            ways |= {(axis, way) for way, ok in ((_EARLIER, high < 0), (_LATER, low > 0)) if ok}
+        pairs = enumerate(zip(e.args, target.args, strict=True))
+        ways = {(axis, way) for axis, pair in pairs for way in _ways(*pair, span)}
         if not ways:
             raise FormulaError(
                 f"{show(e)} may read the step in which {show(target)} is written, or steps on both "

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from nnlayers.functions.indexing.rows import take
+from nnlayers.functions.indexing.segments import unwritten
 from nnlayers.functions.linalg.products import MatMul
 from nnlayers.functions.reductions import reduction
+from nnlayers.functions.reductions.log_sums import logsumexp
 from nnlayers.graph import views
 from nnlayers.graph.context import CONTEXT, widened
-from nnlayers.graph.elementwise import Elementwise, add, cast, dtype_for, full, positions
+from nnlayers.graph.elementwise import Elementwise, add, cast, dtype_for, positions
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Gradients, Specs, Variables, takes_missing_grads
 from nnlayers.graph.generated import Generated
@@ -35,6 +37,13 @@ from nnlayers.ir.nest import Nest, Read
 from nnlayers.notation.nest_convolution import as_convolution
 from nnlayers.notation.whole_arrays import WholeArray, as_whole, whole_axes
 from nnlayers.plan.layout import Layouts
+
+_REDUCTIONS: dict[str, Callable[..., Variable]] = {
+    "sum": reduction.sum,
+    "max": reduction.max,
+    "min": reduction.min,
+    "logsumexp": logsumexp,
+}
 
 
 class RunNest(Generated):
@@ -63,7 +72,7 @@ class RunNest(Generated):
         """Computes every term at once, which only an export does."""
         nest = self._gather
         terms, axes = _all_terms(nest, inputs, nest.kept), nest.reduced
-        results = [getattr(reduction, nest.reduction)(terms[0], axes, keepdims=True)]
+        results = [_REDUCTIONS[nest.reduction](terms[0], axes, keepdims=True)]
         if len(terms) > 1:
             results.append(reduction.min(_rank_if_attained(*terms, results[0]), axes))
         covered = [nest.count(subscript.variables) for subscript in nest.target]
@@ -77,7 +86,9 @@ class RunNest(Generated):
         if len(outputs) > 1:  # Only the ranks of a ranked nest are used.
             return tuple(totals)
         operands = [*inputs, grads[0]]
-        if self.nest.reduction != "sum":
+        if self.nest.reduction == "logsumexp":
+            operands.append(outputs[0])
+        elif self.nest.reduction != "sum":
             operands.append(RunNest(self.nest.ranked())(*inputs)[1])
         for k, summand in self.nest.gradients():
             part, total = run_nest(summand, operands), totals[k]
@@ -95,7 +106,7 @@ def run_nest(nest: Nest, inputs: Sequence[Variable]) -> Variable:
     nest, used = nest.pruned()
     inputs = [inputs[k] for k in used]
     if 0 in nest.extents or 0 in nest.shape:
-        return full(nest.shape, nest.reducer.identity[0])
+        return without_terms(nest, [kind_of(x.dtype) for x in inputs])
     kept = whole_axes(nest, nest.target, nest.shape)
     whole = [x for read in nest.reads if (x := as_whole(nest, read, inputs)) is not None]
     if kept is not None and len(whole) == len(nest.reads) and not nest.guards:
@@ -108,6 +119,11 @@ def run_nest(nest: Nest, inputs: Sequence[Variable]) -> Variable:
         return y
     result: Variable = RunNest(nest)(*inputs)
     return result
+
+
+def without_terms(nest: Nest, kinds: Sequence[Kind]) -> Variable:
+    """The output of a nest that has an empty loop, for operands of these kinds."""
+    return unwritten(nest.reduction, nest.shape, nest.typed(kinds).values[0].kind)
 
 
 def _is_product(nest: Nest, inputs: Sequence[Variable]) -> bool:
@@ -132,7 +148,7 @@ def _reduced_formula(nest: Nest, inputs: Sequence[Variable], kept: Sequence[int]
         return _all_terms(nest, inputs, kept)[0]
     with widened():
         (terms,) = _all_terms(nest, inputs, kept)
-    y: Variable = getattr(reduction, nest.reduction)(terms, tuple(range(len(kept), terms.ndim)))
+    y: Variable = _REDUCTIONS[nest.reduction](terms, tuple(range(len(kept), terms.ndim)))
     return cast(y, CONTEXT.get().dtype) if is_float(y.dtype) else y
 
 

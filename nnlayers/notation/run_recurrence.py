@@ -115,10 +115,10 @@ def summed(parts: Iterable[tuple[int, Variable]], count: int) -> Gradients:
 
 
 def _winners(recurrence: Recurrence, operands: Sequence[Variable]) -> list[Variable | None]:
-    """For each nest of a maximum or minimum, the rank of its term that wins, or else -1."""
+    """Each nest's last operand in `Nest.gradients`. A nest whose extreme loses has the rank -1."""
     reduction = recurrence.nests[0].reduction
-    if reduction == "sum":
-        return [None] * len(recurrence.nests)
+    if reduction in ("sum", "logsumexp"):
+        return [None if reduction == "sum" else operands[recurrence.state]] * len(recurrence.nests)
     (best, rank), *later = (RunNest(nest.ranked())(*operands) for nest in recurrence.nests)
     ranks = [rank]
     for value, rank in later:

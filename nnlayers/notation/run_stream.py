@@ -8,17 +8,15 @@ from typing import Any, ClassVar
 
 from nnlayers.graph.composite import Composite
 from nnlayers.graph.function import (
-    Function,
     Gradients,
-    Role,
     Specs,
     Variables,
     takes_missing_grads,
 )
-from nnlayers.graph.spec import Spec, is_float
+from nnlayers.graph.spec import is_float
 from nnlayers.ir.nest import Nest
 from nnlayers.ir.recurrence import Recurrence, with_common_operands
-from nnlayers.ir.stream import Stream, ring_length, state_variables
+from nnlayers.ir.stream import Stream, plain_variables, ring_length, state_variables
 from nnlayers.notation.run_nest import run_nest
 from nnlayers.notation.run_recurrence import (
     Call,
@@ -27,26 +25,29 @@ from nnlayers.notation.run_recurrence import (
     summands,
     summed,
 )
+from nnlayers.plan.stream_call import StreamCall
 
 #: Partial sums are worth their memory until they are this share of the state that they spare.
 _MOST_PARTIAL_SUMS = 0.5
+#: A sum that uses each element more often is faster as a product of the stored state.
+_MOST_USES = 16
 
 
-def can_stream(calls: Sequence[Call], total: Call) -> bool:
-    """Whether `total` only sums along axes of the real recurrence that `calls` make."""
+def can_stream(calls: Sequence[Call], total: Call, time: int, reverse: bool) -> bool:
+    """Whether `total` sums along the axes of the real recurrence that `calls` make."""
     (*nests, last), inputs = with_common_operands([*calls, total], [State.OWN])
-    own = {read.subscripts for read in last.reads if read.operand == len(inputs)}
-    shape = nests[0].shape
-    aligned = len(own) == 1 and state_variables(last, [len(inputs)]) is not None
-    only_sums = last.size == math.prod(shape) and last.count(last.reduced) > 1
-    # A nest that is written in this way has a gradient that reads the state's at plain subscripts.
-    plain = all(
-        len(nest.kept) == len(shape)
-        and all(at.offset == 0 and [c for _, c in at.terms] == [1] for at in nest.target)
-        and nest.count(nest.kept) == math.prod(shape)
-        for nest in nests
-    )
-    return aligned and only_sums and plain and all(n.reduction == "sum" for n in (*nests, last))
+    state = Recurrence(tuple(nests), len(inputs), time, reverse)
+    shape, reads = state.shape, [r.subscripts for r in last.reads if r.operand == state.state]
+    if any(nest.reduction != "sum" for nest in (*nests, last)) or last.count(last.reduced) == 1:
+        return False
+    # The state must be written point by point, or its gradient would not be read in that way.
+    if any(n.target[time].offset or not plain_variables(n.target, n, shape, time) for n in nests):
+        return False
+    variables = state_variables(last, [state])
+    lags = (at[time].offset * (1 if reverse else -1) for at in reads)
+    aligned = all(plain_variables(at, last, shape, time) == variables for at in reads)
+    in_ring = variables is not None and aligned and all(0 <= lag <= state.lag for lag in lags)
+    return in_ring and last.size <= _MOST_USES * math.prod(shape)
 
 
 def sum_over_states(
@@ -105,14 +106,14 @@ def _reads_a_state(nest: Nest, operands: Sequence[object]) -> bool:
 
 
 class StreamedSums:
-    """The first base of a subclass of SumOverStates, for an extension that has a RunStream."""
+    """The first base of a subclass of SumOverStates, for an extension that has a StreamCall."""
 
     #: The room for each state's ring.
     ring_bytes: ClassVar[int]
 
     def _stream(self) -> Stream | None:
         assert isinstance(self, SumOverStates)
-        if any(state_variables(n, [x.state for x in self.states]) is None for n in self.sums):
+        if any(state_variables(n, self.states) is None for n in self.sums):
             return None
         points = self.ring_bytes // (ring_length(self.states) * self.context.wide_dtype.itemsize)
         stream = Stream.tiled(self.states, self.sums, points)
@@ -128,19 +129,6 @@ class StreamedSums:
     def expand(self, inputs: Variables) -> Variables:
         stream = self._stream()
         assert stream is not None
-        partials = RunStream(stream)(*inputs)
+        partials = StreamCall(stream)(*inputs)
         pairs = zip(stream.sums, partials if len(stream.sums) > 1 else [partials], strict=True)
         return tuple(run_nest(stream.finishing(nest), [partial]) for nest, partial in pairs)
-
-
-class RunStream(Function):
-    """The partial sums of `stream`. Only an extension's own SumOverStates calls it."""
-
-    roles = (Role.STORED,)
-
-    def __init__(self, stream: Stream) -> None:
-        self.stream = stream
-
-    def setup(self, inputs: Specs) -> Specs:
-        shapes = map(self.stream.partial_shape, self.stream.sums)
-        return tuple(Spec(shape, self.context.wide_dtype) for shape in shapes)

@@ -11,7 +11,7 @@ from nnlayers.ir.nest import Nest, Read, Shape
 from nnlayers.ir.printing import show
 from nnlayers.notation.bounds import whole_axes
 from nnlayers.notation.recurrences import find_time
-from nnlayers.notation.statement import Bound, Bounds, Program, Statement
+from nnlayers.notation.statement import Bound, Bounds, Program, Statement, nodes
 
 #: The most points in one statement, and the greatest subscript.
 MAX_POINTS = 2**48
@@ -44,8 +44,8 @@ class Sizing:
             raise FormulaError(f"{show(statement.target)} takes more than 2**48 steps or elements")
 
     def padding(self, name: str) -> float | None:
-        """What a read outside that array gives. One gathered from a padded array is padded too."""
-        return self._program.padding.get(name.partition("[")[0])
+        """What a read outside that array gives."""
+        return self._program.padding.get(name)
 
     def _shape_of(self, name: str) -> Shape:
         return self.shape if name == self.statement.array else self._shapes.get(name, ())
@@ -53,6 +53,7 @@ class Sizing:
     def _new_shape(self) -> Shape:
         target = self.statement.target
         sizes = zip(target.args, self.statement.shape or [None] * len(target.args), strict=True)
+        self._check_divisors(f"a size of {target.payload}", self.statement.shape or ())
         shape = tuple(self._reach(at) if n is None else self._number(n) for at, n in sizes)
         if min(shape, default=0) < 0:
             raise FormulaError(f"shapes gives {target.payload} a negative size: {shape}")
@@ -97,18 +98,26 @@ class Sizing:
                         f'bounds={{"{i.payload}": {min(first, other)}}}'
                     )
 
+    def _check_divisors(self, what: str, sizes: Iterable[Expr | None]) -> None:
+        for e in nodes("floordiv", (size for size in sizes if size is not None)):
+            if self._number(e.args[1]) == 0:
+                raise FormulaError(f"{what} divides by zero: {show(e)}")
+
     def _range(self, i: Expr, bound: Bound) -> range:
         start, stop = map(self._number, bound)
         if i in self._program.stated:
-            for e in walk(bound):
-                if e.op == "floordiv" and self._number(e.args[1]) == 0:
-                    raise FormulaError(f"a bound of {i.payload} divides by zero: {show(e)}")
+            self._check_divisors(f"a bound of {i.payload}", bound)
             if stop < start:
                 raise FormulaError(f"the bounds of {i.payload} run backwards: {start} to {stop}")
             return range(start, stop)
         # Where nothing fits, one step is kept, so that the read which does not fit is reported.
         empty = any(0 in shape for shape in self._shapes.values())
-        return range(start, max(stop, 0 if empty else 1))
+        # After its start, a recurrence over a sequence of length 1 has no step to take.
+        steps = (
+            st.own_reads for st, _ in self._program.statements if st.array == self.statement.array
+        )
+        may_be_empty = empty or (self._adds and stop == 0 and any(steps))
+        return range(start, max(stop, 0 if may_be_empty else 1))
 
     def _affine(self, subscript: Expr) -> Affine:
         subscript = self._with_sizes(subscript)
@@ -149,6 +158,7 @@ class Sizing:
                 f"{show(e)} {'writes' if writes else 'reads'} position {low if low < 0 else high} "
                 f"of axis {axis}{' at ' if at else ''}{', '.join(at)}, but {e.payload} has shape "
                 f"{shape}: change the subscript or the bounds"
+                + (", or state its shape in shapes" if e.payload == self.statement.array else "")
                 + ("" if writes else ", or give a value for outside, such as padding=0")
             )
 

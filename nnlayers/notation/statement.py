@@ -165,6 +165,10 @@ class Statement:
         return [masked(e) if e.payload == self.array else e for e in self.reads]
 
     @property
+    def scatters(self) -> bool:
+        return any(map(is_loaded, self.target.args))
+
+    @property
     def reduces(self) -> bool:
         """Whether it has an index that is not on the left side, or only in a loaded subscript."""
         affine = [subscript for subscript in self.target.args if not is_loaded(subscript)]

@@ -16,7 +16,8 @@ from nnlayers.functions.convolutions.convolution import (
     ConvolutionWeightGrad,
 )
 from nnlayers.functions.indexing.gathering import LastWriter
-from nnlayers.functions.indexing.rows import AddRows, TakeRows, WinningRows
+from nnlayers.functions.indexing.rows import AddRows, TakeRows
+from nnlayers.functions.indexing.segments import WinningRows
 from nnlayers.functions.indexing.sorting import ArgSort
 from nnlayers.functions.linalg.decompositions import Adjugate, Cholesky, Determinant, Inverse
 from nnlayers.functions.linalg.products import MatMul

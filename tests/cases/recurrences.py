@@ -93,6 +93,18 @@ CASES = [
         lambda to, x: scattered(np.maximum, -np.inf, to, x),
         [np.arange(11) % 4, (11, 3)],
     ),
+    Case(
+        nn.loop_nest(
+            "v[0, j] = e[0, j]\nv[t + 1, j] logsumexp= v[t, i] + m[i, j] + e[t + 1, j]",
+            shapes={"v": ("e.shape[0]", "e.shape[1]")},
+            name="hidden_markov",
+        ),
+        lambda e, m: np.stack(
+            list(itertools.accumulate(e, lambda v, x: logsumexp(v[:, None] + m, 0) + x))
+        ),
+        [(5, 9), (9, 9)],
+    ),
+    Case(F.logaddexp, np.logaddexp, [(3, 5), (3, 5)]),
     Case(F.logsumexp, lambda x: logsumexp(x, 1), [(3, 70)], {"axis": 1}),
     Case(F.logsumexp, lambda x: logsumexp(x, keepdims=True), [(2, 3)], {"keepdims": True}),
     Case(

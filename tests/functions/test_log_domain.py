@@ -39,9 +39,9 @@ def test_ctc_ignores_what_lies_past_the_lengths_and_labels_that_cannot_fit(conte
 @pytest.mark.parametrize(
     ("label", "frames", "count", "blank", "message"),
     [
-        ([0], 2, 1, 0, "blank=0: label 0 is out of range: expected 1 to 2"),
-        ([2], 2, 1, 2, "blank=2: label 2 is out of range: expected 0 to 1"),
-        ([3], 2, 1, 1, "label 3 is out of range"),
+        ([0], 2, 1, 0, "no label may be the blank, 0"),
+        ([2], 2, 1, 2, "no label may be the blank, 2"),
+        ([3], 2, 1, 1, "label 3 is out of range: expected 0 to 2"),
         ([1], 3, 1, 0, "logit length 3 is out of range: expected 0 to 2"),
         ([1], 2, 2, 0, "label length 2 is out of range"),
         ([1], 2, 1, 3, "blank must be one of the 3 classes"),

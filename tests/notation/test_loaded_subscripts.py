@@ -89,3 +89,21 @@ def test_the_builder_and_yaml_state_shapes(tmp_path):
 def test_bad_shapes_are_explained(shapes, message):
     with pytest.raises(nn.FormulaError, match=message):
         nn.loop_nest("y[to[e]] += x[e]", shapes=shapes)(np.zeros(2, int), np.ones(2))
+
+
+def test_a_gather_gives_float32_as_it_is_stored(context):
+    centred = nn.loop_nest(
+        "s[k[n]] += v[n]\nc[k[n]] += 1\ny[n] = v[n] - s[k[n]] / c[k[n]]", shapes={"s": 1, "c": 1}
+    )
+    twice = nn.loop_nest("j[n] = k[g[n]]\ny[n] = x[j[n]]")
+    with nn.context_scope(context.replace(type_config="half")):
+        assert not computed(centred(np.zeros(3, int), np.full(3, 30000, np.float32))).any()
+        rows = twice(np.float32([2049, 301]), np.arange(2), np.arange(3000))
+        assert computed(rows).tolist() == [2049, 301]
+
+
+def test_integers_stay_integers():
+    longest = nn.loop_nest("h[t, j] max= h[t - 1, p[j]] + n[t, j]", padding={"h": 0})
+    assert computed(longest(np.zeros(1, int), np.array([[2**24], [1]])))[1, 0] == 2**24 + 1
+    counts = nn.loop_nest("c[k[i]] += 1", shapes={"c": 2})(np.zeros(0, int))
+    assert counts.dtype == np.int64 and computed(counts).tolist() == [0, 0]

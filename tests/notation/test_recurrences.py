@@ -101,6 +101,8 @@ def test_the_builder_makes_recurrences():
         ("h[t] = h[t - 1] + x[t]", {"padding": {"x": 0}}, r"h\[t - 1\] has no start value"),
         ("h[t + 1] = h[t] + x[t]", {}, r"h\[t\] has no start value, .* position 0"),
         ("h[t] = x[t]\nh[t] += h[t - 1]", {"padding": None}, r"h\[t - 1\] reads position -1"),
+        ("h[0] = x[0]\nh[t] = h[t - 1] + x[t]", {}, r"h\[t\] = starts h afresh.* write \+="),
+        ("c[t] = h[t - 1] + x[t]\nh[t] = c[t]", {}, "cannot feed each other"),
         ("h[t] = h[x[t]]", {}, r"h\[x\[t\]\] may read the step"),
         ("h[t] = x[h[t - 1]] + x[t]", {}, r"subscript h\[t - 1\].* where\(j == "),
     ],
@@ -108,3 +110,50 @@ def test_the_builder_makes_recurrences():
 def test_an_error_points_at_the_subscript(text, options, message):
     with pytest.raises(nn.FormulaError, match=message):
         nn.loop_nest(text, **{"padding": 0, **options})(np.ones(4))
+
+
+@pytest.mark.parametrize(("op", "sign"), [("max", -1), ("min", 1)])
+def test_a_start_row_leaves_the_other_rows_open(op, sign):
+    text = f"v[0, j] = e[0, j]\nv[t + 1, j] {op}= v[t, j] + e[t + 1, j]"
+    layer = nn.loop_nest(text, shapes={"v": ("e.shape[0]", "e.shape[1]")})
+    for length in (1, 3):
+        e = np.full((length, 2), float(sign))
+        assert_close(computed(layer(e)), e.cumsum(0))
+
+
+@pytest.mark.parametrize(("costs", "far"), [(np.ones(2), np.inf), (np.ones(2, int), 2**62)])
+def test_what_an_integer_start_leaves_out_stays_far_away(costs, far):
+    layer = nn.loop_nest("d[0, 0] = 0\nd[t + 1, j] min= d[t, j] + w[t]", shapes={"d": (3, 2)})
+    assert computed(layer(costs)).tolist() == [[0, far], [1, far], [2, far]]
+
+
+def test_a_decay_in_a_statement_of_its_own_is_not_rounded(context):
+    layer = nn.loop_nest("g[t] = exp(-x[t] / 1000)\nh[t] = g[t] * h[t - 1] + x[t]", padding=0)
+    with nn.context_scope(context.replace(type_config="bfloat16")):
+        assert computed(layer(np.ones(600, np.float32)))[-1] == 452
+
+
+def test_gains_whose_product_leaves_the_range_of_float32(context):
+    a, x = np.ones((3, 48, 1), np.float32), np.zeros((3, 48, 1), np.float32)
+    a[0], x[0, 3] = 1e-3, np.inf
+    a[1, 16:31], a[1, 31], x[1, 31:] = 1e3, 0, 1
+    a[2, 16:32], x[2, 0] = 300, 1e-30
+    expected = steps(lambda h, a, x: a * h + x, 0, a, x)
+    np.testing.assert_allclose(computed(GATED(a, x)), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "S[t, i, j] = k[t, i] * k[t, j]\nS[t, i, j] += S[t - 1, i, j] / 2\ny[t, j] += S[t, i, j]",
+        "S[t, i, j] = k[t, i] * k[t, j] + S[t - 1, i, j] / 2\ny[t, j] += k[t, i] * S[t - 1, i, j]",
+    ],
+)
+def test_other_spellings_store_no_state_either(text, backend):
+    y = nn.loop_nest(text, padding=0)(nn.Variable((256, 32)))
+    assert arena_bytes(nn.compile(y)) < 256 * 32 * 32 * 4 / 4
+
+
+def test_a_recurrence_that_needs_a_short_array_can_be_printed():
+    layer = nn.loop_nest("h[t] += a[k] * h[t - 2 + k] + x[t]", padding={"h": 0})
+    assert "for t in range(x.shape[0]):" in str(layer)

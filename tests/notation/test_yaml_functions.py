@@ -90,7 +90,7 @@ ENTRY = "- name: f\n  inputs: [x]\n"
         (ENTRY + "  formula: x\n  gradient: dy, dy", "one value for each of x"),
         (ENTRY + "  nest: y[i] = z[i]", "the inputs are x, but the nest reads z"),
         (ENTRY + "  nest: y[i] = x[i + k]", "line 3: f: the index k"),
-        (ENTRY + "  nest: y = x[i]\n  reduce:", "reduce must be 'sum', 'max' or 'min'"),
+        (ENTRY + "  nest: y = x[i]\n  reduce:", "reduce must be 'sum', 'max', 'min' or"),
         (ENTRY + "\tformula: x", "not tabs"),
         (ENTRY + "  formula: x.__class__", "expected numbers, names"),
         (ENTRY + "  formula: eval('1')", "unknown function eval"),

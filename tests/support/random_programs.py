@@ -10,7 +10,12 @@ import numpy as np
 import nnlayers as nn
 from tests.support.random_nests import PYTHON, Padded, as_python, random_formula
 
-FOLDS = {"+=": (lambda a, b: a + b, 0.0), "max=": (max, -np.inf), "min=": (min, np.inf)}
+FOLDS = {
+    "+=": (lambda a, b: a + b, 0.0),
+    "max=": (max, -np.inf),
+    "min=": (min, np.inf),
+    "logsumexp=": (np.logaddexp, -np.inf),
+}
 
 
 @dataclass
@@ -77,7 +82,7 @@ def random_recurrence(seed, lengths=(1, 2, 5, 7), extents=(1, 2, 3)):
     program = RandomProgram(loops, rng.choice([0.0, 0.0, 0.25]))
     axes = rng.sample(["t", *others], len(others) + 1)
     program.shapes["h"] = [len(loops[i]) for i in axes]
-    linear, op = rng.random() < 0.4, rng.choice(["+=", "+=", "+=", "+=", "max=", "min="])
+    linear, op = rng.random() < 0.4, rng.choice(["+=", "+=", "+=", *FOLDS])
 
     def moved(i):
         if i == "t":
@@ -105,11 +110,10 @@ def random_recurrence(seed, lengths=(1, 2, 5, 7), extents=(1, 2, 3)):
     if rng.random() < 0.5:
         kept = rng.sample(axes, rng.randrange(len(axes)))
         term = rng.choice(["{} * {}", "sin({} + {})", "{} + {}"])
-        weight = program.read(rng, some(rng, axes))
+        weight = program.read(rng, some(rng, [*axes, "p"]))
+        at = subscripted(f"t {sign} 1" if i == "t" and rng.random() < 0.3 else i for i in axes)
         program.shapes["y"] = [len(loops[i]) for i in kept]
-        program.statements.append(
-            ("y", subscripted(kept), "+=", term.format(f"h[{subscripted(axes)}]", weight))
-        )
+        program.statements.append(("y", subscripted(kept), "+=", term.format(f"h[{at}]", weight)))
     return program
 
 
@@ -141,7 +145,7 @@ def random_gather(seed, extents=(1, 2, 3, 4)):
     reads = [program.read(rng, *axes(margin, loads)) for loads in (True, rng.random() < 0.3)]
     value = f"{reads[0]} * {reads[1]} + {program.read(rng, list(loops))}"
     at, program.shapes["y"] = axes(0, scatters)
-    op = rng.choice(["+=", "+=", "max=", "min="])
+    op = rng.choice(["+=", *FOLDS])
     if op != "+=":  # A cell that no term reaches would be infinite.
         every = [f"a{axis}" for axis in range(len(at))]
         loops |= {i: range(n) for i, n in zip(every, program.shapes["y"], strict=True)}

@@ -12,7 +12,6 @@ from nnlayers.ext_utils import get_extension_context
 from nnlayers.functions.indexing.dynamic_shapes import FindIndices
 from nnlayers.graph.elementwise import Arange
 from nnlayers.graph.traversal import ordered_nodes
-from nnlayers.notation.run_stream import RunStream
 from nnlayers.transforms import batching
 from nnlayers.transforms.batching_rules import RULES
 from tests.cases import FAMILIES
@@ -119,5 +118,5 @@ def test_every_primitive_has_a_rule():
     ours = {c for c in subclasses(nn.Function) if c.__module__.startswith(homes)}
     concrete = {c for c in ours if not ours.intersection(c.__subclasses__())}
     primitives = {c for c in concrete if c.expand is nn.Function.expand}
-    never_mapped = {Arange, RunStream, *subclasses(FindIndices)}
+    never_mapped = {Arange, *subclasses(FindIndices)}
     assert len(primitives) > 20 and primitives - never_mapped - RULES.keys() == set()

@@ -30,7 +30,12 @@ class CudaSteps(StepWriter):
     def source(self) -> str:
         """The kernel `steps`, of the inputs, the outputs, any scratch, and the record of faults."""
         pointers = self.pointers() + [("real *", "scratch")] * bool(self.saved_size)
-        parameters = "".join(f"{kind}__restrict__ {name}, " for kind, name in pointers)
+        # Threads read what others wrote of a stored state whose axes are coupled.
+        own = "" if self.stream.states[0].coupled and not self.stream.sums else "__restrict__ "
+        parameters = "".join(
+            f"{kind}{'__restrict__ ' if kind.startswith('const') else own}{name}, "
+            for kind, name in pointers
+        )
         head = f'extern "C" __global__ void __launch_bounds__({self.threads})'
         with self.block(f"{head}\nsteps({parameters}long long *fault)"):
             self.line("const Index tile = blockIdx.x;")
@@ -101,8 +106,9 @@ class CudaScan(CudaSteps):
         self.locate_tile()
         self.line(f"const Index line = threadIdx.x % {lines}, segment = threadIdx.x / {lines};")
         self.line(f"const bool exists = {self.unravel('line', loops)};")
-        self.line(f"__shared__ Stretch stretches[{self.threads}];")
-        self.line(f"real carried = {literal(self.linear.start, Kind.FLOAT)};")
+        # A product of many gains needs more range than float32 has.
+        self.line(f"__shared__ Stretch<double> stretches[{self.threads}];")
+        self.line(f"double carried = {literal(self.linear.start, Kind.FLOAT)};")
 
         @contextmanager
         def held_steps() -> Iterator[None]:
@@ -115,18 +121,22 @@ class CudaScan(CudaSteps):
 
         span = segments * _HELD_STEPS
         with self.block(f"for (Index begin = 0; begin < {length}; begin += {span})"):
-            self.line(f"Stretch held[{_HELD_STEPS}], whole = {{1, 0, true}};")
+            self.line(
+                f"Stretch<real> held[{_HELD_STEPS}];", "Stretch<double> whole = {1, 0, true};"
+            )
             with self.block("if (exists)"), held_steps():
                 for name, nests in zip(("gain", "offset", "uses"), self.linear[:3], strict=True):
                     terms = self.terms(nests)
                     self.total(name, Reduction([], terms, state.reducer, Kind.FLOAT, str))
                 self.line("held[i] = {gain, offset, uses != 0};")
-                self.line("whole = i ? whole.then(held[i]) : held[i];")
+                self.line(
+                    "whole = i ? whole.then(held[i]) : Stretch<double>{gain, offset, uses != 0};"
+                )
             self.line("stretches[threadIdx.x] = whole;", "__syncthreads();")
             with self.block("if (segment == 0)"), self.block(Loop.whole("s", segments).head):
                 self.line(
-                    f"Stretch& stretch = stretches[s * {lines} + line];",
-                    "const real entering = carried;",
+                    f"Stretch<double>& stretch = stretches[s * {lines} + line];",
+                    "const double entering = carried;",
                     "carried = stretch.across(entering), stretch.offset = entering;",
                 )
             self.line("__syncthreads();", "real value = stretches[threadIdx.x].offset;")

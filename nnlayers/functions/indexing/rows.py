@@ -1,6 +1,6 @@
-"""Taking rows by index and adding rows at indices: the Functions behind all indexing.
+"""Taking rows by index and adding rows at indices: the two Functions behind all indexing.
 
-They trust their indices, so pass users' through `scalar.checked` first.
+Both trust their indices, so pass users' through `scalar.checked` first.
 """
 
 from __future__ import annotations
@@ -10,17 +10,14 @@ import math
 import numpy as np
 
 from nnlayers.graph import views
-from nnlayers.graph.context import CONTEXT
-from nnlayers.graph.elementwise import Elementwise, cast, positions
 from nnlayers.graph.formula import elementwise
-from nnlayers.graph.function import INDEX_DTYPE, Arrays, Function, Gradients, Role, Specs, Variables
+from nnlayers.graph.function import Arrays, Function, Gradients, Role, Specs, Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.reduce import sum_dtype
-from nnlayers.graph.spec import Spec, is_float
+from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
-from nnlayers.ir.expression import Int, Kind, argument, kind_of
-from nnlayers.ir.reducers import REDUCERS
+from nnlayers.ir.expression import Int
 from nnlayers.plan.choose import ZeroOnEmpty
 
 __all__ = ["embed"]
@@ -64,52 +61,6 @@ class AddRows(ZeroOnEmpty, Function):
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         return TakeRows()(grads[0], inputs[1]), None
-
-
-class WinningRows(Function):
-    """For each element of `y[index[i]] max= values[i]`, the first `i` that attains it, or -1.
-
-    With `least` it is for the minimum. NaN beats all. The values have 32 bits or 64.
-    """
-
-    roles = (Role.STORED, Role.INDEX)
-
-    def __init__(self, rows: int, least: bool) -> None:
-        self.rows, self.least = rows, least
-
-    def setup(self, inputs: Specs) -> Specs:
-        return (Spec((self.rows, inputs[0].shape[1]), INDEX_DTYPE),)
-
-    def forward(self, inputs: Arrays, outputs: Arrays) -> None:
-        (values, index), (winners,), count = inputs, outputs, len(inputs[1])
-        best = np.empty(winners.shape, values.dtype)
-        best[index] = values
-        with np.errstate(invalid="ignore"):
-            (np.minimum if self.least else np.maximum).at(best, index, values)
-        attains = (values == best[index]) | (values != values)
-        winners[...] = count
-        np.minimum.at(winners, index, np.where(attains, np.arange(count)[:, None], count))
-        winners[winners == count] = -1
-
-    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
-        return None, None
-
-
-@elementwise
-def _place_of_winner(winner: Int, column: Int, *, width: int) -> Int:
-    return s.maximum(winner, 0) * width + column
-
-
-def extreme_rows(op: str, values: Variable, index: Variable, rows: int) -> Variable:
-    """As AddRows, but the "max" or "min". On a tie, the first term gets the gradient."""
-    wide = CONTEXT.get().wide_dtype if is_float(values.dtype) else INDEX_DTYPE
-    winners = WinningRows(rows, op == "min")(cast(values, wide), index)
-    places = _place_of_winner(winners, positions(winners.shape, 1), width=values.shape[1])
-    kind = kind_of(wide)
-    extreme = s.where(argument(0, Kind.INT) < 0, REDUCERS[op].start([kind])[0], argument(1, kind))
-    found = take(views.reshape(values, (values.size,)), places)
-    y: Variable = Elementwise([extreme], "ExtremeRows")(winners, found)
-    return y
 
 
 @elementwise

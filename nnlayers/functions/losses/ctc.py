@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Callable
 
 from nnlayers.functions.indexing.rows import checked_index
@@ -51,12 +52,11 @@ def _alignments() -> Callable[..., Variable]:
 
 @elementwise
 def _label_or_blank(label: Int, position: Int, count: Int, *, classes: int, blank: int) -> Int:
-    ignored, above = position >= count, (label >= blank) & (blank < classes - 1) | (blank == 0)
-    low = s.where(~ignored & above, blank + 1, 0)
-    high = s.where(ignored | above, classes, blank)
-    return s.checked(
-        s.where(ignored, blank, label), low, high, f"ctc_loss with blank={blank}: label"
-    )
+    counts = position < count
+    label = s.checked(s.where(counts, label, blank), 0, classes, "ctc_loss: label")
+    what = f"ctc_loss: no label may be the blank, {blank}, and a distance from it of"
+    distance = s.checked(s.where(counts, abs(label - blank), 1), 1, max(classes, 2), what)
+    return s.where(counts, blank + s.where(label < blank, -distance, distance), blank)
 
 
 @elementwise
@@ -83,7 +83,7 @@ def ctc_loss(
         given = ", ".join(map(str, shapes))
         raise ValueError(f"expected the shapes (B, T, C), (B, L), (B,) and (B,), got {given}")
     (batch, length, classes), longest = logits.shape, labels.shape[1]
-    if not 0 <= blank < classes:
+    if not isinstance(blank, numbers.Integral) or not 0 <= blank < classes:
         raise ValueError(f"blank must be one of the {classes} classes, got {blank}")
     frames = checked_index(logit_lengths, size=length + 1, what="ctc_loss: logit length")
     count = checked_index(label_lengths, size=longest + 1, what="ctc_loss: label length")

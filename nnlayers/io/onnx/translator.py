@@ -63,7 +63,7 @@ class Translator(Tracer):
         elif isinstance(function, ZeroOnEmpty) and any(x.size == 0 for x in inputs):
             tensors = [self.sketch.full(spec.shape, 0, spec.dtype) for spec in specs]
         elif rule is None:
-            reason = f"{function.name} has only a `forward`, which ONNX cannot express"
+            reason = f"{function.name} runs only through its `forward`, which ONNX cannot express"
             tensors = self.sketch.several(None, len(specs), reason=reason)
         else:
             operands = [Operand(self.tensor(x), x.shape, x.dtype) for x in inputs]
