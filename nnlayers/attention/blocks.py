@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from nnlayers.attention.formula import VALUE, Normalizer, Weighting
-from nnlayers.attention.visibility import Visibility, visibility_of
+from nnlayers.attention.visibility import visibility_of
 from nnlayers.graph.spec import Array
 from nnlayers.ir.evaluate import Block, Evaluator
 from nnlayers.ir.expression import Expr
@@ -25,54 +25,49 @@ _ALL = slice(None)
 class Blocks:
     """One call. A block is a slice of each axis of the scores."""
 
-    def __init__(self, weighting: Weighting, inputs: Sequence[Array]) -> None:
-        self.weighting = weighting
+    def __init__(
+        self, weighting: Weighting, inputs: Sequence[Array], trained: Sequence[int] = ()
+    ) -> None:
+        self.weighting, self.trained = weighting, trained
         self.q, self.k, self.v, *operands = inputs
         self.shape = (*self.q.shape[:-1], self.k.shape[-2])
         self.arrays = (*np.ix_(*map(np.arange, self.shape)), *operands)
-        self.visibility: Visibility | None = None
+        # A hidden key's inf or NaN still spreads, since it is multiplied by 0.
+        self.visibility = visibility_of(weighting, trained) if _are_finite(*inputs[:3]) else None
 
     def attend(self, y: Array) -> None:
-        self._allow_skipping()
         for rows in self._rows():
             block, _, normalized, _ = self._forward(rows)
             weights = self._apply(self.weighting.values[1], block, normalized)
             y[rows] = weights @ _keyed(self.v, block)
 
-    def differentiate(self, dy: Array, gradients: Mapping[int, Array]) -> None:
-        """Fill the `gradients`, which are given by the positions of their inputs."""
-        weighting = self.weighting
-        leaves = {i: e for i, e in enumerate(weighting.operands, 3) if i in gradients}
-        of_operands = {i: weighting.derivatives(e) for i, e in leaves.items()}
+    def differentiate(self, dy: Array, gradients: Sequence[Array]) -> None:
+        """Fill the gradients of q, k, v and the trained operands."""
+        weighting, (dq, dk, dv, *rest) = self.weighting, gradients
+        of_operands = [weighting.derivatives(weighting.operands[i]) for i in self.trained]
         of_value = weighting.derivatives(VALUE)
-        if _are_finite(dy):
-            self._allow_skipping(*leaves.values())
-        for gradient in gradients.values():
+        if not _are_finite(dy):
+            self.visibility = None
+        for gradient in gradients:
             gradient[...] = 0
 
         def back(stage: int, block: Block, value: Array, incoming: Array) -> Array:
             """Go back through `score`, which is stage 0, or through `weight`."""
-            for i, trees in of_operands.items():
-                _add(_part(gradients[i], block), self._apply(trees[stage], block, value, incoming))
+            for gradient, trees in zip(rest, of_operands, strict=True):
+                _add(_part(gradient, block), self._apply(trees[stage], block, value, incoming))
             return self._apply(of_value[stage], block, value, incoming)
 
         for rows in self._rows():
             block, products, normalized, seeing = self._forward(rows)
+            weights = self._apply(weighting.values[1], block, normalized)
+            _add(_keyed(dv, block), weights.mT @ dy[rows])
             slopes = back(1, block, normalized, dy[rows] @ _keyed(self.v, block).mT)
             if weighting.normalizer is not Normalizer.NONE:
                 mean = (slopes * normalized).sum(-1, keepdims=True)
                 slopes = np.where(seeing, normalized * (slopes - mean), 0)
             slopes = back(0, block, products, slopes)
-            if not leaves:
-                weights = self._apply(weighting.values[1], block, normalized)
-                gradients[0][rows] = slopes @ _keyed(self.k, block)
-                _add(_keyed(gradients[1], block), slopes.mT @ self.q[rows])
-                _add(_keyed(gradients[2], block), weights.mT @ dy[rows])
-
-    def _allow_skipping(self, wanted: Expr | None = None) -> None:
-        # A hidden key's inf or NaN still spreads, since it is multiplied by 0.
-        if _are_finite(self.q, self.k, self.v):
-            self.visibility = visibility_of(self.weighting, wanted)
+            dq[rows] = slopes @ _keyed(self.k, block)
+            _add(_keyed(dk, block), slopes.mT @ self.q[rows])
 
     def _rows(self) -> Iterator[Block]:
         """Slices of all axes but the keys', which between them cover the scores."""

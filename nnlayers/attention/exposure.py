@@ -29,6 +29,14 @@ class Exposure:
         is_kept = storage in self._trace.kept or result in self._kept_grads
         return not (is_loaded or is_kept or "fuse" in options.skip)
 
+    def seems_trained(self, x: Variable, node: int) -> bool:
+        """A guess whether the gradient of `x` is wanted, which the user's `node` made or read."""
+        if x in self._results:
+            return self._results[x].need_grad
+        is_input = x._parent is not None and isinstance(x._parent.function, Alias)
+        sources = self._nodes[node]._sources
+        return is_input and all(y.need_grad for y in sources if y.shape == x.shape)
+
     def check_unshared(self, aliases: Sequence[Variable], last_node: int) -> None:
         """Raises if a node outside the pattern reads one of the Variables inside it."""
         results = [self._results[x] for x in aliases if x in self._results]

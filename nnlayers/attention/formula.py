@@ -74,3 +74,7 @@ class Weighting:
         return tuple(
             None if e is None else substitute([e], {}, keep_gradients=False)[0] for e in trees
         )
+
+    def has_gradient(self, position: int) -> bool:
+        """Whether the operand at `position` has one."""
+        return any(e is not None for e in self.derivatives(self.operands[position]))

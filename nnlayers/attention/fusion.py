@@ -24,9 +24,15 @@ from nnlayers.attention.axes import (
     whole,
 )
 from nnlayers.attention.exposure import Exposure
-from nnlayers.attention.match import Match
+from nnlayers.attention.match import LEAST_SAVING, Match
 from nnlayers.attention.primitive import Attention, scores_shape
-from nnlayers.attention.scores import ScoreReader, applied_formula, products_behind, reads_product
+from nnlayers.attention.scores import (
+    ScoreReader,
+    applied_formula,
+    is_contraction,
+    products_behind,
+    reads_product,
+)
 from nnlayers.functions.linalg.products import MatMul
 from nnlayers.graph import views
 from nnlayers.graph.composite import Composite
@@ -44,6 +50,7 @@ from nnlayers.plan.decline import has_declined
 from nnlayers.plan.ops import Op, Value
 from nnlayers.plan.trace import Trace
 
+_NOT_A_PRODUCT = "a nest's sum is not a plain product of two whole arrays"
 _PRODUCTS = ("BatchMatmul", "Einsum")
 
 
@@ -81,6 +88,8 @@ class AttentionChooser(Chooser):
             return super().call(function, inputs)
         if type(function) is MatMul:
             return (self._product(function, self._current(inputs)),)
+        if is_contraction(function) and any(map(_follows_softmax, self._current(inputs))):
+            return self._explained(function, inputs, _NOT_A_PRODUCT)
         if not any(type(x) is Variable and x in self._candidates for x in inputs):
             return super().call(function, inputs)
         if isinstance(function, views.View):
@@ -117,20 +126,20 @@ class AttentionChooser(Chooser):
                 else:
                     self._candidates[fused] = candidate
                     return fused
-        start = len(self.ops)
-        y: Variable = super().call(function, inputs)[0]
+        (y,) = self._explained(function, inputs, reason)
         if missed is not None:
             self._candidates[y] = missed
-        if reason:
-            self._explain(start, reason)
         return y
 
-    def _explain(self, start: int, reason: str) -> None:
-        """Gives `reason` to the product among the last ops, and so to any copies of it."""
-        for i, op in enumerate(self.ops[start:], start):
-            if isinstance(op.function, MatMul):
+    def _explained(self, product: Function, inputs: Sequence[Any], reason: str) -> Variables:
+        """The product as it was written. Its op carries the `reason`, as any copies of that do."""
+        start = len(self.ops)
+        outputs = super().call(product, inputs)
+        for i, op in enumerate(self.ops[start:] if reason else (), start):
+            if isinstance(op.function, type(product)):
                 vars(op.function)["_near_miss"] = reason
                 self.ops[i] = self._op(op.function, op.extension, op.inputs, op.outputs, op.key)
+        return outputs
 
     def _op(self, function: Function, *parts: Any) -> Op:
         """A near miss goes into the op's origin, which `dump` shows."""
@@ -182,6 +191,8 @@ class AttentionChooser(Chooser):
         self, candidate: _Candidate, divisor: Callable[[ScoreReader], Expr] | None = None
     ) -> Variable:
         first, weights, values, result, aliases = candidate
+        if is_contraction(first.function):
+            raise Mismatch(_NOT_A_PRODUCT)
         keys = tuple(factor for factor in flat(weights.labels) if factor.axis is Axis.KEY)
         if not keys or first.context.wide_dtype != CONTEXT.get().wide_dtype:
             raise Mismatch("it has one key, or its products have different types")
@@ -201,7 +212,10 @@ class AttentionChooser(Chooser):
         if not match.pays:
             raise Mismatch("it has no softmax, and its scores are too few to be worth it")
         with self.isolated({}):  # The arrays are read as they were, even if overwritten since.
-            return match.build(self._attend)
+            return match.build(self._attend, self._seems_trained)
+
+    def _seems_trained(self, x: Variable) -> bool:
+        return self._exposure.seems_trained(x, self._origins.get(x, self.origin).node)
 
     def _attend(self, call: Attention, inputs: Sequence[Variable]) -> Variable:
         context = CONTEXT.get()
@@ -237,9 +251,16 @@ def _may_give_scores(node: Node) -> bool:
     return all(node._arrays[0].size > x.size for x in sources)
 
 
+def _follows_softmax(x: Variable) -> bool:
+    products, has_softmax = products_behind(x)
+    return has_softmax and len(products) == 1
+
+
 def _may_pay(first: Node, weights: Variable, values: Variable) -> bool:
-    """Whether the scores are no smaller than any operand, which is rare in dense layers."""
-    return all(weights.size >= x.size for x in (*first._sources, values))
+    """Without a softmax: rules out most pairs of dense layers before their formulas are read."""
+    largest = max(x.size for x in (*first._sources, values))
+    is_plain = weights.ndim == 2 and weights.shape[0] != weights.shape[1]
+    return weights.size >= largest * (LEAST_SAVING if is_plain else 1)
 
 
 def _labelled(a: Variable, b: Variable, side: int) -> tuple[Labelled, Labelled, Labels]:

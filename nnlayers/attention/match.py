@@ -40,7 +40,7 @@ from nnlayers.ir.expression import (
 #: Calls Attention on its inputs, or raises Mismatch if no kernel takes them.
 Attend = Callable[[Attention, Sequence[Variable]], Variable]
 #: Without a softmax, a batch or a mask, the scores must be this many times as large as q and k.
-_LEAST_SAVING = 16
+LEAST_SAVING = 16
 #: The kernels take as long for fewer features.
 _FEWEST_FEATURES = 32
 _SMOOTH_ON_INTEGERS = ("add", "sub", "mul", "neg", "abs", "maximum", "minimum", "where")
@@ -73,7 +73,7 @@ class Match:
         self.shared = tuple(size_of(f for f in axis if f in keyed) for axis in self.leading)
         self.depth, self.width = grid.along(Axis.DEPTH), grid.along(Axis.WIDTH)
 
-    def build(self, attend: Attend) -> Variable:
+    def build(self, attend: Attend, seems_trained: Callable[[Variable], bool]) -> Variable:
         """The elements of the result in order, under any shape."""
         grid, (*leading, queries, keys) = self.grid, self.scores
         sizes = list(map(size_of, (*leading, queries, self.depth)))
@@ -86,6 +86,7 @@ class Match:
             for x, features in ((self.k, self.depth), (self.v, self.width))
         )
         arrays = {e: grid.arranged(x, self.scores) for e, x in self.arrays.items()}
+        frozen = {e for e, x in self.arrays.items() if not seems_trained(x.array)}
         indices = {e: self._index(e.payload) for e in walk([self.weights]) if e.op == "factor"}
         (weights,) = substitute([_smooth_on_integers(self.weights)], indices)
 
@@ -94,7 +95,10 @@ class Match:
             operands = {e: formula.operand(q.ndim, i, e.kind) for i, e in enumerate(leaves)}
             (weights,) = substitute([weights], operands)
             weighting = formula.Weighting(*split_at_softmax(weights, PRODUCT), q.ndim)
-            return attend(Attention(weighting), (q, k, values, *(arrays[e] for e in leaves)))
+            trained = tuple(i for i, e in enumerate(leaves) if e not in frozen)
+            return attend(
+                Attention(weighting, trained), (q, k, values, *(arrays[e] for e in leaves))
+            )
 
         # Any other sum over the keys is attention too, whose values are ones.
         while sums := [e for e in walk([weights]) if e.op == "sum"]:
@@ -117,7 +121,7 @@ class Match:
         is_random = any(e.op == "philox" for e in nodes)
         if self.grid.along(Axis.BATCH) or ({Axis.QUERY, Axis.KEY} <= by_position and not is_random):
             return min(queries, keys) >= features
-        return queries * keys >= _LEAST_SAVING * (queries + keys) * max(features, _FEWEST_FEATURES)
+        return queries * keys >= LEAST_SAVING * (queries + keys) * max(features, _FEWEST_FEATURES)
 
     def _index(self, factor: Factor) -> Expr:
         """The index of `factor`, from those of the primitive's axes."""

@@ -15,20 +15,28 @@ from nnlayers.graph import views
 from nnlayers.graph.composite import pull_back_through
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.elementwise import Elementwise, cast, positions
-from nnlayers.graph.function import BUILDER, Arrays, Function, Gradients, Role, Specs, Variables
+from nnlayers.graph.function import (
+    BUILDER,
+    Arrays,
+    Function,
+    Gradients,
+    Role,
+    Specs,
+    Variables,
+    takes_missing_grads,
+)
 from nnlayers.graph.spec import Shape, Spec
 from nnlayers.graph.variable import Variable
 from nnlayers.ir.expression import Expr, Kind, argument, arguments_of, convert, substitute
 
-#: The positions of q, k and v among the inputs. The operands follow them.
-QKV = (0, 1, 2)
-
 
 class _Weighted(Function):
-    roles = (Role.VALUE,) * len(QKV) + (Role.STORED,)
+    """`trained` are the operands, by their own positions, whose gradients are made with q's."""
 
-    def __init__(self, weighting: Weighting) -> None:
-        self.weighting = weighting
+    roles: tuple[Role, ...] = (Role.VALUE,) * 3 + (Role.STORED,)
+
+    def __init__(self, weighting: Weighting, trained: tuple[int, ...] = ()) -> None:
+        self.weighting, self.trained = weighting, trained
 
 
 class Attention(_Weighted):
@@ -47,13 +55,14 @@ class Attention(_Weighted):
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         weighting, (dy,) = self.weighting, grads
-        gradients = list(AttentionGradient(weighting, QKV)(*inputs, dy))
-        # Each operand has a call of its own, which the plan drops unless that gradient is wanted.
-        for position, leaf in enumerate(weighting.operands, len(QKV)):
-            smooth = any(e is not None for e in weighting.derivatives(leaf))
-            gradient = AttentionGradient(weighting, (position,))
-            gradients.append(gradient(*inputs, dy) if smooth else None)
-        return tuple(gradients)
+        smooth = list(filter(weighting.has_gradient, range(len(weighting.operands))))
+        trained = tuple(i for i in smooth if i in self.trained)
+        dq, dk, dv, *rest = AttentionGradient(weighting, trained)(*inputs, dy)
+        found = dict(zip(trained, rest, strict=True))
+        # `trained` is a guess. The plan drops these further calls, unless it was wrong.
+        for i in (i for i in smooth if i not in trained):
+            found[i] = AttentionGradient(weighting, (i,))(*inputs, dy)[-1]
+        return dq, dk, dv, *map(found.get, range(len(weighting.operands)))
 
     def flops(self, inputs: Specs, outputs: Specs) -> int:
         q, _, v = inputs[:3]
@@ -61,22 +70,27 @@ class Attention(_Weighted):
 
 
 class AttentionGradient(_Weighted):
-    """From Attention's inputs and its result's gradient, the gradients at the positions `wanted`.
+    """The gradients of q, k, v and the trained operands, from Attention's inputs and dy.
 
-    Those are QKV, or one operand's. It computes the scores again.
+    It computes the scores again.
     """
 
-    def __init__(self, weighting: Weighting, wanted: tuple[int, ...]) -> None:
-        self.weighting, self.wanted = weighting, wanted
-        self.roles = (*Attention.roles[:3], *[Role.STORED] * len(weighting.operands), Role.VALUE)
+    def __init__(self, weighting: Weighting, trained: tuple[int, ...]) -> None:
+        super().__init__(weighting, trained)
+        self.roles = (*[Role.VALUE] * 3, *[Role.STORED] * len(weighting.operands), Role.VALUE)
+
+    @property
+    def wanted(self) -> list[int]:
+        """The position of each output's input."""
+        return [0, 1, 2, *(3 + i for i in self.trained)]
 
     def setup(self, inputs: Specs) -> Specs:
         return tuple(Spec(inputs[i].shape, inputs[0].dtype) for i in self.wanted)
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
-        wanted = dict(zip(self.wanted, outputs, strict=True))
-        Blocks(self.weighting, inputs[:-1]).differentiate(inputs[-1], wanted)
+        Blocks(self.weighting, inputs[:-1], self.trained).differentiate(inputs[-1], outputs)
 
+    @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         def reference(*operands: Variable) -> Gradients:
             attend = functools.partial(composed, self.weighting)
@@ -86,9 +100,8 @@ class AttentionGradient(_Weighted):
         return pull_back_through(reference, inputs, grads)
 
     def flops(self, inputs: Specs, outputs: Specs) -> int:
-        depth, width = inputs[0].shape[-1], inputs[2].shape[-1]
-        features = 3 * depth + 2 * width if self.wanted == QKV else depth + width
-        return 2 * math.prod(scores_shape(inputs)) * features
+        q, _, v = inputs[:3]
+        return 2 * math.prod(scores_shape(inputs)) * (3 * q.shape[-1] + 2 * v.shape[-1])
 
 
 def scores_shape(inputs: Sequence[Spec | Variable]) -> Shape:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 
@@ -24,6 +25,7 @@ from nnlayers.functions.losses.softmax import Softmax
 from nnlayers.functions.reductions.reduction import Extreme
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.elementwise import Arange, Elementwise
+from nnlayers.graph.function import Function
 from nnlayers.graph.generated import Generated
 from nnlayers.graph.node import Node
 from nnlayers.graph.reduce import Reduce
@@ -34,6 +36,7 @@ from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import (
     Expr,
     Kind,
+    Trees,
     argument,
     arguments_of,
     constant,
@@ -45,6 +48,7 @@ from nnlayers.ir.expression import (
     typed,
     walk,
 )
+from nnlayers.notation.run_nest import RunNest
 
 #: The product of a query and a key. The other leaves are "array" and "factor".
 PRODUCT = node("product", (), Kind.FLOAT)
@@ -63,21 +67,29 @@ def products_behind(x: Variable) -> tuple[list[Node], bool]:
         if parent is None:
             continue
         function = parent.function
-        if isinstance(function, MatMul):
+        if isinstance(function, MatMul) or is_contraction(function):
             products.append(parent)
         elif isinstance(function, (View, Generated, Softmax)):
-            formulas = function.results if isinstance(function, Elementwise) else ()
-            has_softmax = has_softmax or isinstance(function, Softmax)
-            has_softmax = has_softmax or any(map(_is_shifted_exp, formulas))
+            smaller = (y for y in parent._sources if y.size < x.size)
+            has_softmax = (
+                has_softmax or isinstance(function, Softmax) or any(map(_is_peak, smaller))
+            )
             sources = [y for y in parent._sources if y.size == x.size and y not in seen]
             seen.update(sources)
             stack += sources
     return products, has_softmax
 
 
-def _is_shifted_exp(formula: Expr) -> bool:
-    exponents = (e.args[0] for e in walk([formula]) if e.op == "exp")
-    return any(e.op in ("sub", "argument", "convert") for e in exponents)
+def is_contraction(function: Function) -> bool:
+    """Whether it is a nest's sum that could not become a matrix product."""
+    return isinstance(function, RunNest) and bool(function.nest.reduced)
+
+
+def _is_peak(x: Variable) -> bool:
+    while x._parent is not None and isinstance(x._parent.function, View):
+        x = x._parent._sources[0]
+    function = x._parent and x._parent.function
+    return isinstance(function, (Reduce, Extreme)) and function.op == "max"
 
 
 def behind_views(x: Variable, labels: Labels) -> Labelled:
@@ -194,9 +206,16 @@ class ScoreReader:
 
 def applied_formula(e: Expr, inputs: Mapping[int, Expr]) -> Expr:
     """A formula's tree on inputs of known kinds, with its stated gradients."""
+    return _applied(Trees([e, *(inputs[x.payload] for x in arguments_of([e]))]))
+
+
+@functools.lru_cache(1024)
+def _applied(trees: Trees) -> Expr:
+    e, *inputs = trees
+    given = {x.payload: value for x, value in zip(arguments_of([e]), inputs, strict=True)}
     open_leaves = (x for x in arguments_of([e]) if x.kind is Kind.ANY)
-    (e,) = typed([e], {x: argument(x.payload, inputs[x.payload].kind) for x in open_leaves})
-    return substitute([e], {x: inputs[x.payload] for x in arguments_of([e])})[0]
+    (e,) = typed([e], {x: argument(x.payload, given[x.payload].kind) for x in open_leaves})
+    return substitute([e], {x: given[x.payload] for x in arguments_of([e])})[0]
 
 
 def reads_product(e: Expr) -> bool:

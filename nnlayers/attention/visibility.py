@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,18 +52,17 @@ class Visibility(NamedTuple):
         return intervals([self.visible], leaves)[self.visible].high
 
 
-def visibility_of(weighting: Weighting, wanted: Expr | None = None) -> Visibility | None:
-    """`wanted` is an operand whose gradient is being made, which is not 0 where it is 0 itself.
+def visibility_of(weighting: Weighting, trained: Sequence[int] = ()) -> Visibility | None:
+    """The gradients of the `trained` operands are wanted, even where one is 0 and so hides a key.
 
     All values are taken to be finite, but for the -inf of a mask. Kernels check q, k and v.
     """
     score, weight = weighting.values
-    reals = (e for e in weighting.operands if e.kind is Kind.FLOAT)
-    leaves: dict[Expr, Cases] = {e: {-math.inf: e == -math.inf, 0: e == 0} for e in reals}
-    if wanted is not None and wanted.kind is not Kind.FLOAT:
-        return None
-    if wanted is not None:
-        del leaves[wanted][0]
+    leaves = _of_operands(weighting)
+    for e in (weighting.operands[i] for i in trained):
+        if e not in leaves:
+            return None
+        del leaves[e][0]
     cases = _cases(score, leaves)
     if weighting.normalizer is Normalizer.NONE:
         return Visibility(~cases[0], -math.inf) if 0 in cases else None
@@ -73,6 +72,11 @@ def visibility_of(weighting: Weighting, wanted: Expr | None = None) -> Visibilit
     highest = max(hiding)
     least_peak = max(highest + _UNDERFLOW, highest / 2)  # Rounding loses a sum with -1e30.
     return Visibility(~functools.reduce(_either, hiding.values()), least_peak)
+
+
+def _of_operands(weighting: Weighting) -> dict[Expr, Cases]:
+    reals = (e for e in weighting.operands if e.kind is Kind.FLOAT)
+    return {e: {-math.inf: e == -math.inf, 0: e == 0} for e in reals}
 
 
 def _cases(root: Expr, given: Mapping[Expr, Cases]) -> Cases:

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnlayers.attention.formula import Normalizer, Weighting
 from nnlayers.attention.layout import heads_together
-from nnlayers.attention.primitive import QKV, Attention, AttentionGradient, scores_shape
+from nnlayers.attention.primitive import Attention, AttentionGradient, scores_shape
 from nnlayers.cpu.attention_formulas import Formulas
 from nnlayers.cpu.kernel import FLOATS, CpuKernel, Native, ceil_div, round_up, task_count
 from nnlayers.cpu.launches import Launch
@@ -18,12 +18,14 @@ from nnlayers.cpu.tiles import Tile, choose_tile
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.elementwise import cast
 from nnlayers.graph.function import BUILDER, Arrays, Specs, Variables
+from nnlayers.graph.keys import Key
 from nnlayers.graph.reduce import sum_to
-from nnlayers.graph.spec import Order, Spec, dense_strides
+from nnlayers.graph.spec import Order, Shape, Spec, dense_strides
 from nnlayers.graph.views import broadcast_strides
 from nnlayers.ir.emit import number_words
 from nnlayers.plan.epilogue import WritesAnywhere
 from nnlayers.plan.layout import Layouts
+from nnlayers.runtime.recent import Recent
 
 #: Queries lie along a vector, so with fewer the plain products are faster. Their scores are few.
 _FEWEST_QUERIES = 8
@@ -33,6 +35,8 @@ _WANTED_ITEMS = 12
 _FEWEST_SCORES_PER_PART = 1 << 15
 #: The tile suits any long sequence, so that all lengths share one kernel.
 _TYPICAL_KEYS = 1200
+#: A network's layers have the same ones.
+_formulas: Recent[Formulas] = Recent(64)
 
 
 class _Kernel(WritesAnywhere, Native):
@@ -51,7 +55,7 @@ class _Kernel(WritesAnywhere, Native):
 
     def _input_orders(self, inputs: Specs) -> list[Order | None]:
         """Reads slices of a packed QKV where they lie, and operands under any strides."""
-        operands = range(len(QKV), len(QKV) + len(self.weighting.operands))
+        operands = range(3, 3 + len(self.weighting.operands))
         return [
             None if x.strides[-1] == 1 or i in operands else heads_together(inputs[0])
             for i, x in enumerate(inputs)
@@ -65,7 +69,7 @@ class _Kernel(WritesAnywhere, Native):
         orders: Sequence[Order],
         items: int,
         work: int,
-        wanted: tuple[int, ...] = (),
+        trained: tuple[int, ...] | None = None,
         **constants: int,
     ) -> Specs:
         """Make the kernel, and return the outputs and its scratch."""
@@ -75,7 +79,8 @@ class _Kernel(WritesAnywhere, Native):
             self.redirected.get(i) or Spec(y.shape, y.dtype, dense_strides(y.shape, order))
             for i, (y, order) in enumerate(zip(outputs, orders, strict=True))
         ]
-        formulas = Formulas(self.weighting, inputs, tile.panel, wanted)
+        call = self.weighting, inputs, tile.panel, trained
+        formulas = _formulas.get(Key(call), lambda: Formulas(*call))
         arrays = [*inputs, *laid]
         # Each array's first stride is that between the parts of a gradient.
         strides = [broadcast_strides(x.shape, x.strides, len(shape) + 1) for x in arrays]
@@ -130,34 +135,41 @@ class NarrowAttentionCpu(_OnCpu, extension="cpu", dtypes=("bfloat16", "float16")
 
     def expand(self, inputs: Variables) -> Variables:
         with CONTEXT.scope(self.context.widened()):
-            y = Attention(self.weighting)(*inputs)
+            y = Attention(self.weighting, self.trained)(*inputs)
         return (cast(y, self.context.dtype),)
 
 
 class _PartialGradients(AttentionGradient):
-    """The gradients behind one more axis, of partial sums over shares of the queries."""
+    """The gradients as partial sums: over shares of the queries along one more axis in front, and
+    for an operand over any axis that it lacks but its gradient has.
+    """
 
     def setup(self, inputs: Specs) -> Specs:
-        scores, shapes = scores_shape(inputs), [inputs[i].shape for i in self.wanted]
-        if self.wanted != QKV and shapes[0][-2:] == (1, 1):
-            # A sum for each query keeps the long sum over all of them accurate.
-            shapes = [(*shapes[0][:-2], scores[-2], 1)]
-        groups = math.prod(shapes[-1][:-2])
+        scores, (q, k, v) = scores_shape(inputs), inputs[:3]
+        operands = [_partial_shape(inputs[i].shape, q) for i in self.wanted[3:]]
+        groups = math.prod(map(min, zip(*(x[:-2] for x in (k.shape, *operands)), strict=True)))
         most = min(math.prod(scores) // groups // _FEWEST_SCORES_PER_PART, scores[-2] // 32)
-        self._parts = (
+        parts = (
             1 if groups >= _ENOUGH_GROUPS else max(1, min(ceil_div(_WANTED_ITEMS, groups), most))
         )
-        # Parts have no queries in common, so a gradient with an axis of them needs no sum.
-        by_query = (True, False, False) if self.wanted == QKV else (shapes[0][-2] > 1,)
-        return tuple(
-            Spec((1 if own else self._parts, *shape), inputs[0].dtype)
-            for own, shape in zip(by_query, shapes, strict=True)
-        )
+        # Parts have no queries in common, so a gradient with an axis of those needs no sum.
+        shapes = [(1, *q.shape), (parts, *k.shape), (parts, *v.shape)]
+        shapes += [(1 if shape[-2] > 1 else parts, *shape) for shape in operands]
+        self._parts = parts
+        return tuple(Spec(shape, q.dtype) for shape in shapes)
+
+
+def _partial_shape(operand: Shape, q: Spec) -> Shape:
+    """It has the heads if that takes little memory, so that tasks can share those out."""
+    # A sum for each query keeps a long sum over all the scores accurate.
+    last = (q.shape[-2], 1) if operand[-1] == 1 else operand[-2:]
+    is_small = math.prod(last) <= 4 * math.prod(q.shape[-2:])
+    return (*(q.shape if is_small else operand)[:-2], *last)
 
 
 class _GradientInParts(AttentionGradient, extension="cpu", dtypes=FLOATS):
     def expand(self, inputs: Variables) -> Variables:
-        parts = BUILDER.get().call(_PartialGradients(self.weighting, self.wanted), inputs)
+        parts = BUILDER.get().call(_PartialGradients(self.weighting, self.trained), inputs)
         return tuple(sum_to(y, inputs[i].shape) for i, y in zip(self.wanted, parts, strict=True))
 
 
@@ -166,19 +178,17 @@ class AttentionGradientCpu(_Kernel, _PartialGradients, extension="cpu", dtypes=F
     def name(self) -> str:
         return AttentionGradient.__name__
 
-    def can_write(self, output: Spec) -> bool:
-        return self.wanted == QKV and super().can_write(output)
-
     def layouts(self, inputs: Specs) -> Layouts:
-        order = heads_together(inputs[0]) if self.wanted == QKV else range(inputs[0].ndim)
-        behind_parts = (0, *(axis + 1 for axis in order))
-        return Layouts(self._input_orders(inputs), [behind_parts] * len(self.wanted))
+        heads = (0, *(axis + 1 for axis in heads_together(inputs[0])))
+        orders = [heads] * 3 + [tuple(sorted(heads))] * len(self.trained)
+        return Layouts(self._input_orders(inputs), orders)
 
     def setup(self, inputs: Specs) -> Specs:
         outputs, orders = super().setup(inputs), self.layouts(inputs).outputs
-        groups = outputs[-1].shape[1:-2]
+        groups = [min(sizes) for sizes in zip(*(y.shape[1:-2] for y in outputs), strict=True)]
         shared = sum(1 << axis for axis, n in enumerate(groups) if n < inputs[0].shape[axis])
         items, work = self._parts * math.prod(groups), self.flops(inputs, outputs)
+        file = "attention_backward.c"
         return self._prepare(
-            "attention_backward.c", inputs, outputs, orders, items, work, self.wanted, SHARED=shared
+            file, inputs, outputs, orders, items, work, self.trained, SHARED=shared
         )

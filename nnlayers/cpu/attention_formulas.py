@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from nnlayers.attention.formula import INCOMING, VALUE, Weighting
-from nnlayers.attention.primitive import QKV, scores_shape
+from nnlayers.attention.primitive import scores_shape
 from nnlayers.attention.visibility import Visibility, visibility_of
 from nnlayers.cpu.kernel import c_type
 from nnlayers.cpu.schedules.base import C
@@ -21,10 +21,10 @@ _ZERO = constant(0.0)
 
 
 class Formulas(Writer):
-    """`wanted` are the inputs whose gradients the kernel makes, if any."""
+    """With `trained`, they are for the gradient, which makes those operands' too."""
 
     def __init__(
-        self, weighting: Weighting, inputs: Specs, lanes: int, wanted: tuple[int, ...]
+        self, weighting: Weighting, inputs: Specs, lanes: int, trained: Sequence[int] | None
     ) -> None:
         super().__init__()
         self._weighting, (*leading, queries, keys) = weighting, scores_shape(inputs)
@@ -32,6 +32,7 @@ class Formulas(Writer):
         # Lanes past the last query compute too.
         sizes = zip(weighting.indices, (*leading, queries + lanes, keys), strict=True)
         self._ranges = {e: Interval(constant(0), constant(n - 1)) for e, n in sizes}
+        self._real = inputs[0].dtype
         self._numbers: dict[Expr, int] = {}
         score, weight = weighting.values
         self.constants: dict[str, object] = {"WEIGHS": weight is not VALUE}
@@ -39,13 +40,12 @@ class Formulas(Writer):
         self.buffers = 1
 
         self.line('#include "attention.h"')
-        leaf = weighting.operands[wanted[0] - len(QKV)] if wanted not in ((), QKV) else None
-        self._write_visibility(visibility_of(weighting, leaf))
+        self._write_visibility(visibility_of(weighting, trained or ()))
         self._write_map("score", {"to": score})
-        if wanted:
-            self._write_gradients(leaf)
-        else:
+        if trained is None:
             self._write_map("weigh", {"to": weight})
+        else:
+            self._write_gradients([weighting.operands[i] for i in trained])
         self.constants["BUFFERS"] = self.buffers
 
     @property
@@ -56,47 +56,45 @@ class Formulas(Writer):
     def numbers(self) -> list[Expr]:
         return list(self._numbers)
 
-    def _write_gradients(self, leaf: Expr | None) -> None:
-        """Those of q, k and v, or else that of the operand `leaf`."""
+    def _write_gradients(self, trained: Sequence[Expr]) -> None:
         weighting = self._weighting
-        through_score, through_weight = (_or_zero(e) for e in weighting.derivatives(VALUE))
-        before, after = {"slopes": through_score}, {"slopes": through_weight}
-        if leaf is None:
-            after |= {"to": weighting.values[1]} if self.constants["WEIGHS"] else {}
-        else:
-            before = {}
-            for results, e in zip((before, after), weighting.derivatives(leaf), strict=True):
-                results.update({} if e is None else {"terms": e})
-        self._write_map("back_through_weight", after, leaf)
-        self._write_map("back_through_score", before, leaf)
-        keeps_products = any(e is VALUE for e in walk(before.values()))
+        before, after = ({"slopes": _or_zero(e)} for e in weighting.derivatives(VALUE))
+        after |= {"to": weighting.values[1]} if self.constants["WEIGHS"] else {}
+        pairs = [weighting.derivatives(leaf) for leaf in trained]
+        terms = [
+            {i: e for i, x in enumerate(pairs) if (e := x[stage]) is not None} for stage in (0, 1)
+        ]
+        self._by_key = [self._operands[leaf][1].shape[-1] > 1 for leaf in trained]
+        self._write_map("back_through_score", before, terms[0])
+        self._write_map("back_through_weight", after, terms[1])
+        keeps_products = any(e is VALUE for e in walk([*before.values(), *terms[0].values()]))
         self.buffers = 2 + keeps_products + ("to" in after)
-        self.constants |= {"KEEPS_PRODUCTS": keeps_products, "OF_OPERAND": leaf is not None}
+        self.constants["KEEPS_PRODUCTS"] = keeps_products
 
     def _write_map(
-        self, name: str, results: Mapping[str, Expr], summed: Expr | None = None
+        self, name: str, results: Mapping[str, Expr], terms: Mapping[int, Expr] = {}
     ) -> None:
-        """VALUE is in `from`, and INCOMING in `slopes`. The `terms` add to a gradient."""
+        """VALUE is in `from`, and INCOMING in `slopes`. `terms` add to the operands' gradients."""
         here = "[row * PANEL + lane]"
         with self.block(f"INLINE void {name}({_TILE}, const real *from, real *slopes, real *to)"):
-            roots = self._in_32_bits(list(results.values()))
-            known, leaves = self._declare(roots), self._leaves("panel->first + lane")
+            roots = self._in_32_bits([*results.values(), *terms.values()])
+            known, leaves = self._declare(roots), self._leaves()
             leaves |= {VALUE: f"from{here}", INCOMING: f"slopes{here}"} | self._stage(roots)
-            targets = {target: f"{target}{here} = {{}};" for target in results}
-            by_key = summed is not None and self._operands[summed][1].shape[-1] > 1
-            if "terms" in results:
+            targets = [f"{target}{here} = {{}};" for target in results]
+            for i in terms:
+                by_key = self._by_key[i]
                 self.line(
-                    "real terms[KEY_BLOCK * PANEL];" if by_key else "real terms[PANEL] = {0};"
+                    f"real terms{i}" + ("[KEY_BLOCK * PANEL];" if by_key else "[PANEL] = {0};")
                 )
-                targets |= {} if by_key else {"terms": "terms[lane] += {};"}
+                targets.append(f"terms{i}" + (f"{here} = {{}};" if by_key else "[lane] += {};"))
             with self.block("for (long row = 0; row < keys; row++)"):
                 same = [e for e in walk(roots) if e in self._operands and not self._by_query(e)]
                 self.compute(same, leaves, known)
                 with self.block("FOR_LANES(lane)"):
-                    pairs = zip(targets.values(), roots, strict=True)
-                    self.assign([Assignment(*pair) for pair in pairs], leaves, known)
-            if "terms" in results:
-                self.line(f"add_terms(panel, first_key, {'keys' if by_key else 1}, terms);")
+                    self.assign(list(map(Assignment, targets, roots)), leaves, known)
+            for i in terms:
+                keys = "first_key, keys" if self._by_key[i] else "0, 1"
+                self.line(f"add_terms(panel, DOPERAND + {i}, {keys}, terms{i});")
 
     def _write_visibility(self, visibility: Visibility | None) -> None:
         visible = visibility.visible if visibility else constant(True)
@@ -112,7 +110,7 @@ class Formulas(Writer):
         per_head = [e for e, (_, x) in self._operands.items() if x.shape[-2:] == (1, 1)]
         with self.block(f"INLINE bool may_be_visible({_TILE})"):
             bound = visibility.within(ranges, leading + per_head) if visibility else visible
-            leaves = self._leaves("") | {e: text for text, e in named.items()}
+            leaves = self._leaves() | {e: text for text, e in named.items()}
             self.assign([Assignment("return {};", bound)], leaves, self._declare([bound]))
         with self.block(f"INLINE bool is_visible({_TILE})"):
             (visible,) = self._in_32_bits([visible])
@@ -123,7 +121,7 @@ class Formulas(Writer):
                 self.block(f"for (int lane = {count} - 1; lane >= 0 && !seen; lane--)"),
                 self.block("for (long row = 0; row < keys; row++)"),
             ):
-                leaves = self._leaves("panel->first + lane")
+                leaves = self._leaves()
                 self.assign([Assignment("seen |= {};", visible)], leaves, known)
             self.line("return seen;")
 
@@ -140,11 +138,11 @@ class Formulas(Writer):
                 self.compute([e], {e: C.number.format(C_TYPES[e.kind], position)}, known)
         return known
 
-    def _leaves(self, query: str) -> Names:
+    def _leaves(self) -> Names:
         """The text of each index and operand at `row` and `lane`."""
         *leading, _, _ = indices = self._weighting.indices
         texts = [f"panel->head[{axis}]" for axis in range(len(leading))]
-        leaves = dict(zip(indices, [*texts, query, "first_key + row"], strict=True))
+        leaves = dict(zip(indices, [*texts, "panel->first + lane", "first_key + row"], strict=True))
         return leaves | {e: self._element(e, "lane") for e in self._operands}
 
     def _element(self, e: Expr, lane: str) -> str:
@@ -164,6 +162,9 @@ class Formulas(Writer):
             ctype = "int" if is_short else C_TYPES[e.kind]
             names[e] = f"staged{position}[{'row' if by_key else 0}][lane]"
             self.line(f"{ctype} staged{position}[{'KEY_BLOCK' if by_key else 1}][PANEL];")
+            if by_key and x.dtype == self._real and x.strides[-1] == 1:
+                self.line(f"stage_reals(panel, {position}, first_key, keys, *staged{position});")
+                continue
             rows = f"for (long row = 0; row < {'keys' if by_key else 1}; row++)"
             with self.block(f"for (long lane = 0; lane < PANEL; lane++) {rows}"):
                 self.line(f"{names[e]} = {self._element(e, 'min(lane, panel->count - 1)')};")

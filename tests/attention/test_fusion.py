@@ -17,7 +17,7 @@ from tests.support.case import assert_close
 
 HEADS = [(2, 2, 20, 4)] * 3
 BOTH = ["numpy", pytest.param("cpu", marks=pytest.mark.slow)]
-windowed = nn.loop_nest("""
+WINDOWED = """
     product[b, h, t, s] += q[b, h, t, d] * k[b, h, s, d]
     score[b, h, t, s] = where((s <= t) & (t - s < 6), product[b, h, t, s] - 0.1 * (t - s), -inf)
     top[b, h, t] max= score[b, h, t, s]
@@ -25,7 +25,8 @@ windowed = nn.loop_nest("""
     total[b, h, t] += e[b, h, t, s]
     p[b, h, t, s] = e[b, h, t, s] / total[b, h, t]
     y[b, h, t, d] += p[b, h, t, s] * v[b, h, s, d]
-""")
+"""
+windowed = nn.loop_nest(WINDOWED)
 
 
 def leaves(inputs):
@@ -113,6 +114,15 @@ def test_a_factor_that_is_zero_has_a_gradient(extension, small_blocks):
         lambda q, k, v, factor: (F.tanh(scores(q, k)) * factor) @ v, (*HEADS, factor), extension
     )
     assert gradient[0, -1] != 0
+
+
+@pytest.mark.parametrize("extension", BOTH)
+@pytest.mark.parametrize("shape", [(), (3, 1, 1), (70, 1), (2, 1, 1, 70), (70, 70), (3, 70, 70)])
+def test_operands_of_any_shape_get_their_gradients(shape, extension, small_blocks):
+    def attend(q, k, v, a, b):
+        return (F.softmax(scores(q, k) * F.tanh(a)) * b) @ v
+
+    assert_fuses_faithfully(attend, [(2, 3, 70, 3)] * 3 + [shape] * 2, extension, tolerance=1e-4)
 
 
 def test_an_array_of_integers_can_be_trained(small_blocks):
@@ -228,11 +238,17 @@ def test_dump_says_why_it_did_not_fuse(reason, small_blocks):
     assert near_misses(step) == [reason]
 
 
+@pytest.mark.parametrize("old", ["k[b, h, s, d]", "v[b, h, s, d]"])
+def test_dump_names_a_sum_that_is_no_matrix_product(old, small_blocks):
+    step, _, _ = compiled(nn.loop_nest(WINDOWED.replace(old, f"{old} / 8")), HEADS)
+    assert set(near_misses(step)) == {"a nest's sum is not a plain product of two whole arrays"}
+
+
 def test_dense_layers_stay_products(small_blocks):
     def network(x):
         for layer in range(3):
             x = PF.affine(x, 64, name=f"layer{layer}")
-            x = F.dropout(F.swish(F.rms_normalization(x, F.constant(1, (64,)))), 0.1)
+            x = F.dropout(F.elu(F.rms_normalization(x, F.constant(1, (64,)))), 0.1)
         return x
 
     step, _, _ = compiled(network, [(256, 16)])

@@ -1,10 +1,14 @@
 import functools
 
+import numpy as np
 import pytest
 
 import nnlayers as nn
 import nnlayers.functions as F
-from tests.cpu.compare import check, ran
+from nnlayers.ext_utils import get_extension_context
+from nnlayers.runtime.prepare import set_up
+from tests.cpu.compare import check, draw, ran
+from tests.support import plans
 
 
 @pytest.mark.parametrize(
@@ -40,3 +44,41 @@ def test_packed_operands_and_second_order():
         return y + F.sum(nn.grad([F.sum(y * y)], [packed])[0] ** 2)
 
     check(penalised, (1, 9, 3, 2, 4), type_config="double", tolerance=1e-12)
+
+
+@pytest.mark.slow
+def test_few_heads_share_out_their_queries():
+    attend = functools.partial(F.scaled_dot_product_attention, causal=True, window=200)
+    functions = check(attend, (1, 2, 300, 4), (1, 1, 300, 4), (1, 1, 300, 4), (300, 300))
+    assert [f._parts > 1 for f in functions if f.name == "AttentionGradient"] == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hides_by_position", [True, False])
+def test_hidden_tiles_are_never_computed(hides_by_position):
+    """So a NaN in another array stays unread there."""
+
+    @nn.elementwise
+    def hide(x, t, s, bias):
+        return F.where(s // 64 == t // 64, x, -np.inf) + bias
+
+    q, bias = draw((128, 4), (128, 128))
+    bias[:40, 64:] = np.nan
+    steps = F.arange(0, 128) if hides_by_position else nn.Variable.from_numpy_array(np.arange(128))
+    with nn.context_scope(get_extension_context("cpu")):
+        x = nn.Variable.from_numpy_array(q)
+        y = F.softmax(hide(x @ x.T, steps[:, None], steps[None], bias)) @ x
+    nn.compile(y)()
+    assert np.isfinite(y.d).all()
+
+
+def test_lengths_share_one_kernel():
+    def sources(length):
+        with nn.context_scope(get_extension_context("cpu")):
+            q = nn.Variable((2, 3, length, 5), need_grad=True)
+            k, v = (nn.Variable((2, 3, length + 24, n)) for n in (5, 20))
+            step = nn.compile(F.sum(F.scaled_dot_product_attention(q, k, v)), backward=True)
+        attending = (s for s in plans.uncompiled_stages(step) if "Attention" in s.function.name)
+        return [set_up(stage).function.kernel.unit for stage in attending]
+
+    assert len(sources(9)) == 2 and sources(9) == sources(333)

@@ -6,7 +6,7 @@
 #include "tile.h"
 
 // The operands follow V. Forward then has Y, and backward DY and the gradients.
-enum { Q, K, V, Y = 3 + OPERANDS, DY = Y, DQ, DK, DV, DOPERAND = DQ };
+enum { Q, K, V, Y = 3 + OPERANDS, DY = Y, DQ, DK, DV, DOPERAND };
 enum { PART, LINE = LEADING + 1, COLUMN };  // An array's strides, with the leading axes' between.
 #define KEY_BLOCK 32  // The formulas take up to this many rows at a time.
 #define FOR_LANES(j) INDEPENDENT ROLLED for (int j = 0; j < PANEL; j++)
@@ -31,13 +31,22 @@ struct panel {
   ((const type *)panel->at[3 + operand])[(panel->first + lane) * STRIDE(3 + operand, LINE) + \
                                          (key) * STRIDE(3 + operand, COLUMN)]
 
-#ifdef OF_OPERAND
-// Adds terms[key][query] to an operand's gradient, which may lack either axis.
-INLINE void add_terms(const struct panel *panel, long first_key, long keys, const real *terms) {
-  const long step = STRIDE(DOPERAND, COLUMN);
-  for (long lane = 0; lane < panel->count; lane++) {
-    real *to = LINES(DOPERAND, panel->first + lane) + first_key * step;
-    for (long row = 0; row < keys; row++) to[row * step] += terms[row * PANEL + lane];
-  }
+// to[key][query] = an operand whose keys lie next to each other.
+INLINE void stage_reals(const struct panel *panel, int operand, long first_key, long keys, real *to) {
+  pack_columns(to, LINES(3 + operand, panel->first) + first_key, STRIDE(3 + operand, LINE), keys,
+               panel->count);
 }
-#endif
+
+// Adds terms[key][query] to an operand's gradient, which may lack the axis of queries.
+INLINE void add_terms(const struct panel *panel, int array, long first_key, long keys,
+                      const real *terms) {
+  for (long j = 0; j < panel->count; j += LANES)
+    for (long row = 0; row < keys; row += LANES) {
+      vec lines[LANES];
+      load_columns(lines, terms + row * PANEL + j, PANEL, keys - row, LANES);
+      for (long i = 0; i < min(LANES, panel->count - j); i++) {
+        real *to = LINES(array, panel->first + j + i) + first_key + row;
+        store_first(to, load_first(to, keys - row) + lines[i], keys - row);
+      }
+    }
+}

@@ -1,6 +1,6 @@
-// The gradients of attention's q, k and v, or with OF_OPERAND that of one operand. It computes the
-// scores again. Heads along the leading axes in the bits of SHARED add to the same gradients, so a
-// task owns all of those, for every `parts`th panel of queries.
+// The gradients of attention's q, k, v and trained operands. It computes the scores again. Heads
+// along the leading axes in the bits of SHARED add to the same gradient, so a task owns all of
+// those, for every `parts`th panel of queries.
 #include "attention_panel.h"
 
 // to[key] += the sum of factors[key][query] * queried[query].
@@ -16,7 +16,7 @@ INLINE void mix_queries(const struct panel *panel, int to, const real *factors, 
 static void differentiate_panel(struct panel *panel, const struct scratch *own) {
   real *const scores = own->buffers[0], *const slopes = own->buffers[1];
   real *const products = own->buffers[KEEPS_PRODUCTS ? 2 : 0];
-  real *const weights = own->buffers[WEIGHS && !OF_OPERAND ? BUFFERS - 1 : 0];
+  real *const weights = own->buffers[WEIGHS ? BUFFERS - 1 : 0];
   real scale[PANEL], mean[PANEL] = {0};
   score_panel(panel, products, scores, scale, own->block);
   multiply_lines(panel, slopes, V, DY, WIDTH, own->block);
@@ -32,29 +32,33 @@ static void differentiate_panel(struct panel *panel, const struct scratch *own) 
     }
     back_through_score(panel, key, keys, products + at, slopes + at, 0);
   }
-#if !OF_OPERAND
   mix_queries(panel, DV, weights, DY, WIDTH, own->block);
   mix_queries(panel, DK, slopes, Q, DEPTH, own->block);
   mix_keys(panel, DQ, slopes, own->keyed, DEPTH);
-#endif
 }
 
-// Clears what this task is about to add to.
-static void start_group(struct panel *panel, const struct scratch *own, long part) {
+INLINE bool is_first_to_reach(const struct panel *panel, int array) {
+  for (int a = 0; a < LEADING; a++)
+    if (panel->head[a] && !STRIDE(array, a + 1)) return 0;
+  return 1;
+}
+
+// Clears the sums that this head begins, and packs its keys.
+static void start_head(struct panel *panel, const struct scratch *own, long part) {
   const struct sizes *sizes = panel->sizes;
-#if OF_OPERAND
-  const long columns = STRIDE(DOPERAND, COLUMN) ? sizes->keys : 1;
-  if (!STRIDE(DOPERAND, LINE)) clear(LINES(DOPERAND, 0), columns);
-  else
-    for (long first = part * PANEL; first < sizes->queries; first += sizes->parts * PANEL)
-      clear(LINES(DOPERAND, first), min(PANEL, sizes->queries - first) * columns);
-#else
-  for (long key = 0; key < sizes->keys; key++) {
+  for (long key = 0; key < sizes->keys && is_first_to_reach(panel, DK); key++) {
     clear(LINES(DK, key), DEPTH);
     clear(LINES(DV, key), WIDTH);
   }
+  for (int array = DOPERAND; array < ARRAYS; array++) {
+    if (!is_first_to_reach(panel, array)) continue;
+    const long columns = STRIDE(array, COLUMN) ? sizes->keys : 1;
+    for (long first = part * PANEL; first < sizes->queries; first += sizes->parts * PANEL)
+      for (long i = first; i < min(first + PANEL, sizes->queries); i++)
+        if (STRIDE(array, LINE)) clear(LINES(array, i), columns);
+    if (!STRIDE(array, LINE)) clear(LINES(array, 0), columns);
+  }
   pack_lines(own->keyed, LINES(K, 0), STRIDE(K, LINE), sizes->keys, DEPTH);
-#endif
 }
 
 TASK(attend) {
@@ -67,7 +71,7 @@ TASK(attend) {
     for (long member = 0; member < count_heads(panel, SHARED); member++) {
       move_to_head(panel, SHARED, member);
       point_at_head(panel, arrays, part);
-      if (!member) start_group(panel, &own, part);
+      start_head(panel, &own, part);
       const bool finite = SKIPS && keys_are_finite(panel);
       for (panel->first = part * PANEL; panel->first < queries; panel->first += parts * PANEL) {
         panel->count = min(PANEL, queries - panel->first);
