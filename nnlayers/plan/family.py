@@ -19,7 +19,7 @@ from nnlayers.ir.kernel import Access, KernelIR, Position
 from nnlayers.ir.sizes import Size
 from nnlayers.plan.trace import Trace
 
-#: A shape gets constants of its own after this many runs, if they are most of its family's.
+#: A shape gets constants of its own after this many runs, if they are a quarter of its family's.
 _SETTLING_RUNS = 256
 _MOST_PATTERNS = 256
 _ALIGNED = 16
@@ -57,7 +57,7 @@ class Member:
     def count_run(self) -> None:
         self._runs += 1
         self._family.runs += 1
-        if self._runs >= _SETTLING_RUNS and 2 * self._runs > self._family.runs:
+        if self._runs >= _SETTLING_RUNS and 4 * self._runs >= self._family.runs:
             self._family.fixed.add(self._shapes)
 
     def pattern(self, kind: Hashable, values: _Pattern) -> _Pattern:

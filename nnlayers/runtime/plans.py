@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass, replace
 
@@ -44,16 +45,21 @@ class Plan:
 
 
 def make_plan(trace: Trace, native: bool, show: Observer | None = None) -> Plan:
-    member = _member(trace) if native else None
     try:
-        with MEMBER.scope(member):
-            return replace(until_accepted(lambda: _plan(trace, native, show)), member=member)
+        return until_accepted(lambda: _plan(trace, native, show))
     except KernelsUnavailable as error:
         if not native or not all(node.context.fallback for node in trace.results):
             raise
         if next(_fallbacks) == 0:
             warn_in_one_line(f"running on NumPy, which is slower, since {error}")
     return _plan(trace, False, show)
+
+
+def make_plan_in_family(trace: Trace, native: bool) -> Plan:
+    """It may share kernels with other shapes. Count its runs on its `member`."""
+    member = _member(trace) if native else None
+    with MEMBER.scope(member):
+        return replace(make_plan(trace, native), member=member)
 
 
 _families: Recent[Family] = Recent(1024)
@@ -85,9 +91,8 @@ _plans: Recent[Plan] = Recent(1024, _weight)
 
 
 def plan_for(trace: Trace, guard: Guard, native: bool) -> Plan:
+    make = functools.partial(make_plan_in_family, trace, native)
     if not trace.shareable:
-        return make_plan(trace, native)
-    plan = _plans.get((guard.key, native), lambda: make_plan(trace, native))
-    if plan.is_outgrown:
-        return _plans.get((guard.key, native, "constants"), lambda: make_plan(trace, native))
-    return plan
+        return make()
+    plan = _plans.get((guard.key, native), make)
+    return _plans.get((guard.key, native, "constants"), make) if plan.is_outgrown else plan

@@ -19,7 +19,7 @@ from nnlayers.runtime.binding import Binding
 from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.debug import DEBUG_NANS, UNFUSED, raise_on_nan
 from nnlayers.runtime.guard import Guard
-from nnlayers.runtime.plans import make_plan, plan_for
+from nnlayers.runtime.plans import make_plan, make_plan_in_family, plan_for
 from nnlayers.runtime.warm_up import RunCount, count_of, digest_of, run_count
 
 # Work goes native after this many runs, once it has computed this many elements in all.
@@ -115,9 +115,12 @@ class Runner:
             # The old arena goes first, so that both are never held at once.
             vars(self).pop("binding", None)
             self._made_for = self._key = None
-            # A shared plan would name the lines of the first graph that it was made for.
-            shares = self._shares_plans and not debugging
-            plan = plan_for(trace, guard, native) if shares else make_plan(trace, native)
+            if debugging:  # A shared plan would name the lines of the first graph that it served.
+                plan = make_plan(trace, native)
+            elif self._shares_plans:
+                plan = plan_for(trace, guard, native)
+            else:
+                plan = make_plan_in_family(trace, native)
             self.binding = Binding(plan, trace, self._arena)
             self.snapshot = None if job.since else _snapshot(trace, self.binding)
         if self.snapshot:
