@@ -8,6 +8,7 @@ from typing import Any
 
 from nnlayers.functions.arrays.control import incremented
 from nnlayers.functions.elementwise.activation import elu, leaky_relu, relu, relu6, sigmoid, tanh
+from nnlayers.functions.normalization.group_norm import NormalizeGroups
 from nnlayers.functions.normalization.normalize import inverse_deviation, normalize, standardize
 from nnlayers.graph import views
 from nnlayers.graph.composite import overwrite
@@ -30,6 +31,9 @@ __all__ = [
     "rms_normalization",
     "tensor_normalization",
 ]
+
+#: With fewer, sums for each channel would be nearly as large as the image.
+_FEWEST_PIXELS = 16
 
 
 @elementwise
@@ -229,7 +233,14 @@ def group_normalization(
 
     kept = (channel, *(axis + (axis > channel) for axis in batch))
     beta, gamma = beta and grouped("beta", beta), gamma and grouped("gamma", gamma)
-    y, *statistics = tensor_normalization(grouped("x", x), kept, beta, gamma, eps, output_stat=True)
+    split = grouped("x", x)
+    pixels = other_axes(split, (*kept, channel + 1))
+    by_pixel = any(v.shape[axis] > 1 for v in (beta, gamma) if v for axis in pixels)
+    if by_pixel or not x.size or math.prod(split.shape[axis] for axis in pixels) < _FEWEST_PIXELS:
+        y, *statistics = tensor_normalization(split, kept, beta, gamma, eps, output_stat=True)
+    else:
+        layer = NormalizeGroups(channel + 1, pixels, eps)
+        y, *statistics = layer(split, gamma or full((), 1), beta or full((), 0))
     y = views.reshape(y, x.shape)
     return (y, *statistics) if output_stat else y
 

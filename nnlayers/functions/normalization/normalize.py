@@ -51,7 +51,7 @@ def _moments(shift: Expr, total: Expr, squares: Expr, *, share: float) -> tuple[
 
 
 @elementwise
-def _input_gradient(
+def input_gradient(
     g: Expr, unit: Expr, total: Expr, projection: Expr, scale: Expr, gamma: Expr, *, share: float
 ) -> Expr:
     return (g - total * share - unit * (projection * share)) * (scale * gamma)
@@ -121,16 +121,9 @@ class Normalize(Function):
             variance = self._sum(x * x) * self._share
             return full(variance.shape, 0), variance
         if self.axes == tuple(range(x.ndim - len(self.axes), x.ndim)) or x.size == 0:
-            # A row stays in registers for a second pass, which corrects the first mean's rounding.
-            shift = self._sum(x * self._share)
-            shifted = x - shift
-            sums = self._sum(shifted), self._sum(shifted**2)
-            moments: Variables = _moments(shift, *sums, share=self._share)
-            return moments
-        # Measuring from the first element avoids cancellation when the mean is large.
-        first = views.window(x, *(slice(1 if i in self.axes else None) for i in range(x.ndim)))
-        offset, squares = Moments(self.axes)(x - first)
-        return first + offset, squares * self._share
+            return row_statistics(x, self.axes)
+        mean, squares = column_moments(x, self.axes)
+        return mean, squares * self._share
 
     @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
@@ -162,9 +155,28 @@ class Normalize(Function):
             total, projection = self._sum(g), self._sum(g * unit)
         offset = total if self.center else zero
         factor = gamma if outside else one
-        dx = _input_gradient(g, unit, offset, projection, scale, factor, share=self._share)
+        dx = input_gradient(g, unit, offset, projection, scale, factor, share=self._share)
         with widened():
             return (dx, projection, total) if outside else (dx, dy * unit, dy)
+
+
+def row_statistics(x: Variable, axes: tuple[int, ...]) -> Variables:
+    """The mean and variance over `axes`, which are short or last."""
+    share = 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
+    # A row stays in registers for a second pass, which corrects the first mean's rounding.
+    shift = reduce("sum", x * share, axes)
+    shifted = x - shift
+    sums = reduce("sum", shifted, axes), reduce("sum", shifted**2, axes)
+    moments: Variables = _moments(shift, *sums, share=share)
+    return moments
+
+
+def column_moments(x: Variable, axes: tuple[int, ...]) -> Variables:
+    """The mean over `axes` and the sum of squared deviations from it."""
+    # Measuring from the first element avoids cancellation when the mean is large.
+    first = views.window(x, *(slice(1 if i in axes else None) for i in range(x.ndim)))
+    offset, squares = Moments(axes)(x - first)
+    return first + offset, squares
 
 
 def _spans(wide: Variable, narrow: Variable) -> bool:
