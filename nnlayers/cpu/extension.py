@@ -25,6 +25,7 @@ from nnlayers.cpu.kernel import Native
 from nnlayers.cpu.launches import POOL, LaunchList
 from nnlayers.cpu.machine import instruction_set
 from nnlayers.cpu.pooled_gradients import skip_zeros
+from nnlayers.cpu.random_bits import draw_apart
 from nnlayers.cpu.stored import read_as_stored
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Extension, Task
@@ -42,7 +43,7 @@ class CpuExtension(Extension):
         instruction_set()
 
     def rewrite(self, graph: Graph) -> Graph:
-        return read_as_stored(skip_zeros(graph))
+        return read_as_stored(skip_zeros(draw_apart(graph)))
 
     def build(self, functions: Sequence[Function]) -> None:
         units = [unit for f in functions if isinstance(f, Native) for unit in f.units()]

@@ -5,6 +5,7 @@ import scipy.special
 import nnlayers as nn
 import nnlayers.functions as F
 from tests.cpu.compare import check, ran
+from tests.support.plans import function_names, stages
 
 LOOPS = {
     "rows": (F.log_softmax, (70, 333)),
@@ -49,3 +50,34 @@ def test_sums_of_a_width_that_gcc_misaligns_in_the_red_zone(rows):
         return F.top_n_error(F.transpose(F.flip(x, (0, 1)), (1, 0)), labels, n=10)
 
     check(errors, (33, rows), np.arange(rows)[:, None])
+
+
+def test_sine_and_cosine_are_accurate_for_arguments_of_any_size():
+    sizes = np.concatenate([np.geomspace(1e-40, 3e38, 20_000), np.arange(5000) * (np.pi / 2)])
+    values = np.float32([*sizes, *-sizes, np.inf, -np.inf, np.nan])
+    x = nn.Variable.from_numpy_array(values)
+    outputs = [F.sin(x), F.cos(x)]
+    nn.compile(outputs)()
+    for y, reference in zip(outputs, (np.sin, np.cos), strict=True):
+        with np.errstate(invalid="ignore"):
+            expected = reference(values.astype(np.float64)).astype(np.float32)
+        np.testing.assert_allclose(y.d, expected, rtol=4 * 2.0**-24)
+    assert np.array_equal(np.signbit(outputs[0].d[values == 0]), [False, True])
+
+
+def test_large_draws_keep_the_stream_of_their_seed():
+    def draws(extension):
+        nn.seed(3)
+        x = nn.Variable.from_numpy_array(np.ones((37, 61), np.float32), need_grad=True)
+        with nn.context_scope(nn.ext_utils.get_extension_context(extension)):
+            outputs = [F.dropout(x, 0.5), F.rand(shape=(1031,), seed=2**40), F.randn(shape=(3, 700))]
+        step = nn.compile(outputs, backward=True)
+        step()
+        step()
+        return [*(np.array(y.d) for y in outputs), np.array(x.g)], function_names(stages(step))
+
+    (expected, _), (actual, functions) = draws("numpy"), draws("cpu")
+    assert functions.count("RandomBits") == 4
+    for have, want in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(have, want, atol=1e-5)
+    assert np.array_equal(actual[1], expected[1])

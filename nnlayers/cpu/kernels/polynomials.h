@@ -1,4 +1,4 @@
-// float32 exp, log and their relatives, from least-squares fits at Chebyshev points. They are
+// float32 exp, log, sin and their kin, from least-squares fits at Chebyshev points. They are
 // within a few units in the last place, and keep inf and NaN.
 #pragma once
 
@@ -70,3 +70,28 @@ INLINE float nl_erf(float x) {
   const float far = __builtin_copysignf(1 - nl_exp(log_erfc), x);
   return size < 1 ? x * near : far;
 }
+
+// x / 2 pi less the nearest whole number, for an x of any size. All parts of 1 / 2 pi but the last
+// have 29 bits, so their products with a float are exact.
+INLINE double turns_of(float x) {
+  static const double parts[] = {0x1.45f306dp-3, 0x1.9391054p-32, 0x1.4fe13abp-61,
+                                 0x1.d1f534dp-90, 0x1.b81b6c5p-119, 0x1.5993c439041fep-150};
+  double turns = 0;
+  UNROLLED for (int i = 0; i < 5; i++) turns += x * parts[i] - __builtin_rint(x * parts[i]);
+  return turns - __builtin_rint(turns) + x * parts[5];
+}
+
+// For at most a quarter turn either way.
+INLINE float sine_of_turns(double turns) {
+  const float r = turns * 6.283185307179586, z = r * r;
+  const float high = mad(2.6052644e-06f, z, -0.000198093388f);
+  return mad(mad(mad(high, z, 0.00833306182f), z, -0.166666597f) * z, r, r);
+}
+
+INLINE float nl_sin(float x) {
+  const double turns = turns_of(x), mirrored = __builtin_copysign(0.5, turns) - turns;
+  const float y = sine_of_turns(__builtin_fabs(turns) > 0.25 ? mirrored : turns);
+  return x == 0 ? x : y;
+}
+
+INLINE float nl_cos(float x) { return sine_of_turns(0.25 - __builtin_fabs(turns_of(x))); }

@@ -40,10 +40,10 @@ INLINE unsigned short to_float16(float x) {
 #define nl_log1p LIBM(log1p)
 #define nl_tanh LIBM(tanh)
 #define nl_erf LIBM(erf)
-#endif
-#define nl_sqrt LIBM(sqrt)
 #define nl_sin LIBM(sin)
 #define nl_cos LIBM(cos)
+#endif
+#define nl_sqrt LIBM(sqrt)
 #define nl_tan LIBM(tan)
 #define nl_asin LIBM(asin)
 #define nl_acos LIBM(acos)
@@ -87,6 +87,9 @@ INLINE long long nl_shift_left(long long a, unsigned long long by) {
 }
 
 INLINE long long nl_shift_right(long long a, unsigned long long by) {
+  // Random bits are seen to fit in 32, and only such integers convert to floats in AVX2's vectors.
+  const bool is_short = (unsigned long long)a >> 32 == 0 && 0 < by && by < 32;
+  if (__builtin_constant_p(is_short) && is_short) return (int)((unsigned)a >> by);
   return a >> (by < 64 ? by : 63);
 }
 

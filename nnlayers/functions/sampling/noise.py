@@ -29,8 +29,13 @@ __all__ = ["dropout", "random_choice", "vat_noise"]
 
 
 @elementwise
-def _drop(x: Expr, draw: Expr, *, p: float, scale: float) -> Expr:
-    return s.where(draw < p, 0, x * scale)
+def _is_below(draw: Expr, *, p: float) -> Expr:
+    return draw < p
+
+
+@elementwise
+def _drop(x: Expr, dropped: Expr, *, scale: float) -> Expr:
+    return s.where(dropped, 0, x * scale)
 
 
 @operation("Dropout")
@@ -41,7 +46,12 @@ def dropout(x: Variable, p: float = 0.5, seed: int = -1) -> Variable:
     """
     if not 0 <= p < 1:
         raise ValueError(f"p must be at least 0 and below 1, got {p}")
-    y: Variable = _drop(x, uniform(x.shape, seed), p=p, scale=1 / (1 - p)) if p else x
+    if not p:
+        return x
+    # The mask is a value of its own, so that a plan can keep it for backward in one byte.
+    with widened():
+        dropped = _is_below(uniform(x.shape, seed), p=p)
+    y: Variable = _drop(x, dropped, scale=1 / (1 - p))
     return y
 
 
