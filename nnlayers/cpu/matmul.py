@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ import numpy as np
 from nnlayers.cpu.epilogue import AppliesEpilogue
 from nnlayers.cpu.kernel import FLOATS, CpuKernel, ceil_div, round_up, task_count
 from nnlayers.cpu.machine import has_fast_bfloat16, instruction_set, thread_count
-from nnlayers.cpu.tiles import choose_tile
+from nnlayers.cpu.tiles import Tile, choose_tile
 from nnlayers.functions.linalg.products import MatMul, leading_stride
 from nnlayers.graph.function import Specs
 from nnlayers.graph.precision import is_narrow
@@ -26,6 +27,14 @@ _PACKING_ROWS = 16
 _MOST_BLOCK_ROWS = 512
 #: Columns further apart than this are packed.
 _NEAR_BYTES = 512
+#: A larger left operand would come from memory for each panel, so panels share slabs of it.
+_LARGE_BYTES, _LARGE_PACKED_BYTES, _SHARED_SLAB_BYTES = 16 << 20, 4 << 20, 2 << 20
+#: Where an item's sums stay in the cache, slabs this deep let both operands stay there too.
+_SHALLOW_SLAB = 256
+#: That leaves fewer items for the threads. This share of their time must go into multiplying.
+_LEAST_EFFICIENCY = 0.75
+#: Ctrl-C waits for an item's multiplications.
+_MOST_ITEM_WORK = 1 << 33
 
 
 class MatMulCpu(AppliesEpilogue, MatMul, extension="cpu", dtypes=FLOATS):
@@ -87,17 +96,50 @@ def _tiles(kernel: Callable[..., CpuKernel], a: Spec, y: Spec) -> tuple[CpuKerne
     batch, (rows, columns), depth = math.prod(y.shape[:-2]), y.shape[-2:], a.shape[-1]
     tile, work = choose_tile(rows, columns, y.dtype), 2 * y.size * depth
     panels, tiles = ceil_div(columns, tile.panel), ceil_div(rows, tile.rows)
-    slabs = ceil_div(depth * tile.panel * y.dtype.itemsize, _PANEL_BYTES)
-    slab = min(depth, round_up(ceil_div(depth, slabs), _STRETCH))
-    blocks = min(tiles, _row_blocks(rows, batch * panels, work))
     packs_a = _strides(a)[1] * y.dtype.itemsize > _NEAR_BYTES and panels > 1
+    limit = _LARGE_PACKED_BYTES if packs_a else _LARGE_BYTES
+    is_large = rows * depth * y.dtype.itemsize > limit and panels > 1
+    grouped = _grouped_panels(batch, rows, columns, depth, tile) if is_large else None
+    blocks, groups = grouped or (min(tiles, _row_blocks(rows, batch * panels, work)), panels)
+    block_rows, packs_slabs = ceil_div(tiles, blocks) * tile.rows, packs_a and bool(grouped)
+    slabs = ceil_div(depth * tile.panel * y.dtype.itemsize, _PANEL_BYTES)
+    if grouped:
+        slabs = max(slabs, ceil_div(depth * block_rows * y.dtype.itemsize, _SHARED_SLAB_BYTES))
+        if block_rows * columns * y.dtype.itemsize <= _PANEL_BYTES * groups:
+            slabs = max(slabs, ceil_div(depth, _SHALLOW_SLAB))
+    slab = min(depth, round_up(ceil_div(depth, slabs), _STRETCH))
 
-    phases = {"pack_a": task_count(batch * depth // 8, a.size)} if packs_a else {}
-    phases["multiply"] = task_count(batch * panels * blocks, work // 8)
-    blocking = {"SLAB": slab, "STRETCH": _STRETCH, "ROW_BLOCKS": blocks, "PACKS_A": packs_a}
-    packed_a = Spec((packs_a * batch * tiles * tile.rows * depth,), y.dtype)
-    packed_b = Spec((thread_count(), slab, tile.panel), y.dtype)
-    return kernel("matmul.c", phases, **blocking, **tile.constants), (packed_b, packed_a)
+    phases, packed_a = {}, packs_slabs * thread_count() * block_rows * slab
+    if packs_a and not packs_slabs:
+        phases["pack_a"] = task_count(batch * depth // 8, a.size)
+        packed_a = batch * tiles * tile.rows * depth
+    phases["multiply"] = task_count(batch * blocks * groups, work // 8)
+    constants = {"SLAB": slab, "STRETCH": _STRETCH, "ROW_BLOCKS": blocks, "PANEL_GROUPS": groups}
+    constants |= {"PACKS_A": packs_a, "PACKS_SLABS": packs_slabs, **tile.constants}
+    scratch = Spec((thread_count(), slab, tile.panel), y.dtype), Spec((packed_a,), y.dtype)
+    return kernel("matmul.c", phases, **constants), scratch
+
+
+def _grouped_panels(
+    batch: int, rows: int, columns: int, depth: int, tile: Tile
+) -> tuple[int, int] | None:
+    """How many blocks of rows and groups of panels keep all threads busy, if few enough do."""
+    threads, panels = thread_count(), ceil_div(columns, tile.panel)
+    fewest_blocks = ceil_div(rows, _MOST_BLOCK_ROWS)
+    fewest_groups = min(panels, ceil_div(rows * columns * depth, fewest_blocks * _MOST_ITEM_WORK))
+
+    def time(cut: tuple[int, int]) -> float:
+        blocks, groups = cut
+        height, width = rows / blocks, ceil_div(panels, groups) * tile.panel
+        rounds = ceil_div(batch * blocks * groups, threads)
+        return rounds * (height + _PACKING_ROWS) * (width + _PACKING_ROWS)
+
+    cuts = itertools.product(
+        range(fewest_blocks, min(fewest_blocks + threads, ceil_div(rows, tile.rows) + 1)),
+        range(fewest_groups, min(fewest_groups + threads, panels + 1)),
+    )
+    best = min(cuts, key=time)
+    return best if batch * rows * columns > _LEAST_EFFICIENCY * threads * time(best) else None
 
 
 def _strides(x: Spec) -> tuple[int, int]:

@@ -70,7 +70,11 @@ def test_large_draws_keep_the_stream_of_their_seed():
         nn.seed(3)
         x = nn.Variable.from_numpy_array(np.ones((37, 61), np.float32), need_grad=True)
         with nn.context_scope(nn.ext_utils.get_extension_context(extension)):
-            outputs = [F.dropout(x, 0.5), F.rand(shape=(1031,), seed=2**40), F.randn(shape=(3, 700))]
+            outputs = [
+                F.dropout(x, 0.5),
+                F.rand(shape=(1031,), seed=2**40),
+                F.randn(shape=(3, 700)),
+            ]
         step = nn.compile(outputs, backward=True)
         step()
         step()

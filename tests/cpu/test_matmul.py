@@ -1,7 +1,11 @@
+import numpy as np
 import pytest
 
 import nnlayers.functions as F
+from nnlayers.cpu import matmul
+from nnlayers.runtime import plans
 from tests.cpu.compare import check
+from tests.plan.test_random_graphs import seeds
 
 
 @pytest.mark.parametrize(
@@ -9,6 +13,24 @@ from tests.cpu.compare import check
 )
 def test_edges_slabs_and_packing(rows, depth, columns):
     check(F.affine, (rows, depth), (depth, columns))
+
+
+@pytest.mark.parametrize("seed", seeds(1, 16))
+def test_panels_that_share_slabs_of_a_large_left_operand(seed, monkeypatch):
+    limits = ("_LARGE_BYTES", "_LARGE_PACKED_BYTES", "_LEAST_EFFICIENCY")
+    for name, value in {**dict.fromkeys(limits, 0), "_SHALLOW_SLAB": 40}.items():
+        monkeypatch.setattr(matmul, name, value)
+    monkeypatch.setattr(plans, "_plans", plans.Recent(4))
+    rng = np.random.default_rng(seed)
+    batch, rows, depth, columns = map(int, rng.integers((1, 130, 1, 70), (3, 700, 150, 200)))
+
+    def product(a, b, bias):
+        return F.batch_matmul(a, b, transpose_a=seed % 2 == 0) * bias
+
+    left = (depth, rows) if seed % 2 == 0 else (rows, depth)
+    functions = check(product, (batch, *left), (batch, depth, columns), (columns,))
+    sources = [f.kernel.unit.body for f in functions if isinstance(f, matmul.MatMulCpu)]
+    assert any("PACKS_SLABS 1" in source for source in sources)
 
 
 def test_batches_of_transposed_windows():
