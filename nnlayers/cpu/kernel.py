@@ -92,6 +92,9 @@ class CpuKernel:
     file needs it as a constant, as for an array's length.
     """
 
+    #: Whether the compiler may fuse a product into the sum that follows it.
+    contraction = "-ffp-contract=fast"
+
     def __init__(
         self,
         file: str | None,
@@ -105,7 +108,7 @@ class CpuKernel:
             return defines(macros) + preamble + (f'#include "{file}"\n' if file else "")
 
         level = "-O0" if work < _TINY_WORK else "-O2"
-        flags = (level, "-ftree-vectorize", "-ffp-contract=fast", *instruction_set().flags)
+        flags = (level, "-ftree-vectorize", self.contraction, *instruction_set().flags)
         body, sizes = with_launch_sizes(file, base_constants(real) | constants, source, flags)
         self.unit = Unit(body, flags + LINK_FLAGS)
         self._sizes = (np.array(sizes, np.int64),) if sizes else ()

@@ -10,18 +10,26 @@ from nnlayers.graph.spec import DType, Spec
 from nnlayers.ir.stream import Stream
 from nnlayers.notation.run_recurrence import RunRecurrence
 from nnlayers.notation.run_stream import StreamedSums, SumOverStates
+from nnlayers.plan.family import generalised_stream
 from nnlayers.plan.stream_call import StreamCall
 
 _WIDEST_TILE = 1024
 
 
+class _Repeatable(CpuKernel):
+    """A state that is computed again must have the same bits."""
+
+    contraction = "-ffp-contract=off"
+
+
 class _Steps(Native, Function):
     def prepare(self, stream: Stream, inputs: Specs, state: DType) -> Specs:
         """Makes the kernel, and returns its scratch."""
-        writer, real = CpuSteps(stream, [x.dtype for x in inputs], state), self.context.wide_dtype
-        phases = {"run": task_count(stream.tiles, stream.work)}
-        self.kernel = CpuKernel(None, phases, real, stream.work, writer.source())
-        return (Spec((thread_count(), writer.saved_size), real),) if writer.saved_size else ()
+        writer = CpuSteps(generalised_stream(stream), [x.dtype for x in inputs], state)
+        phases, real = {"run": task_count(stream.tiles, stream.work)}, self.context.wide_dtype
+        self.kernel = _Repeatable(None, phases, real, stream.work, writer.source())
+        saved = Spec((thread_count(), int(writer.saved_size)), real)
+        return (saved,) if saved.size else ()
 
 
 class RunRecurrenceCpu(_Steps, RunRecurrence, extension="cpu"):

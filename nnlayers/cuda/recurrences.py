@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from nnlayers.cuda import device
-from nnlayers.cuda.kernel import Kernel, index_constants, power_of_two_above, read_source
+from nnlayers.cuda.kernel import (
+    WARP,
+    Kernel,
+    by_value,
+    index_constants,
+    power_of_two_above,
+    read_source,
+)
 from nnlayers.cuda.schedules.steps import CudaScan, CudaSteps
 from nnlayers.graph.function import Arrays, Function, Specs
 from nnlayers.graph.spec import Spec
 from nnlayers.ir.nest import Nest, Read
+from nnlayers.ir.sizes import lifted
 from nnlayers.ir.stream import Stream
 from nnlayers.notation.run_recurrence import RunRecurrence
 from nnlayers.notation.run_stream import StreamedSums, SumOverStates
+from nnlayers.plan.family import generalised_stream
 from nnlayers.plan.stream_call import StreamCall
 
 _WIDEST_TILE = 256
@@ -29,31 +39,37 @@ def _reach(nest: Nest) -> int:
 
 
 class _Steps(Function):
+    def shared(self, stream: Stream) -> Stream:
+        return stream if self.context.deterministic else generalised_stream(stream)
+
     def prepare(self, writer: CudaSteps, arrays: Specs) -> None:
-        stream, source = writer.stream, read_source("stretch.cuh") + writer.source()
-        nests = [*stream.sums, *(nest for state in stream.states for nest in state.nests)]
-        reach = Spec((max(writer.saved_size, *map(_reach, nests)),), bool)
-        types = index_constants(*arrays, reach)
-        self.kernel = Kernel(self.context, source, "steps", stream.tiles, writer.threads, **types)
+        stream, places = writer.stream, dict[int, int]()
+        source, _ = lifted(
+            writer.source(), lambda _, n: f"Index(sizes.at[{places.setdefault(n, len(places))}])"
+        )
+        self._sizes = by_value([n % 2**64 for n in places])
+        reach = Spec((int(max(writer.saved_size, *map(_reach, stream.nests))),), bool)
+        constants: dict[str, Any] = {"SIZES": len(places), **index_constants(*arrays, reach)}
+        source, size = read_source("stretch.cuh") + source, (int(stream.tiles), writer.threads)
+        self.kernel = Kernel(self.context, source, "steps", *size, **constants)
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
-        self.kernel(*inputs, *outputs, np.uint64(device.gpu_of(self.context).fault_address))
+        fault = np.uint64(device.gpu_of(self.context).fault_address)
+        self.kernel(*inputs, *outputs, self._sizes, fault)
 
 
 class RunRecurrenceCuda(_Steps, RunRecurrence, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         (state,), recurrence = super().setup(inputs), self.recurrence
-        dtypes, linear = [x.dtype for x in inputs], recurrence.linear(self.kinds)
+        is_linear = recurrence.linear(self.kinds) is not None
+        adjacent = math.prod(state.shape[recurrence.time + 1 :])
+        fewest = min(adjacent, _NARROWEST_TILE) if is_linear else WARP
         blocks = 2 * device.gpu_of(self.context).processors
         share = power_of_two_above(recurrence.count(recurrence.across) // blocks)
-        if linear is None:
-            stream = Stream.tiled([recurrence], [], min(max(share, 32), _WIDEST_TILE))
-            writer = CudaSteps(stream, dtypes, state.dtype)
-        else:
-            adjacent = math.prod(state.shape[recurrence.time + 1 :])
-            lines = min(max(share, min(adjacent, _NARROWEST_TILE)), _WIDEST_TILE)
-            writer = CudaScan(Stream.tiled([recurrence], [], lines), dtypes, state.dtype)
-            writer.linear = linear
+        stream = self.shared(Stream.tiled([recurrence], [], min(max(share, fewest), _WIDEST_TILE)))
+        writer = (CudaScan if is_linear else CudaSteps)(
+            stream, [x.dtype for x in inputs], state.dtype
+        )
         self.prepare(writer, (*inputs, state))
         return (state,)
 
@@ -61,9 +77,9 @@ class RunRecurrenceCuda(_Steps, RunRecurrence, extension="cuda"):
 class StreamCallCuda(_Steps, StreamCall, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         outputs, real = super().setup(inputs), self.context.wide_dtype
-        writer = CudaSteps(self.stream, [x.dtype for x in inputs], real)
+        writer = CudaSteps(self.shared(self.stream), [x.dtype for x in inputs], real)
         self.prepare(writer, inputs + outputs)
-        saved = Spec((self.stream.tiles, writer.saved_size), real)
+        saved = Spec((self.stream.tiles, int(writer.saved_size)), real)
         return (*outputs, saved) if saved.size else outputs
 
 

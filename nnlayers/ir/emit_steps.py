@@ -22,6 +22,7 @@ from nnlayers.ir.kernel import row_major
 from nnlayers.ir.nest import Nest, Read
 from nnlayers.ir.recurrence import Recurrence
 from nnlayers.ir.reducers import REDUCERS, Reducer
+from nnlayers.ir.sizes import may_leave_rest
 from nnlayers.ir.stream import Stream, ring_length
 
 
@@ -169,13 +170,15 @@ class StepWriter(Writer):
 
     def _locate(self, axis: int, number: str) -> None:
         n, side = self.stream.shape[axis], self.stream.sides[axis]
-        count = f"o{axis} + {side} < {n} ? {side} : {n} - o{axis}" if n % side else side
+        count = (
+            f"o{axis} + {side} < {n} ? {side} : {n} - o{axis}" if may_leave_rest(n, side) else side
+        )
         self.line(f"const Index o{axis} = ({number}) * {side}, n{axis} = {count};")
 
     def along(self, axis: int, name: str) -> Loop:
         """A loop over the tile's part of an axis."""
         n, side = self.stream.shape[axis], self.stream.sides[axis]
-        return Loop(name, f"o{axis}", f"n{axis}" if n % side else str(side), side)
+        return Loop(name, f"o{axis}", f"n{axis}" if may_leave_rest(n, side) else str(side), side)
 
     @contextmanager
     def _chunks(self, state: Recurrence) -> Iterator[None]:

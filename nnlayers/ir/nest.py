@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -175,6 +175,26 @@ class Nest:
             leaves=leaves,
             target=moved(self.target),
             guards=tuple(guard for guard in guards if not guard.always_holds(extents)),
+        )
+
+    def with_sizes(self, change: Callable[[int], int]) -> Nest:
+        """This nest with `change(n)` in place of each extent, size and offset `n`."""
+
+        def moved(subscripts: Iterable[Affine]) -> tuple[Affine, ...]:
+            return tuple(Affine(at.terms, change(at.offset)) for at in subscripts)
+
+        leaves = (
+            x._replace(subscripts=moved(x.subscripts)) if isinstance(x, Read) else moved([x])[0]
+            for x in self.leaves
+        )
+        return replace(
+            self,
+            extents=tuple(map(change, self.extents)),
+            operands=tuple(tuple(map(change, shape)) for shape in self.operands),
+            leaves=tuple(leaves),
+            shape=tuple(map(change, self.shape)),
+            target=moved(self.target),
+            guards=tuple(Guard(moved([g.value])[0], change(g.size)) for g in self.guards),
         )
 
     def over(self, variables: Sequence[int]) -> Nest:

@@ -6,7 +6,7 @@ A tile's states live in rings of a few steps, and a chunk of time is summed befo
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -71,6 +71,20 @@ class Stream:
         chunk = ring_length(states) - 2 * max(state.lag for state in states)
         sides[first.time] = chunk if sums else first.shape[first.time]
         return Stream(tuple(states), tuple(sums), tuple(sides))
+
+    def with_sizes(self, change: Callable[[int], int]) -> Stream:
+        """As `Nest.with_sizes`. A tile's sides stay, since they are the lengths of arrays."""
+        states = (
+            replace(x, nests=tuple(n.with_sizes(change) for n in x.nests)) for x in self.states
+        )
+        sides = (
+            change(n) if a == self.time and not self.sums else n for a, n in enumerate(self.sides)
+        )
+        return Stream(tuple(states), tuple(n.with_sizes(change) for n in self.sums), tuple(sides))
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [*(nest for state in self.states for nest in state.nests), *self.sums]
 
     @property
     def shape(self) -> Shape:

@@ -7,6 +7,7 @@ written for the shape at hand, so a poor match costs only speed or a compilation
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -14,9 +15,10 @@ from typing import NamedTuple
 
 from nnlayers import forks
 from nnlayers.graph.context import Mode
-from nnlayers.ir.expression import Expr, Kind, number, substitute
+from nnlayers.ir.expression import Expr, Kind, number, substitute, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position
 from nnlayers.ir.sizes import Size
+from nnlayers.ir.stream import Stream
 from nnlayers.plan.trace import Trace
 
 #: A shape gets constants of its own after this many runs, if they are a quarter of its family's.
@@ -139,17 +141,9 @@ def generalised(kernel: KernelIR) -> KernelIR:
     """
     if MEMBER.get() is None:
         return kernel
-    integers: list[int] = []
-
-    def note(n: int) -> int:
-        integers.append(n)
-        return n
-
-    _with_integers(kernel, note)
+    integers = _integers_of(functools.partial(_with_integers, kernel))
     constants = [e for e in kernel.nodes if e.op == "constant" and e.kind is not Kind.BOOL]
-    # Schedules treat 0 and 1 apart, and those say how the operands lie.
-    layout = tuple(max(-2, min(n, 2)) for n in integers)
-    kind = (kernel.axes, layout, tuple(e.op for e in kernel.nodes), len(kernel.loads))
+    kind = (kernel.axes, _layout(integers), tuple(e.op for e in kernel.nodes), len(kernel.loads))
     divisors = varying(kind, [*integers, *(repr(e.payload) for e in constants)])
     if not any(divisors):
         return kernel
@@ -157,6 +151,30 @@ def generalised(kernel: KernelIR) -> KernelIR:
     kernel = _with_integers(kernel, lambda n: Size(n, d) if (d := next(remaining)) else n)
     passed: dict[Expr, Expr] = {e: number(e.payload, e.kind) for e in constants if next(remaining)}
     return replace(kernel, results=substitute(kernel.results, passed))
+
+
+def generalised_stream(stream: Stream) -> Stream:
+    """`stream` with a Size for each extent or offset that varies in its family."""
+    integers = _integers_of(stream.with_sizes)
+    kind = (_layout(integers), *(e.op for nest in stream.nests for e in walk(nest.values)))
+    divisors = iter(varying(kind, integers))
+    return stream.with_sizes(lambda n: Size(n, d) if (d := next(divisors)) else n)
+
+
+def _integers_of(with_integers: Callable[[Callable[[int], int]], object]) -> list[int]:
+    integers: list[int] = []
+
+    def note(n: int) -> int:
+        integers.append(n)
+        return n
+
+    with_integers(note)
+    return integers
+
+
+def _layout(integers: Sequence[int]) -> tuple[int, ...]:
+    """Schedules treat 0 and 1 apart, and those say how the operands lie."""
+    return tuple(max(-2, min(n, 2)) for n in integers)
 
 
 def _with_integers(kernel: KernelIR, change: Callable[[int], int]) -> KernelIR:

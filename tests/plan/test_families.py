@@ -7,11 +7,14 @@ import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.solvers as S
 from nnlayers.cpu import library
+from nnlayers.cpu import recurrences as cpu_recurrences
 from nnlayers.cuda import compiler
+from nnlayers.cuda import recurrences as cuda_recurrences
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.ir.sizes import Size, lifted
 from nnlayers.plan import family
 from nnlayers.runtime import plans, runner, warm_up
+from tests.cases.recurrences import GATED, SELECTIVE_SCAN
 from tests.support.case import assert_close
 from tests.support.emulator import CollectingGpu, standing_in
 from tests.support.variables import leaf
@@ -217,3 +220,41 @@ def test_many_random_graphs_at_many_shapes(seed, backend):
     rng = np.random.default_rng(seed)
     shapes = [tuple(rng.integers(2, (12, 150)).tolist()) for _ in range(5)]
     check_random_graph(seed, backend.extension, [*shapes, (1, 16), (4, 1), (8, 64)], moves=6)
+
+
+def recurrences_at(lengths):
+    """The values and gradients of a gated recurrence, a selective scan and CTC, at each length."""
+    A = leaf(-np.ones((WIDTH, WIDTH)))
+
+    @nn.compile
+    def step(x):
+        h = GATED(F.sigmoid(x), SELECTIVE_SCAN(F.sigmoid(x), A, x, x, x))
+        return h, *nn.grad(
+            F.ctc_loss(h, np.ones((4, 2), int), *[np.full(4, n) for n in (9, 2)]), [A]
+        )
+
+    for length in lengths:
+        x = np.random.default_rng(length).normal(size=(4, length, WIDTH)).astype(np.float32)
+        yield [y.d.copy() for y in step(x)]
+
+
+@pytest.mark.slow
+def test_recurrences_share_their_kernels_among_lengths(backend, monkeypatch):
+    monkeypatch.setattr(plans, "_plans", plans.Recent(64))
+    sources = set()
+    for module in cpu_recurrences, cuda_recurrences:
+        prepare = module._Steps.prepare
+
+        def noting(self, *arguments, prepare=prepare):
+            scratch = prepare(self, *arguments)
+            sources.add(self.kernel.unit if backend.extension == "cpu" else self.kernel.source)
+            return scratch
+
+        monkeypatch.setattr(module._Steps, "prepare", noting)
+    lengths = 70, 75, 91, 84, 101
+    actual, counts = zip(*((x, len(sources)) for x in recurrences_at(lengths)), strict=True)
+    assert counts[0] < counts[1] == counts[-1]
+    with nn.context_scope(get_extension_context("numpy")):
+        for have, want in zip(actual, recurrences_at(lengths), strict=True):
+            assert_close(have[0], want[0], 1e-4)
+            assert_close(have[1], want[1], 1e-3)

@@ -9,6 +9,7 @@ from nnlayers.cpu.schedules.base import C
 from nnlayers.ir.emit import C_TYPES, Names
 from nnlayers.ir.emit_steps import Loop, Reduction, StepWriter, Term
 from nnlayers.ir.expression import node, walk
+from nnlayers.ir.sizes import may_leave_rest, varies
 
 _LONGEST_RUN = 256
 #: How many running totals share a reduction that lies along the lanes.
@@ -27,7 +28,7 @@ class CpuSteps(StepWriter):
             self.line(*(f"{kind}{name} = arrays[{k}];" for k, (kind, name) in enumerate(pointers)))
             if size := self.saved_size:
                 self.line(f"real *saved = (real *)arrays[{len(pointers)}] + thread * {size};")
-            with self.block(f"FOR_SHARE(tile, {self.stream.tiles}L)"):
+            with self.block(f"FOR_SHARE(tile, (Index){self.stream.tiles})"):
                 self.write_tile()
         return "\n".join([*self.lines, ""])
 
@@ -41,7 +42,7 @@ class CpuSteps(StepWriter):
             return loop.most < 4, sum(term.strided(loop) for term in reduction.terms)
 
         lanes = min(reversed(reduction.loops), key=cost, default=Loop.whole("only", 1))
-        width = min(lanes.most, _LONGEST_RUN)
+        width = _LONGEST_RUN if varies(lanes.most) else min(lanes.most, _LONGEST_RUN)
         with (
             self.inside([loop for loop in reduction.loops if loop is not lanes]),
             self._runs(lanes, width, "lane") as run,
@@ -67,7 +68,7 @@ class CpuSteps(StepWriter):
     def _runs(self, loop: Loop, width: int, lane: str) -> Iterator[str]:
         """Cuts `loop` into runs that start at `first_<lane>`, and gives the head of one's loop."""
         first, end = f"first_{lane}", f"{loop.start} + {loop.length}"
-        even = loop.length == str(loop.most) and loop.most % width == 0
+        even = loop.length == str(loop.most) and not may_leave_rest(loop.most, width)
         count = width if even else f"min({width}, {end} - {first})"
         with self.block(f"for (Index {first} = {loop.start}; {first} < {end}; {first} += {width})"):
             self.line(f"const Index {lane}_count = {count};")

@@ -12,7 +12,7 @@ from nnlayers.ir.emit import C_TYPES, literal
 from nnlayers.ir.emit_steps import Loop, Reduction, StepWriter
 from nnlayers.ir.expression import Kind
 from nnlayers.ir.kernel import row_major
-from nnlayers.ir.recurrence import Linear
+from nnlayers.ir.sizes import varies
 
 _MOST_THREADS = 512
 #: How many steps of a linear recurrence a thread loads at once, and holds in registers.
@@ -28,7 +28,7 @@ class CudaSteps(StepWriter):
         return min(_MOST_THREADS, ceil_div(self.stream.points, WARP) * WARP)
 
     def source(self) -> str:
-        """The kernel `steps`, of the inputs, the outputs, any scratch, and the record of faults."""
+        """The kernel `steps`, of the inputs, the outputs, any scratch, the sizes and the faults."""
         pointers = self.pointers() + [("real *", "scratch")] * bool(self.saved_size)
         # Threads read what others wrote of a stored state whose axes are coupled.
         own = "" if self.stream.states[0].coupled and not self.stream.sums else "__restrict__ "
@@ -37,7 +37,7 @@ class CudaSteps(StepWriter):
             for kind, name in pointers
         )
         head = f'extern "C" __global__ void __launch_bounds__({self.threads})'
-        with self.block(f"{head}\nsteps({parameters}long long *fault)"):
+        with self.block(f"{head}\nsteps({parameters}const Words<SIZES> sizes, long long *fault)"):
             self.line("const Index tile = blockIdx.x;")
             if self.saved_size:
                 self.line(f"real *const saved = scratch + (long long)tile * {self.saved_size};")
@@ -55,7 +55,7 @@ class CudaSteps(StepWriter):
     def each(self, count: int) -> Iterator[None]:
         once = f"if (const Index at = threadIdx.x; at < {count})"
         looped = f"for (Index at = threadIdx.x; at < {count}; at += {self.threads})"
-        with self.block(once if count <= self.threads else looped):
+        with self.block(once if count <= self.threads and not varies(count) else looped):
             yield
 
     def reduce(self, reduction: Reduction) -> None:
@@ -89,12 +89,10 @@ class CudaScan(CudaSteps):
     to the value that enters it, and learns that value from the segments before its own.
     """
 
-    linear: Linear
-
     @property
     def segments(self) -> int:
         wanted = ceil_div(self.stream.shape[self.stream.time], _HELD_STEPS)
-        return max(1, min(power_of_two_above(wanted), _MOST_THREADS // self.stream.points))
+        return max(1, min(power_of_two_above(int(wanted)), _MOST_THREADS // self.stream.points))
 
     @property
     def threads(self) -> int:
@@ -103,12 +101,14 @@ class CudaScan(CudaSteps):
     def write_tile(self) -> None:
         (state,), lines, segments = self.stream.states, self.stream.points, self.segments
         length, loops = state.shape[state.time], [self.along(a, f"p{a}") for a in state.across]
+        linear = state.linear(self.kinds)
+        assert linear is not None
         self.locate_tile()
         self.line(f"const Index line = threadIdx.x % {lines}, segment = threadIdx.x / {lines};")
         self.line(f"const bool exists = {self.unravel('line', loops)};")
         # A product of many gains needs more range than float32 has.
         self.line(f"__shared__ Stretch<double> stretches[{self.threads}];")
-        self.line(f"double carried = {literal(self.linear.start, Kind.FLOAT)};")
+        self.line(f"double carried = {literal(linear.start, Kind.FLOAT)};")
 
         @contextmanager
         def held_steps() -> Iterator[None]:
@@ -125,7 +125,7 @@ class CudaScan(CudaSteps):
                 f"Stretch<real> held[{_HELD_STEPS}];", "Stretch<double> whole = {1, 0, true};"
             )
             with self.block("if (exists)"), held_steps():
-                for name, nests in zip(("gain", "offset", "uses"), self.linear[:3], strict=True):
+                for name, nests in zip(("gain", "offset", "uses"), linear[:3], strict=True):
                     terms = self.terms(nests)
                     self.total(name, Reduction([], terms, state.reducer, Kind.FLOAT, str))
                 self.line("held[i] = {gain, offset, uses != 0};")
