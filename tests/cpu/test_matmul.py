@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -28,9 +30,9 @@ def test_panels_that_share_slabs_of_a_large_left_operand(seed, monkeypatch):
         return F.batch_matmul(a, b, transpose_a=seed % 2 == 0) * bias
 
     left = (depth, rows) if seed % 2 == 0 else (rows, depth)
-    functions = check(product, (batch, *left), (batch, depth, columns), (columns,))
-    sources = [f.kernel.unit.body for f in functions if isinstance(f, matmul.MatMulCpu)]
-    assert any("PACKS_SLABS 1" in source for source in sources)
+    with mock.patch.object(matmul, "_grouped_panels", wraps=matmul._grouped_panels) as grouping:
+        check(product, (batch, *left), (batch, depth, columns), (columns,))
+    assert grouping.called
 
 
 def test_batches_of_transposed_windows():
