@@ -5,11 +5,13 @@ import pytest
 
 import nnlayers as nn
 import nnlayers.functions as F
+import nnlayers.solvers as S
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.plan import blocks, siblings
 from nnlayers.plan.allocate import allocate
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.ops import Product
+from nnlayers.runtime import plans
 from tests.plan.test_random_graphs import seeds
 from tests.support.case import assert_close
 from tests.support.emulator import CollectingGpu, standing_in
@@ -19,7 +21,7 @@ from tests.support.plans import function_names, uncompiled_stages
 @pytest.fixture
 def small_thresholds(monkeypatch):
     """The passes act on arrays of a few rows. No plan that they made outlives the test."""
-    monkeypatch.setattr("nnlayers.runtime.plans._plans", nn.runtime.plans.Recent(64))
+    monkeypatch.setattr(plans, "_plans", plans.Recent(64))
     monkeypatch.setattr(siblings, "_FEWEST_ROWS", 2)
     monkeypatch.setattr(siblings, "_COLUMN_STEP", 1)
     monkeypatch.setattr(siblings, "_pays", lambda products: True)
@@ -192,6 +194,36 @@ def test_results_stay_in_bfloat16(model, seed, small_thresholds, backend):
 @pytest.mark.parametrize("model", [with_siblings, classifier, patches])
 def test_results_stay_in_native_kernels(model, seed, small_thresholds, backend):
     check(model, seed, backend.extension, fallback=False)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 24))
+@pytest.mark.parametrize("model", [with_siblings, classifier])
+def test_training_takes_the_same_course(model, seed, small_thresholds, uncompiled_cpu):
+    options = [{"loss_scale": "dynamic"}, {"accumulate": 2, "clip_norm": 0.5}, {}][seed % 3]
+
+    def trained(skip):
+        draw, solver = Draw(seed), S.Momentum(0.1)
+        with nn.recompute(seed % 4 == 1):
+            loss = model(draw)
+        solver.set_parameters({str(i): w for i, w in enumerate(draw.parameters)})
+        step = nn.compile(loss, solver=solver, skip=skip, **options)
+        for _ in range(4):
+            step()
+        return [np.array(v.d) for v in (loss, *draw.parameters)]
+
+    for have, want in zip(trained(()), trained(["blocks", "siblings"]), strict=True):
+        assert_close(have, want, 1e-4)
+
+
+@pytest.mark.slow
+def test_blocks_of_long_rows(small_thresholds, monkeypatch, backend):
+    def model(draw):
+        labels = nn.Variable.from_numpy_array(draw.rng.integers(0, 17000, 300))
+        logits = draw.parameter(300, 8) @ draw.parameter(17000, 8).T
+        return F.sum(F.softmax_cross_entropy(logits, labels))
+
+    monkeypatch.setattr(blocks, "_FEWEST_ROWS", 130)
+    check(model, 0, backend.extension, "bfloat16", 0.03, fallback=False)
 
 
 def training(loss, **options):
