@@ -32,6 +32,7 @@ from nnlayers.attention.scores import (
     is_contraction,
     products_behind,
     reads_product,
+    unconverted,
 )
 from nnlayers.functions.linalg.products import MatMul
 from nnlayers.graph import views
@@ -194,8 +195,10 @@ class AttentionChooser(Chooser):
         if is_contraction(first.function):
             raise Mismatch(_NOT_A_PRODUCT)
         keys = tuple(factor for factor in flat(weights.labels) if factor.axis is Axis.KEY)
-        if not keys or first.context.wide_dtype != CONTEXT.get().wide_dtype:
-            raise Mismatch("it has one key, or its products have different types")
+        if not keys:
+            raise Mismatch("it has only one key")
+        if not _suits_this_type(first):
+            raise Mismatch("its first product is made in another type")
         reader = ScoreReader(first, keys, self._exposure.is_private)
         detached = any(alias.blocks_gradient for alias, _ in aliases)
         if detached:
@@ -249,6 +252,14 @@ def _may_give_scores(node: Node) -> bool:
     if isinstance(function, Operation) and node.name not in _PRODUCTS:
         return False
     return all(node._arrays[0].size > x.size for x in sources)
+
+
+def _suits_this_type(product: Node) -> bool:
+    """Whether making it in the present type narrows nothing. The CPU widens 16-bit operands."""
+    context = CONTEXT.get()
+    types = ({x.dtype, unconverted(x).dtype} for x in product._sources)
+    fits = context.dtype == context.wide_dtype or all(context.dtype in own for own in types)
+    return fits and product.context.wide_dtype == context.wide_dtype
 
 
 def _follows_softmax(x: Variable) -> bool:

@@ -92,12 +92,21 @@ def _is_peak(x: Variable) -> bool:
     return isinstance(function, (Reduce, Extreme)) and function.op == "max"
 
 
+def unconverted(x: Variable) -> Variable:
+    """The reals that `x` is a plain conversion of, or else `x`."""
+    parent = x._parent
+    if parent is None or not isinstance(parent.function, Elementwise):
+        return x
+    is_plain = Trees(parent.function.results) == Trees([argument(0)]) and len(parent._sources) == 1
+    is_real = is_plain and is_float(x.dtype) and is_float(parent._sources[0].dtype)
+    return parent._sources[0] if is_real else x
+
+
 def behind_views(x: Variable, labels: Labels) -> Labelled:
     """The array that `x` is a view or a conversion of. Reading that one may spare a copy."""
     while (parent := x._parent) is not None and len(parent._sources) == 1:
         function, (source,) = parent.function, parent._sources
-        converts = isinstance(function, Elementwise) and function.results[0] is argument(0)
-        if converts and is_float(source.dtype) and is_float(x.dtype):
+        if unconverted(x) is source:
             x = source
         elif (before := before_view(function, source.shape, labels)) is not None:
             x, labels = source, before

@@ -29,6 +29,8 @@ from nnlayers.runtime.recent import Recent
 
 #: Queries lie along a vector, so with fewer the plain products are faster. Their scores are few.
 _FEWEST_QUERIES = 8
+#: A wider one is rather a classifier's weights, of which each thread would pack a copy.
+_WIDEST_LONE_HEAD = 512
 #: With fewer groups of heads than this, the gradient also shares out each one's queries.
 _ENOUGH_GROUPS = 8
 _WANTED_ITEMS = 12
@@ -115,7 +117,9 @@ def _tile(inputs: Specs) -> Tile:
 
 class _OnCpu(Attention, extension="cpu", dtypes=()):
     def accepts(self, inputs: Specs) -> bool:
-        return inputs[0].shape[-2] >= _FEWEST_QUERIES
+        (*heads, queries, depth), width = inputs[0].shape, inputs[2].shape[-1]
+        is_dense_layer = math.prod(heads) == 1 and max(depth, width) > _WIDEST_LONE_HEAD
+        return queries >= _FEWEST_QUERIES and not is_dense_layer
 
 
 class AttentionCpu(_Kernel, _OnCpu, extension="cpu", dtypes=FLOATS):

@@ -53,7 +53,8 @@ def assert_fuses_faithfully(build, inputs, extension="numpy", tolerance=2e-5, **
         with nn.context_scope(get_extension_context(name, **options)):
             step, y, xs = compiled(build, inputs, skip=skip)
             step()
-        assert ("Attention" in plans.function_names(plans.stages(step))) == (not skip), step.dump()
+        assert ("Attention" in plans.function_names(plans.stages(step))) == (not skip)
+        assert skip or not near_misses(step)
         results.append([y.d, *(x.g for x in xs if x.need_grad)])
     for have, want in zip(*results, strict=True):
         np.testing.assert_allclose(np.float64(have), np.float64(want), tolerance, tolerance)
@@ -242,6 +243,25 @@ def test_dump_says_why_it_did_not_fuse(reason, small_blocks):
 def test_dump_names_a_sum_that_is_no_matrix_product(old, small_blocks):
     step, _, _ = compiled(nn.loop_nest(WINDOWED.replace(old, f"{old} / 8")), HEADS)
     assert set(near_misses(step)) == {"a nest's sum is not a plain product of two whole arrays"}
+
+
+def test_scores_that_are_made_in_float32_are_not_narrowed(small_blocks):
+    def attend(q, k, v):
+        weights = F.softmax(scores(q, k))
+        with nn.context_scope(get_extension_context("numpy", type_config="bfloat16")):
+            return weights @ v
+
+    assert near_misses(compiled(attend, HEADS)[0]) == ["its first product is made in another type"]
+
+
+@pytest.mark.parametrize("extension", BOTH)
+@pytest.mark.parametrize("type_config", ["half", "bfloat16", "double"])
+def test_other_types(type_config, extension, small_blocks):
+    def attend(q, k, v, bias):
+        return windowed(q, k, v) + F.scaled_dot_product_attention(q, k, v, bias, dropout=0.2)
+
+    tolerance = {"half": 1e-2, "bfloat16": 8e-2, "double": 1e-12}[type_config]
+    assert_fuses_faithfully(attend, (*HEADS, (20,)), extension, tolerance, type_config=type_config)
 
 
 def test_dense_layers_stay_products(small_blocks):
