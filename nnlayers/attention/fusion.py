@@ -24,6 +24,7 @@ from nnlayers.attention.axes import (
     whole,
 )
 from nnlayers.attention.exposure import Exposure
+from nnlayers.attention.factoring import with_scale_after, with_weights_before
 from nnlayers.attention.match import LEAST_SAVING, Match
 from nnlayers.attention.primitive import Attention, scores_shape
 from nnlayers.attention.scores import (
@@ -46,12 +47,13 @@ from nnlayers.graph.spec import Spec
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.ir.expression import Expr, arguments_of, walk
+from nnlayers.notation.run_nest import RunNest
 from nnlayers.plan.choose import Chooser
 from nnlayers.plan.decline import has_declined
 from nnlayers.plan.ops import Op, Value
 from nnlayers.plan.trace import Trace
 
-_NOT_A_PRODUCT = "a nest's sum is not a plain product of two whole arrays"
+_NOT_A_PRODUCT = "a nest's sum cannot be made a product of two whole arrays"
 _PRODUCTS = ("BatchMatmul", "Einsum")
 
 
@@ -83,14 +85,16 @@ class AttentionChooser(Chooser):
         self._candidates: dict[Variable, _Candidate] = {}
         #: For a reshape of Attention's result, that result.
         self._unshaped: dict[Variable, Variable] = {}
+        #: Why the latest product was not fused, or None if it was.
+        self._last_miss: str | None = ""
 
     def call(self, function: Function, inputs: Sequence[Any]) -> tuple[Any, ...]:
         if not (self._fuses and self.primal):
             return super().call(function, inputs)
         if type(function) is MatMul:
             return (self._product(function, self._current(inputs)),)
-        if is_contraction(function) and any(map(_follows_softmax, self._current(inputs))):
-            return self._explained(function, inputs, _NOT_A_PRODUCT)
+        if isinstance(function, RunNest) and _may_be_weighted_sum(function, self._current(inputs)):
+            return self._weighted_sum(function, self._current(inputs))
         if not any(type(x) is Variable and x in self._candidates for x in inputs):
             return super().call(function, inputs)
         if isinstance(function, views.View):
@@ -125,12 +129,21 @@ class AttentionChooser(Chooser):
                     # Two dense layers are no near miss.
                     reason = reason or (str(error) if has_softmax or x.ndim > 2 else "")
                 else:
-                    self._candidates[fused] = candidate
+                    self._candidates[fused], self._last_miss = candidate, None
                     return fused
+        self._last_miss = reason
         (y,) = self._explained(function, inputs, reason)
         if missed is not None:
             self._candidates[y] = missed
         return y
+
+    def _weighted_sum(self, function: RunNest, inputs: Variables) -> Variables:
+        """A nest's sum that is no plain product. It is cut up only if that lets it fuse."""
+        self._last_miss = _NOT_A_PRODUCT
+        y = with_weights_before(function.nest, inputs)
+        if y is not None and self._last_miss is None:
+            return (y,)
+        return self._explained(function, inputs, self._last_miss or "")
 
     def _explained(self, product: Function, inputs: Sequence[Any], reason: str) -> Variables:
         """The product as it was written. Its op carries the `reason`, as any copies of that do."""
@@ -192,14 +205,16 @@ class AttentionChooser(Chooser):
         self, candidate: _Candidate, divisor: Callable[[ScoreReader], Expr] | None = None
     ) -> Variable:
         first, weights, values, result, aliases = candidate
-        if is_contraction(first.function):
-            raise Mismatch(_NOT_A_PRODUCT)
+        written = first
+        twins: dict[Variable, Variable] = {}
+        if isinstance(first.function, RunNest):
+            first, twins = self._as_product(first, first.function)
         keys = tuple(factor for factor in flat(weights.labels) if factor.axis is Axis.KEY)
         if not keys:
             raise Mismatch("it has only one key")
         if not _suits_this_type(first):
             raise Mismatch("its first product is made in another type")
-        reader = ScoreReader(first, keys, self._exposure.is_private)
+        reader = ScoreReader(first, keys, self._exposure.is_private, twins)
         detached = any(alias.blocks_gradient for alias, _ in aliases)
         if detached:
             values = values._replace(array=views.detach(values.array))
@@ -207,7 +222,7 @@ class AttentionChooser(Chooser):
         if divisor is not None:
             expression /= divisor(reader)
         arrays = [reader.arrays[e].array for e in walk([expression]) if e.op == "array"]
-        self._check_independent(first, arrays)
+        self._check_independent(written, arrays)
         self._exposure.check_unshared(reader.aliases + [x for _, x in aliases], self.origin.node)
         if not reads_product(expression):
             raise Mismatch("its weights do not depend on the scores")
@@ -216,6 +231,19 @@ class AttentionChooser(Chooser):
             raise Mismatch("it has no softmax, and its scores are too few to be worth it")
         with self.isolated({}):  # The arrays are read as they were, even if overwritten since.
             return match.build(self._attend, self._seems_trained)
+
+    def _as_product(self, first: Node, function: RunNest) -> tuple[Node, dict[Variable, Variable]]:
+        """The matrix product in a nest's sum, and for that sum, an equal one that is made of it."""
+        (written,) = first.outputs
+        with self.isolated({}):
+            twin = with_scale_after(function.nest, first._sources)
+        products = [] if twin is None else products_behind(twin)[0]
+        if twin is None or [type(x.function) for x in products] != [MatMul]:
+            raise Mismatch(_NOT_A_PRODUCT)
+        # Under 16 bits a nest makes such a sum in float32, but only for the sake of its result.
+        if first.context != CONTEXT.get() and self._origins[written].node != self.origin.node:
+            raise Mismatch("its first product is made in another type")
+        return products[0], {written: twin}
 
     def _seems_trained(self, x: Variable) -> bool:
         return self._exposure.seems_trained(x, self._origins.get(x, self.origin).node)
@@ -262,9 +290,9 @@ def _suits_this_type(product: Node) -> bool:
     return fits and product.context.wide_dtype == context.wide_dtype
 
 
-def _follows_softmax(x: Variable) -> bool:
-    products, has_softmax = products_behind(x)
-    return has_softmax and len(products) == 1
+def _may_be_weighted_sum(function: RunNest, inputs: Variables) -> bool:
+    behind = map(products_behind, inputs if is_contraction(function) else ())
+    return any(has_softmax and len(products) == 1 for products, has_softmax in behind)
 
 
 def _may_pay(first: Node, weights: Variable, values: Variable) -> bool:

@@ -116,12 +116,20 @@ def behind_views(x: Variable, labels: Labels) -> Labelled:
 
 
 class ScoreReader:
-    """`is_private` says whether nothing needs the value or the gradient of an Alias's result."""
+    """`is_private` says whether nothing needs the value or the gradient of an Alias's result.
+
+    `twins` has Variables to read in place of others that hold the same values.
+    """
 
     def __init__(
-        self, product: Node, keys: Factors, is_private: Callable[[Alias, Variable], bool]
+        self,
+        product: Node,
+        keys: Factors,
+        is_private: Callable[[Alias, Variable], bool],
+        twins: Mapping[Variable, Variable],
     ) -> None:
         self._product, self._keys, self._is_private = product, keys, is_private
+        self._twins = twins
         self._known: dict[tuple[Variable, Labels, bool], Expr] = {}
         self._leaves: dict[tuple[Variable, Labels], Expr] = {}
         self._depth = 0
@@ -134,6 +142,7 @@ class ScoreReader:
 
     def read(self, x: Variable, labels: Labels, detached: bool = False) -> Expr:
         """An element of `x`. If `detached`, no gradient reaches what it is made of."""
+        x = self._twins.get(x, x)
         key = (x, labels, detached)
         if key not in self._known:
             self._depth += 1

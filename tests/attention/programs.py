@@ -56,6 +56,8 @@ class Program:
         letters = {"q": "bhgtd", "k": "bhsd", "v": "bhse", "x": "bhgts", "y": "bhgte"}
         self.axes = {name: "".join(rng.sample(own, len(own))) for name, own in letters.items()}
         self.swaps = [rng.choice([1, -1]) for _ in range(2)]
+        #: Whether the nest's products take in the factors beside them.
+        self.is_compact = rng.random() < 0.5
         self.arrays = self._draw(np.random.default_rng(seed))
 
     def __repr__(self):
@@ -118,13 +120,18 @@ class Program:
 
         latest = f"x0{x}"
         for formula in self.scores:
-            latest = then(formula)
+            if self.is_compact and len(lines) == 1 and formula.startswith("X * "):
+                lines[0] += formula[1:]
+            else:
+                latest = then(formula)
         if self.normalizer in ("softmax", "written", "late"):
             lines.append(f"top{row} max= {latest}")
             latest = then(f"exp(X - top{row})")
         if self.normalizer != "none":
             lines.append(f"total{row} += {latest}")
-        if self.normalizer in ("softmax", "written", "sum"):
+        if self.normalizer == "written" and self.is_compact and not self.weights:
+            latest = f"({latest} / total{row})"
+        elif self.normalizer in ("softmax", "written", "sum"):
             latest = then(f"X / total{row}")
         for formula in self.weights:
             latest = then(formula)

@@ -239,10 +239,32 @@ def test_dump_says_why_it_did_not_fuse(reason, small_blocks):
     assert near_misses(step) == [reason]
 
 
-@pytest.mark.parametrize("old", ["k[b, h, s, d]", "v[b, h, s, d]"])
+@pytest.mark.parametrize("type_config", ["float", "bfloat16"])
+def test_sums_of_more_than_two_factors(type_config, small_blocks):
+    nest = nn.loop_nest("""
+        score[h, t, s] += q[h, t, d] / sqrt(q.shape[2]) * gain[h] * k[h, s, d]
+        top[h, t] max= score[h, t, s]
+        e[h, t, s] = exp(score[h, t, s] - top[h, t])
+        total[h, t] += e[h, t, s]
+        y[h, t, d] += e[h, t, s] / total[h, t] * v[h, s, d] * (s <= t)
+    """)
+    shapes, tolerance = [(2, 20, 4), (2,), (2, 20, 4), (2, 20, 3)], 2e-5
+    if type_config == "bfloat16":
+        tolerance = 8e-2
+    assert_fuses_faithfully(nest, shapes, "numpy", tolerance, type_config=type_config)
+
+
+@pytest.mark.parametrize("old", ["* k[b, h, s, d]", "* v[b, h, s, d]"])
 def test_dump_names_a_sum_that_is_no_matrix_product(old, small_blocks):
-    step, _, _ = compiled(nn.loop_nest(WINDOWED.replace(old, f"{old} / 8")), HEADS)
-    assert set(near_misses(step)) == {"a nest's sum is not a plain product of two whole arrays"}
+    step, _, _ = compiled(nn.loop_nest(WINDOWED.replace(old, f"+{old[1:]}")), HEADS)
+    assert set(near_misses(step)) == {"a nest's sum cannot be made a product of two whole arrays"}
+
+
+def test_a_sum_that_only_the_weights_have_is_right_too(small_blocks):
+    nest = nn.loop_nest(WINDOWED.replace("* v[b, h, s, d]", "* v[b, h, t, d] / 2"))
+    step, y, (_, _, v) = compiled(nest, HEADS)
+    step()
+    assert_close(y.d, v.d / 2)
 
 
 def test_scores_that_are_made_in_float32_are_not_narrowed(small_blocks):
