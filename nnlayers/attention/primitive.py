@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from nnlayers.attention.blocks import Blocks
-from nnlayers.attention.formula import VALUE, Normalizer, Weighting
+from nnlayers.attention.formula import Normalizer, Weighting
 from nnlayers.functions.linalg.products import matmul, swap_last
 from nnlayers.functions.losses.softmax import Softmax
 from nnlayers.functions.sequence.attention import masked_softmax
@@ -16,7 +16,6 @@ from nnlayers.graph.composite import pull_back_through
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.elementwise import Elementwise, cast, positions
 from nnlayers.graph.function import (
-    BUILDER,
     Arrays,
     Function,
     Gradients,
@@ -110,27 +109,32 @@ def scores_shape(inputs: Sequence[Spec | Variable]) -> Shape:
 
 def composed(weighting: Weighting, *inputs: Variable) -> Variables:
     """Attention from functions that store the scores, and have gradients of every order."""
-    q, k, v, *operands = inputs
+    (q, k, v), shape = inputs[:3], scores_shape(inputs)
+    weights = mapped(weighting, weighting.score, inputs, matmul(q, swap_last(k)))
+    weights = views.broadcast(weights, shape)
+    if weighting.normalizer is Normalizer.SOFTMAX:
+        weights = Softmax(len(shape) - 1)(weights)
+    elif weighting.normalizer is Normalizer.MASKED_SOFTMAX:
+        weights = masked_softmax(weights)
+    weights = views.broadcast(mapped(weighting, weighting.weight, inputs, weights), shape)
+    # The fusing pass does not look behind an Alias, so this is not fused again.
+    return (matmul(views.Alias()(weights), v),)
+
+
+def mapped(
+    weighting: Weighting, formula: Expr, inputs: Variables, value: Variable | None = None
+) -> Variable:
+    """A formula in the terms of `weighting`, with size 1 on the axes on which it is constant."""
     shape = scores_shape(inputs)
     arrays = {e: positions(shape, axis) for axis, e in enumerate(weighting.indices)}
-    arrays |= dict(zip(weighting.operands, operands, strict=True))
+    arrays |= dict(zip(weighting.operands, inputs[3:], strict=True))
     # An array of integers may be trained too, so it is converted where that has a gradient.
     exact = [e for e in weighting.operands if e.kind is not Kind.FLOAT]
     reals = {convert(e, Kind.FLOAT): argument(-e.payload) for e in exact}
     for e, real in zip(exact, reals.values(), strict=True):
         arrays[real] = cast(arrays[e], CONTEXT.get().wide_dtype)
-
-    def mapped(formula: Expr, value: Variable) -> Variable:
-        (formula,) = substitute([formula], reals)
-        leaves = arguments_of([formula])
-        results = substitute([formula], {e: argument(i, e.kind) for i, e in enumerate(leaves)})
-        used = [value if e is VALUE else arrays[e] for e in leaves]
-        return views.broadcast(BUILDER.get().call(Elementwise(results, "Score"), used)[0], shape)
-
-    weights = mapped(weighting.score, matmul(q, swap_last(k)))
-    if weighting.normalizer is Normalizer.SOFTMAX:
-        weights = Softmax(len(shape) - 1)(weights)
-    elif weighting.normalizer is Normalizer.MASKED_SOFTMAX:
-        weights = masked_softmax(weights)
-    # The fusing pass does not look behind an Alias, so this is not fused again.
-    return (matmul(views.Alias()(mapped(weighting.weight, weights)), v),)
+    (formula,) = substitute([formula], reals)
+    leaves = arguments_of([formula])
+    results = substitute([formula], {e: argument(i, e.kind) for i, e in enumerate(leaves)})
+    y: Variable = Elementwise(results, "Score")(*(arrays.get(e, value) for e in leaves))
+    return views.reshape(y, y.shape or (1,) * len(shape))

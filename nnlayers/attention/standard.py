@@ -1,4 +1,4 @@
-"""Recognises the few weightings that libraries have kernels for."""
+"""Recognises the weightings that libraries have kernels for."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import math
 from typing import NamedTuple
 
 from nnlayers.attention.formula import VALUE, Normalizer, Weighting
-from nnlayers.ir.expression import Expr, Kind
+from nnlayers.ir import scalar as s
+from nnlayers.ir.expression import Expr, Kind, constant, substitute, walk
 
 #: Beside a visible key, a key with such a score has no weight.
 _HIDING_SCORE = -1e9
@@ -15,54 +16,93 @@ _NUMBERS = ("constant", "number")
 Linear = dict[Expr | None, float]
 
 
-class Standard(NamedTuple):
-    """A softmax of `scale * q . k`, over the keys with `least <= query - key <= most`."""
+class Band(NamedTuple):
+    """The keys with `least <= query - key <= most`."""
 
-    scale: float = 1.0
     least: float = -math.inf
     most: float = math.inf
+
+    def hiding(self, score: Expr, query: Expr, key: Expr) -> Expr:
+        """`score` inside the band, and -inf outside."""
+        if self.least > -math.inf:
+            score = s.where(query - key >= int(self.least), score, -math.inf)
+        if self.most < math.inf:
+            score = s.where(query - key <= int(self.most), score, -math.inf)
+        return score
+
+
+class Standard(NamedTuple):
+    """A softmax of `scale * q . k + bias` over a band."""
+
+    scale: float = 1.0
+    band: Band = Band()
+    #: A formula of the indices and the operands, with its stated gradients. Masks make it -inf.
+    bias: Expr | None = None
     #: Whether q and k have gradients.
     is_smooth: bool = True
+    #: Whether the band hides with -inf alone, and so also where the bias hides all else.
+    is_strict: bool = True
 
 
 def as_standard(weighting: Weighting) -> Standard | None:
-    e, weight = weighting.values
-    if weighting.normalizer is Normalizer.NONE or weight is not VALUE:
+    if weighting.normalizer is Normalizer.NONE or weighting.weight is not VALUE:
         return None
-    through_score, through_weight = weighting.derivatives(VALUE)
-    true = Weighting(e, weighting.normalizer, weight, weighting.ndim).derivatives(VALUE)
-    if through_score is not None and (
-        through_score is not true[0] or through_weight is not true[1]
-    ):
-        return None  # It states a gradient of its own.
-    form: Standard | None = Standard(is_smooth=through_score is not None)
-    while form is not None and e is not VALUE:
-        form, e = _peeled(form, e, *weighting.indices[-2:])
-    return form
+    stopped = s.stop_gradient(VALUE)
+    (score,) = substitute([weighting.score], {stopped: VALUE})
+    is_smooth = score is weighting.score
+    if not is_smooth and weighting.derivatives(VALUE)[0] is not None:
+        return None
+    form = _parsed(score, *weighting.indices[-2:])
+    if form is None or (form.bias is not None and not form.is_strict):
+        return None
+    return form._replace(is_smooth=is_smooth)
 
 
-def _peeled(form: Standard, e: Expr, query: Expr, key: Expr) -> tuple[Standard | None, Expr]:
-    """`form` with the outermost operation of `e`, and the rest of `e`."""
-    for x, factor in (e.args, e.args[::-1]) if e.op == "mul" else ():
-        if factor.op in _NUMBERS and 0 < factor.payload < math.inf:
-            return form._replace(scale=form.scale * factor.payload), x
-    if e.op == "div" and e.args[1].op in _NUMBERS and 0 < e.args[1].payload < math.inf:
-        return form._replace(scale=form.scale / e.args[1].payload), e.args[0]
+def _parsed(e: Expr, query: Expr, key: Expr) -> Standard | None:
+    if e is VALUE:
+        return Standard()
+    sides = [i for i, arg in enumerate(e.args) if any(x is VALUE for x in walk([arg]))]
+    form = _parsed(e.args[sides[0]], query, key) if len(sides) == 1 else None
+    if form is None or e.op not in ("add", "sub", "mul", "div", "where"):
+        return None
+    (side,), bias = sides, constant(0.0) if form.bias is None else form.bias
     if e.op == "where":
-        test, a, b = e.args
-        for holds, x, filling in ((True, a, b), (False, b, a)):
-            if filling.op in _NUMBERS and filling.payload * form.scale <= _HIDING_SCORE:
-                return _banded(form, test, holds, query, key), x
-    return None, e
+        return _masked(form, e.args[0], side == 1, e.args[3 - side], query, key) if side else None
+    other = e.args[1 - side]
+    if e.op == "add" or (e.op == "sub" and side == 0):
+        return form._replace(bias=bias + other if e.op == "add" else bias - other)
+    is_factor = e.op == "mul" or (e.op == "div" and side == 0)
+    if not is_factor or other.op not in _NUMBERS or not 0 < other.payload < math.inf:
+        return None
+    factor = other.payload if e.op == "mul" else 1 / other.payload
+    if not form.is_strict and factor < 1:
+        return None  # It could lift the hidden scores into sight.
+    return form._replace(
+        scale=form.scale * factor, bias=None if form.bias is None else bias * factor
+    )
 
 
-def _banded(form: Standard, test: Expr, holds: bool, query: Expr, key: Expr) -> Standard | None:
-    """`form` with only those keys for which `test` is `holds`, if they make a band."""
+def _masked(
+    form: Standard, test: Expr, holds: bool, filling: Expr, query: Expr, key: Expr
+) -> Standard | None:
+    """`form` where `test` is `holds`, and `filling` elsewhere."""
+    if filling.op not in _NUMBERS or not filling.payload <= _HIDING_SCORE:
+        return None
     if test.op == "not":
-        return _banded(form, test.args[0], not holds, query, key)
+        return _masked(form, test.args[0], not holds, filling, query, key)
     if test.op == ("and" if holds else "or"):
-        first = _banded(form, test.args[0], holds, query, key)
-        return first and _banded(first, test.args[1], holds, query, key)
+        first = _masked(form, test.args[0], holds, filling, query, key)
+        return first and _masked(first, test.args[1], holds, filling, query, key)
+    form = form._replace(is_strict=form.is_strict and filling.payload == -math.inf)
+    band = _narrowed(form.band, test, holds, query, key)
+    if band is not None:
+        return form._replace(band=band)
+    bias = 0.0 if form.bias is None else form.bias
+    return form._replace(bias=s.where(test if holds else ~test, bias, -math.inf))
+
+
+def _narrowed(band: Band, test: Expr, holds: bool, query: Expr, key: Expr) -> Band | None:
+    """The part of `band` where `test` is `holds`, if that is a band."""
     if test.op not in ("less", "less_equal"):
         return None
     a, b = test.args if holds else test.args[::-1]
@@ -76,10 +116,10 @@ def _banded(form: Standard, test: Expr, holds: bool, query: Expr, key: Expr) -> 
         limit = offset / abs(slope)
         reach = math.ceil(limit) - 1 if is_strict else math.floor(limit)
         if slope > 0:
-            form = form._replace(least=max(form.least, -reach))
+            band = band._replace(least=max(band.least, -reach))
         else:
-            form = form._replace(most=min(form.most, reach))
-    return form
+            band = band._replace(most=min(band.most, reach))
+    return band
 
 
 def _linear(e: Expr) -> Linear:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnlayers.attention.formula import VALUE, Normalizer, Weighting
-from nnlayers.ir.expression import Expr, Kind, constant, is_constant, walk
+from nnlayers.ir.expression import Expr, Kind, constant, is_constant, substitute, walk
 from nnlayers.ir.intervals import Interval, intervals
 from nnlayers.ir.operators import OPERATORS
 
@@ -72,6 +72,12 @@ def visibility_of(weighting: Weighting, trained: Sequence[int] = ()) -> Visibili
     highest = max(hiding)
     least_peak = max(highest + _UNDERFLOW, highest / 2)  # Rounding loses a sum with -1e30.
     return Visibility(~functools.reduce(_either, hiding.values()), least_peak)
+
+
+def may_hide(weighting: Weighting, term: Expr) -> bool:
+    """Whether a mask can make a term of the score -inf."""
+    (value,) = substitute([term], {}, keep_gradients=False)
+    return -math.inf in _cases(value, _of_operands(weighting))
 
 
 def _of_operands(weighting: Weighting) -> dict[Expr, Cases]:

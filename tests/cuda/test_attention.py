@@ -1,0 +1,107 @@
+"""Attention through cuDNN: what it is asked for, on any machine, and its results on a GPU."""
+
+import numpy as np
+import pytest
+
+import nnlayers as nn
+import nnlayers.functions as F
+from nnlayers.ext_utils import get_extension_context
+from tests.attention.test_fusion import WINDOWED
+from tests.support import plans
+from tests.support.compare import assert_matches_reference
+
+STEPS = 128
+HEADS, GROUPED = [(2, 4, STEPS, 16)] * 3, [(2, 4, STEPS, 16), *[(2, 2, STEPS, 16)] * 2]
+#: The second sample is padded on the left, so under a causal mask its first queries see no key.
+VISIBLE = np.stack([np.arange(STEPS) < 100, np.arange(STEPS) >= 20]).reshape(2, 1, 1, STEPS)
+BIAS = np.float32(np.random.default_rng(0).integers(-8, 8, (4, STEPS, STEPS)) / 4)
+
+
+def attention(*mask, **options):
+    return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, *mask, **options)
+
+
+def bounds(left, right):
+    return {"diagonal_band_left_bound": left, "diagonal_band_right_bound": right}
+
+
+CAUSAL, PLAIN = ({"use_causal_mask": flag} for flag in (True, False))
+#: The program, its shapes, cuDNN's options, and the shape of its bias.
+CASES = {
+    "grouped": (attention(causal=True), GROUPED, CAUSAL, None),
+    "one key head": (attention(), [HEADS[0], *[(2, 1, STEPS, 16)] * 2], PLAIN, None),
+    "causal window": (attention(causal=True, window=3), GROUPED, bounds(3, 0), None),
+    "window": (attention(window=3), HEADS, bounds(3, 2), None),
+    "padding": (attention(VISIBLE), GROUPED, PLAIN, (2, 1, STEPS, STEPS)),
+    "hidden rows": (attention(VISIBLE, causal=True), HEADS, CAUSAL, (2, 1, STEPS, STEPS)),
+    "bias": (attention(BIAS), GROUPED, PLAIN, (1, 4, STEPS, STEPS)),
+    "nest": (nn.loop_nest(WINDOWED), HEADS, bounds(6, 0), (1, 1, STEPS, STEPS)),
+}
+
+
+def planned(build, shapes):
+    with nn.context_scope(get_extension_context("cudnn", type_config="bfloat16")):
+        y = build(*(nn.Variable(shape, need_grad=True) for shape in shapes))
+        return plans.stages(nn.compile(F.sum(y), backward=True))
+
+
+def assert_is_fused(stages):
+    names = plans.function_names(stages)
+    assert "Flash" in names and "_FlashGradient" in names and "MatMul" not in names
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_what_cudnn_is_asked(name, card, libraries):
+    build, shapes, options, bias = CASES[name]
+    stages = planned(build, shapes)
+    assert_is_fused(stages)
+    forward, backward = (s.function._operation._graph for s in stages if "Flash" in s.function.name)
+    for call in (forward.sdpa.call_args, backward.sdpa_backward.call_args):
+        assert [tuple(x.get_dim()) for x in call.args[:3]] == shapes
+        assert {k: v for k, v in call.kwargs.items() if "mask" in k or "band" in k} == options
+        assert bias == (tuple(call.kwargs["bias"].get_dim()) if "bias" in call.kwargs else None)
+
+
+@pytest.mark.parametrize(
+    ("build", "shapes"),
+    [
+        (F.scaled_dot_product_attention, [*HEADS, (STEPS, STEPS)]),
+        (attention(dropout=0.1), HEADS),
+        (attention(np.ones(192, bool)), [(1, 2, 192, 16)] * 3),
+        (attention(window=3), [(2, 4, 2 * STEPS, 16), *HEADS[1:]]),
+    ],
+    ids=["a trained bias", "dropout", "half a tile of keys", "queries past the window"],
+)
+def test_the_rest_runs_as_written(build, shapes, card, libraries):
+    names = plans.function_names(planned(build, shapes))
+    assert "MatMul" in names and not any("Flash" in name for name in names)
+
+
+def second_order(build):
+    def penalised(q, k, v):
+        y = build(q, k, v)
+        return y + nn.grad(F.sum(y * y), [q])[0] / 8
+
+    return penalised
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("type_config", ["bfloat16", "half"])
+def test_results(name, type_config, cudnn):
+    build, shapes, _, _ = CASES[name]
+    assert_is_fused(planned(build, shapes))
+    assert_matches_reference(build, shapes, type_config)
+
+
+@pytest.mark.parametrize(
+    ("length", "options"), [(1024, {"causal": True, "window": 200}), (1000, {})]
+)
+def test_long_sequences_with_hidden_rows(length, options, cudnn):
+    shapes = [(3, 4, length, 64), *[(3, 2, length, 64)] * 2]
+    build = attention(np.arange(length) >= np.reshape([0, 300, length], (3, 1, 1, 1)), **options)
+    assert_is_fused(planned(build, shapes))
+    assert_matches_reference(build, shapes, "bfloat16")
+
+
+def test_second_order(cudnn):
+    assert_matches_reference(second_order(attention(VISIBLE, True, window=9)), GROUPED, "half")
