@@ -7,6 +7,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.cpu.machine import thread_count
 from nnlayers.ext_utils import get_extension_context
+from nnlayers.runtime import plans
 from tests.cpu.compare import check, draw, ran, results
 from tests.support.case import assert_close
 
@@ -229,3 +230,33 @@ def test_winograd_can_be_turned_off():
     functions = check(F.convolution, (2, 16, 10, 10), (16, 16, 3, 3), winograd=False)
     assert ran(functions, "ConvolutionForwardCpu")
     assert not any("Winograd" in type(function).__name__ for function in functions)
+
+
+@pytest.mark.parametrize(
+    ("channels", "side", "kernel", "groups"),
+    [(32, 16, 3, 1)]
+    + [
+        pytest.param(*row, marks=pytest.mark.slow)
+        for row in [(64, 14, 3, 1), (128, 8, 3, 1), (32, 12, 3, 32), (16, 12, 5, 1)]
+    ],
+)
+def test_a_shared_kernel_gives_the_same_bits(channels, side, kernel, groups, monkeypatch):
+    """A resumed run may meet its shapes in another order."""
+    nn.set_default_context(get_extension_context("cpu"))
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((channels, channels // groups, kernel, kernel), np.float32)
+    w = nn.Variable.from_numpy_array(w, need_grad=True)
+    other, x = (rng.standard_normal((n, channels, side + n - 4, side + n - 4), "f") for n in (7, 4))
+
+    def results(*batches):
+        @nn.compile
+        def step(x):
+            x = F.identity(x)
+            y = F.convolution(x, w, pad=(kernel // 2,) * 2, group=groups)
+            return y, *nn.grad(F.sum(y * y), [x, w])
+
+        for cache in "_plans", "_families":
+            monkeypatch.setattr(plans, cache, plans.Recent(64))
+        return [[y.d.tolist() for y in step(batch)] for batch in batches][-1]
+
+    assert results(other, x) == results(x)

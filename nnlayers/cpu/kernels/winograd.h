@@ -50,12 +50,14 @@ INLINE void points_to_tile(vec *y, const vec *m) {
   y[3] = m[5] + .5f * odd_a + 2.f * odd_b;
 }
 
-// The weight gradient needs the transposes of the last two.
+// The weight gradient needs the transposes of the last two. This one leaves out a factor of TAP(i):
+// in a sum of two products, which one is fused would depend on whether the sizes are constants.
+#define TAP(i) ((i) == 1 ? B / 6 : 1)
 INLINE void points_to_filter(vec *g, const vec *m) {
-  const vec even_a = (m[1] + m[2]) * (-2 / 3.f), even_b = (m[3] + m[4]) * (1 / 6.f);
-  g[0] = m[0] + even_a + even_b;
-  g[1] = (B / 6) * (m[3] - m[4]) - (2 * A / 3) * (m[1] - m[2]);
-  g[2] = m[5] + .5f * even_a + 2.f * even_b;
+  const vec even_a = m[1] + m[2], even_b = m[3] + m[4];
+  g[0] = m[0] + (1 / 6.f) * (even_b - 4.f * even_a);
+  g[1] = (m[3] - m[4]) - 2.f * (m[1] - m[2]);
+  g[2] = m[5] + (1 / 3.f) * (even_b - even_a);
 }
 
 INLINE void tile_to_points(vec *m, const vec *y) {

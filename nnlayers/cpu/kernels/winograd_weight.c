@@ -14,6 +14,10 @@
 #define GRADIENTS(own) ((real *)arrays[4] + own * PANELS * POINTS * GRADIENT_PLANE)
 #define SUMS ((real *)arrays[5])  // [part, panel and chunk, or thread][point][channel][filter]
 
+// Which products GCC fuses here would depend on the tests for edges that constant sizes remove.
+#ifndef __clang__
+__attribute__((optimize("fp-contract=off"), noinline))
+#endif
 static void map_tile(void *const *arrays, long own, long tile, long row) {
   map_patch(PATCHES(own) + row * CHUNK, PATCH_PLANE, arrays[0], tile);
   const struct place at = place_of(tile);
@@ -65,7 +69,7 @@ static void store_filters(void *const *arrays, const real *sums, long filter, lo
     for (long c = 0; c < channels; c++)
       MAP_SQUARE(points_to_filter, 6, 3,
                  load(sums + part * PART_SIZE + (i * 6 + j) * SUM_PLANE + c * PANEL),
-                 taps[c * 9 + i * 3 + j] += value);
+                 taps[c * 9 + i * 3 + j] += TAP(i) * TAP(j) * value);
   if (!are_finite((real *)taps, channels * 9 * LANES))
     for (long c = 0; c < channels; c++)
       if (!are_finite((real *)(taps + c * 9), 9 * LANES))
