@@ -65,6 +65,8 @@ class GraphBuilder:
             _compute_missing(variables)
         prepared, wide = _prepare(function, variables, has_graph, eager)
         defers = eager and not immediate and prepared.is_pure and not DEBUG_NANS.get()
+        if prepared.aliases and not has_graph and variables[0]._parent is not None:
+            variables[0]._share()  # The result is in no graph, so no clear flag may free it.
         if defers and not has_graph:
             variables = tuple(map(THREAD.tape.private_view, variables))
         node, results = _add_node(prepared, variables, wide)

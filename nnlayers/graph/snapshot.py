@@ -56,10 +56,11 @@ class Snapshot:
     def watches(self, storage: Storage) -> bool:
         return self.watching and storage.written <= self.time
 
-    def save(self, storage: Storage) -> None:
+    def save(self, storage: Storage, time: int | None = None) -> None:
+        """A plan gives its own `time`, so that its later calls count as reading the new values."""
         if storage not in self.copies:
             _, spare = self._spares.pop(storage, (0, None))
-            self.copies[storage] = (tick(), storage.duplicate(spare))
+            self.copies[storage] = (time or tick(), storage.duplicate(spare))
 
     def changed(self) -> list[Storage]:
         """The storages that no longer hold what forward saw."""

@@ -210,7 +210,7 @@ class Storage:
             self.prepare_change()
         for reference in self.snapshots:
             if (snapshot := reference()) and snapshot.waiting and self not in snapshot.results:
-                snapshot.save(self)
+                snapshot.save(self, time)
         if dtype != self.dtype:
             self.copies, self.dtype, self.lent, self.view = {}, dtype, None, None
         array = self.copies.get(memory)

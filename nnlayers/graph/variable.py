@@ -318,12 +318,16 @@ class Variable(Operand):
         leaf._twins = self._twins = self._twins or weakref.WeakValueDictionary({id(self): self})
         self._twins[id(leaf)] = leaf
         leaf._hash, leaf._wide = hash(self), self._wide
-        if not self._data._storage.shared:
-            self._data._storage.shared = True
-            self._edited()
+        self._share()
         return leaf
 
     unlinked = get_unlinked_variable
+
+    def _share(self) -> None:
+        """From now on, plans keep its values."""
+        if not self._data._storage.shared:
+            self._data._storage.shared = True
+            self._edited()
 
     def no_grad(self) -> Variable:
         """This result in a copy of its graph, on the same values, that needs no gradient."""

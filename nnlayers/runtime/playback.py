@@ -102,6 +102,7 @@ def _intermediates(root: Variable, behind: Collection[Node]) -> set[Storage]:
     computed, spared = set(), {root._data._storage}
     for node in behind:
         assert node._prepared is not None
+        spared.update(x._data._storage for x in node._sources if x._parent is None)
         for y in node.outputs:
             storage = y._data._storage
             if y._persistent or storage.shared:

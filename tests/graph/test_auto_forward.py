@@ -435,3 +435,35 @@ def test_repr_shows_the_values():
     assert repr(y.data) == "<NdArray((2,), float32) [2., 4.]>"
     assert len(repr(data(np.ones((100, 100))))) < 300
     assert repr(nn.Variable((2,))) == "<Variable((2,), need_grad=False)>"
+
+
+@pytest.mark.parametrize("is_eager", [True, False])
+def test_state_that_is_read_before_and_after_a_write_gives_each_reader_its_own(is_eager):
+    for _ in range(REPEATS):
+        state, w = data([2.0]), leaf([1.0])
+        before = state * w
+        with nn.auto_forward(is_eager):
+            after = F.sink(F.assign(state, data([3.0])), state * w * w, one_input_grad=True)
+        if not is_eager:
+            after.forward()
+        else:
+            after.item()
+        w.d = 7
+        before.backward()
+        after.backward()
+        assert w.g.item() == 2 + 2 * 3
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_clear_buffer_spares_what_is_also_outside_the_graph(reads_first):
+    for _ in range(REPEATS):
+        w = leaf([1, 2])
+        a, b, row = w * 2, w * 3, data([[0, 0]])
+        with nn.no_grad():
+            column = a.reshape((2, 1))
+        row[0] = b.data
+        loss = F.sum(a * b * row)
+        if reads_first:
+            loss.item()
+        loss.backward(clear_buffer=True)
+        assert (column.d.tolist(), b.d.tolist()) == ([[2], [4]], [3, 6])
