@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
 
 from nnlayers.graph import precision
 from nnlayers.graph.composite import Composite, index_checks
 from nnlayers.graph.context import Context
+from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.function import Function, Variables
 from nnlayers.graph.keys import Key
+from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Reshape
+from nnlayers.ir.expression import Kind, argument, substitute, walk
 
 _CAPACITY = 4096
+
+
+class GeneralCall(NamedTuple):
+    """A formula's call with its real numbers as further inputs, and the values of those."""
+
+    prepared: PreparedCall
+    numbers: np.ndarray
 
 
 class PreparedCall:
@@ -19,7 +33,7 @@ class PreparedCall:
 
     def __init__(self, call: Function, key: Key, context: Context, inputs: Variables) -> None:
         self.call, self.key = call._copy(), key
-        self.function, _, specs = call._prepared(context, inputs)
+        self.function, self._inputs, specs = call._prepared(context, inputs)
         self.outputs = [(spec.shape, spec.size, spec.dtype) for spec in specs]
         #: Whether it may run later than it is called, and its `setup` only once.
         self.is_pure = key.shareable and self.function._is_pure
@@ -34,6 +48,31 @@ class PreparedCall:
         self.checks = index_checks(self.function)
         narrow = precision.is_narrow(context.dtype)
         self.usage = precision.usage_of(self.function, len(inputs)) if narrow else None
+
+    @functools.cached_property
+    def general(self) -> GeneralCall | None:
+        """Calls that differ only in their numbers have the same `prepared` here."""
+        function, inputs = self.function, self._inputs
+        if type(function) is not Elementwise or function.real != function.context.wide_dtype:
+            return None
+        has_exact_input = any(kind is not Kind.FLOAT for kind in function._kinds)
+        numbers = [
+            e
+            for e in walk(function.results)
+            if e.op == "number"
+            and e.kind >= Kind.FLOAT
+            and not (has_exact_input and isinstance(e.payload, int))
+        ]
+        if not numbers:
+            return None
+        arguments = {e: argument(len(inputs) + i, e.kind) for i, e in enumerate(numbers)}
+        call = Elementwise(substitute(function.results, arguments), function.name)
+        call.dtype = function.dtype
+        blanks = [Variable._blank(x.shape, x.dtype) for x in inputs]
+        blanks += [Variable._blank((), function.real) for _ in numbers]
+        with np.errstate(over="ignore"):
+            values = np.array([float(e.payload) for e in numbers], function.real)
+        return GeneralCall(prepare(call, function.context, tuple(blanks)), values)
 
 
 _known: dict[Hashable, PreparedCall] = {}

@@ -14,7 +14,7 @@ from nnlayers.graph.snapshot import Snapshot
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.trace import Trace
-from nnlayers.runtime import warm_up
+from nnlayers.runtime import varying, warm_up
 from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.runner import Runner
 
@@ -131,10 +131,15 @@ class PlanState:
         histories = [h for h in History.training if h.joint or h.watched]
         loops = [h.saved(root) for h in histories if (root := h.root()) is not None]
         loops += History.last_load.loops
-        return {"counts": warm_up.get_counts(), "loops": [loop._asdict() for loop in loops]}
+        return {
+            "counts": warm_up.get_counts(),
+            "loops": [loop._asdict() for loop in loops],
+            "numbers": varying.get_record(),
+        }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         loops = [_SavedLoop(**loop) for loop in state["loops"]]
         warm_up.set_counts(state["counts"])
+        varying.set_record(state.get("numbers", {}))
         History.training.clear()
         History.last_load = _Load(next_serial(), loops)

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
+from nnlayers.graph.prepared import GeneralCall
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep
+from nnlayers.runtime import varying, warm_up
 
 
 class Outline:
-    """Jobs with equal keys differ only in the storage at each slot. Their nodes must be pure."""
+    """Jobs with equal keys differ only in the storage at each slot, and the numbers of `varying`.
+
+    Their nodes must be pure.
+    """
 
     def __init__(self, job: Job, nodes: Sequence[Node]) -> None:
         self.job, self.nodes = job, nodes
@@ -23,19 +29,28 @@ class Outline:
         #: For the slots whose values the job may read: an array that lies on each.
         self.inputs: dict[int, NdArray] = {}
         self._key: list[Hashable] = [job.options]
+        self._general: dict[Node, GeneralCall] = {}
         self._add_nodes()
         #: The storages of the leaves' gradients.
         self.gradients: list[Storage] = []
         if job.options.backward:
             self._add_gradients()
-        self.key = tuple(self._key)
+        #: All that the key holds but the numbers of formulas.
+        self.structure = self.key = tuple(self._key)
+        #: The nodes whose numbers have changed between the jobs of this structure.
+        self.varying: dict[Node, GeneralCall] = {}
+        if self._general:
+            self._add_numbers()
 
     def _add_nodes(self) -> None:
         key, slots, dropped = self._key, self.slots, self.job.dropped
         numbers: dict[int, int] = {}
         computes = self.job.options.forward is not None
         for node in self.nodes:
-            key.append(node._prepared)
+            assert node._prepared is not None
+            if general := node._prepared.general:
+                self._general[node] = general
+            key.append(general.prepared if general else node._prepared)
             if node.context is not node.function.context:
                 key.append(node.context)
             for x in node._sources:
@@ -64,6 +79,12 @@ class Outline:
                 self.gradients.append(gradient._storage)
                 key.append(self._input(gradient))
         key += [slots.setdefault(y.grad._storage, len(slots)) for y in self.results if y.need_grad]
+
+    def _add_numbers(self) -> None:
+        numbers = [general.numbers for general in self._general.values()]
+        have_varied = varying.have_varied(warm_up.digest_of(self.structure), numbers)
+        self.varying = dict(itertools.compress(self._general.items(), have_varied))
+        self.key += tuple(None if n in self.varying else n._prepared for n in self._general)
 
     def own_storages(self) -> list[Storage]:
         """Those that stand for the memory which a template of this job would hold."""

@@ -31,11 +31,15 @@ def run_tape(tape: Tape, as_one_plan: bool) -> None:
     if as_one_plan:
         outline = Outline(Job((), _FORWARD, nodes=tape.nodes, dropped=unreachable), tape.nodes)
         # A plan costs more than it saves if its calls never come again.
-        if len(tape.nodes) == 1 or warm_up.count_of(warm_up.digest_of(outline.key)).add() > 1:
+        if len(tape.nodes) == 1 or _count_run(outline) > 1:
             if _run_as_one(tape, outline):
                 keep_operands([node for node in tape.nodes if node not in tape.handles])
             return
     _run_in_turn(tape, unreachable)
+
+
+def _count_run(outline: Outline) -> int:
+    return warm_up.count_of(warm_up.digest_of(outline.structure)).add()
 
 
 def run_with_backward(root: Variable, seed: NdArray | None, clears: bool) -> bool:

@@ -82,13 +82,21 @@ def run(outline: Outline) -> None:
     repeat, sources = _repeat_of(outline), _sources(outline)
     template = repeat.template_for(outline, sources)
     if template is None or not all(_can_copy(sources[slot]) for slot in template.outputs):
-        _runner(outline).run(outline.job)
+        _run_in_place(outline)
         return
     try:
         template.run(outline, sources)
     except BaseException:
         repeat.drop_template()
         raise
+
+
+def _run_in_place(outline: Outline) -> None:
+    if outline.varying:  # Only a copy of the graph can take its numbers as inputs.
+        storages = list(outline.slots)
+        Template(outline, storages, range(len(storages)), _runner(outline)).run(outline, storages)
+    else:
+        _runner(outline).run(outline.job)
 
 
 def drop_templates() -> None:

@@ -13,6 +13,7 @@ from nnlayers.graph.deferred import LOCK
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
+from nnlayers.graph.prepared import GeneralCall
 from nnlayers.graph.storage import Storage, tick
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job
@@ -85,6 +86,8 @@ class Template:
             slot: Output(own) for slot, own in enumerate(self._storages) if slot not in shared
         }
         self._variables: dict[int, Variable] = {}
+        #: The numbers that vary, which its nodes take as inputs.
+        self._numbers: list[Storage] = []
         self._job, self._runner = self._copy_job(outline), runner
 
     def _copy_job(self, outline: Outline) -> Job:
@@ -102,8 +105,12 @@ class Template:
         nodes = []
         for node in outline.nodes:
             sources = tuple(variables[id(x)] for x in node._sources)
-            new = Node(node._call, node.function, sources, node._writes, node._input_count)
-            new.context, new._key, new._line = node.context, node._key, node._line
+            if general := outline.varying.get(node):
+                new = self._taking_numbers(general, sources)
+            else:
+                new = Node(node._call, node.function, sources, node._writes, node._input_count)
+                new._key = node._key
+            new.context, new._line = node.context, node._line
             new._adopt(variables[id(y)] for y in node._all_results())
             nodes.append(new)
         return job._replace(
@@ -112,6 +119,13 @@ class Template:
             nodes=job.nodes and nodes,
             dropped={self._storages[outline.slots[storage]] for storage in job.dropped},
         )
+
+    def _taking_numbers(self, general: GeneralCall, sources: tuple[Variable, ...]) -> Node:
+        numbers = tuple(Variable._blank((), number.dtype) for number in general.numbers)
+        self._numbers += [x._data._storage for x in numbers]
+        node = Node(general.prepared.call, general.prepared.function, sources + numbers)
+        node._key = general.prepared.key
+        return node
 
     def fits(self, sources: Sequence[Storage]) -> bool:
         return [sources[slot] for slot in self._shared] == list(self._shared.values())
@@ -122,6 +136,9 @@ class Template:
             output.vacate()
         for slot in self.copied:
             _copy(sources[slot], self._storages[slot])
+        numbers = (number for general in outline.varying.values() for number in general.numbers)
+        for storage, number in zip(self._numbers, numbers, strict=True):
+            storage.overwrite(storage.dtype)[0] = number
         started = tick()
         self._runner.run(self._job)
         stamps = self._job.options.forward is not None
