@@ -188,20 +188,20 @@ def grad(
             if result.shape == x.shape:
                 x.grad = result.data
     if AUTO_FORWARD.get():
-        _compute(results, since, ordered_nodes(ys))
+        _compute(results, since, ys)
     return results
 
 
-def _compute(gradients: Sequence[Variable], since: int, forward: Sequence[Node]) -> None:
-    """Give `gradients` their values, from those that the nodes of `forward` were called on."""
-    tape = THREAD.tape
+def _compute(gradients: Sequence[Variable], since: int, outputs: Sequence[Variable]) -> None:
+    """Give `gradients` their values, from those that the nodes behind `outputs` were called on."""
+    tape, forward = THREAD.tape, ordered_nodes(outputs)
     if set(forward).issubset(tape.nodes) and not DEBUG_NANS.get():  # So no operand has changed.
         for node in ordered_nodes(gradients, since):
             if node._prepared is None or not tape.record(node, None):
                 services.executor.evaluate(node._all_results(), node._serial)
     else:
         tape.flush()
-        with withheld(freed_since_forward(forward)), rewound(forward):
+        with withheld(freed_since_forward(forward)), rewound(outputs, forward):
             services.executor.evaluate(gradients, since)
 
 

@@ -95,7 +95,10 @@ def _is_as_built(nodes: Sequence[Node]) -> bool:
 
 @contextmanager
 def rewound(
-    nodes: Sequence[Node], leaves: Leaves = (), seed: NdArray | None = None
+    roots: Sequence[Variable],
+    nodes: Sequence[Node],
+    leaves: Leaves = (),
+    seed: NdArray | None = None,
 ) -> Iterator[None]:
     """In the block, the graph's arrays hold what its nodes read. What is lost reads as cleared."""
     pairs = list(leaves)
@@ -106,7 +109,7 @@ def rewound(
         if operands := node._operands:
             pairs += zip(node._sources, operands.arrays, strict=True)
     with _on_former_arrays(pairs):
-        stand_ins = _replacements(nodes)
+        stand_ins = _replacements(roots, nodes)
         if stand_ins:  # What backward writes, or starts from, stays as it is now.
             gradients = [x._grad for node in nodes for x in node._sources]
             for array in [*gradients, seed]:
@@ -129,9 +132,9 @@ def inputs_rewound(
         yield
 
 
-def _replacements(nodes: Sequence[Node]) -> dict[Storage, Storage]:
+def _replacements(roots: Sequence[Variable], nodes: Sequence[Node]) -> dict[Storage, Storage]:
     """For each storage that has changed, one with the values that forward read."""
-    reads = _reading_times(nodes)
+    reads = _reading_times(nodes, _needed_nodes(roots, nodes))
     stand_ins: dict[Storage, Storage] = {}
     changed: set[Storage] = set()
 
@@ -162,9 +165,29 @@ def _replacements(nodes: Sequence[Node]) -> dict[Storage, Storage]:
     return stand_ins
 
 
-def _reading_times(nodes: Sequence[Node]) -> dict[Storage, list[int]]:
-    """When the runs that gave the root its values used each storage."""
+def _needed_nodes(roots: Sequence[Variable], nodes: Sequence[Node]) -> set[Node | None]:
+    """All but those behind an intact result on which `need_grad = False` stops the gradient."""
+    needed = {root._parent for root in roots}
+    for node in reversed(nodes):
+        if node in needed:
+            ran = node._arrays[0]._storage.written_before_freeing
+            for x in node._sources:
+                storage = x._data._storage
+                if x._need_grad is not False or not storage.has_value or storage.written > ran:
+                    needed.add(x._parent)
+    return needed
+
+
+def _reading_times(
+    nodes: Sequence[Node], needed: Collection[Node | None]
+) -> dict[Storage, list[int]]:
+    """When the runs that gave the root its values used each storage.
+
+    Where one of the `needed` nodes has read it, the other readers do not count. They may be
+    earlier steps of a recurrence, from before the weights were updated.
+    """
     reads: dict[Storage, list[int]] = defaultdict(list)
+    needed_reads: dict[Storage, list[int]] = defaultdict(list)
     overwritten: dict[Storage, int] = {}
     for node, sources in needed_sources(nodes):
         if isinstance(node.function, Reshape):
@@ -180,7 +203,9 @@ def _reading_times(nodes: Sequence[Node]) -> dict[Storage, list[int]]:
                     reads[storage] = reads[storage] or [ran]
             for x in sources:
                 reads[x._data._storage.base].append(ran)
-    return reads
+                if node in needed:
+                    needed_reads[x._data._storage.base].append(ran)
+    return reads | needed_reads
 
 
 def _lost(storage: Storage, time: int) -> Storage:

@@ -144,7 +144,7 @@ class _Backward:
                     if self._finish_joint(self.pending):
                         return
             nodes = ordered_nodes([self.root])
-            with rewound(nodes, leaves, seed):
+            with rewound([self.root], nodes, leaves, seed):
                 if not self._run_on_template(nodes):
                     self._run_alone()
             released = release_operands(nodes, unless_read=not self.clears)

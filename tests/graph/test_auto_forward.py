@@ -467,3 +467,19 @@ def test_clear_buffer_spares_what_is_also_outside_the_graph(reads_first):
             loss.item()
         loss.backward(clear_buffer=True)
         assert (column.d.tolist(), b.d.tolist()) == ([[2], [4]], [3, 6])
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+@pytest.mark.parametrize("clears", [False, True])
+def test_need_grad_false_cuts_a_recurrence_off_from_its_older_weights(reads_first, clears):
+    h, w = data([1.0]), leaf([1.0])
+    for step in range(1, 4):
+        before = h.item()
+        h = h * w * w
+        loss = F.sum(h.apply(persistent=True))
+        if reads_first:
+            loss.item()
+        w.grad.zero()
+        loss.backward(clear_buffer=clears)
+        assert w.g.item() == 2 * before * step
+        w.d, h.need_grad = step + 1, False
