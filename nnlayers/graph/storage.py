@@ -62,6 +62,7 @@ class Storage:
         "shown",
         "size",
         "snapshots",
+        "used",
         "view",
         "written",
     )
@@ -93,6 +94,8 @@ class Storage:
         #: When it was last written, and when a writable view was last handed out.
         self.written = 0
         self.exposed = 0
+        #: When the last tape that read or overwrote it had run.
+        self.used = 0
         #: The start and end of a period in which its views are known to have only read it.
         self.intact = (0, 0)
         #: When the user last freed it, and when the values that it then lost were written.
@@ -208,6 +211,8 @@ class Storage:
         """The copy in `memory`, to be overwritten whole. `spare` serves if there is none."""
         if RECORDING or self.awaited is not None:
             self.prepare_change()
+        if time < self.used:  # The writer made a tape run, whose calls must count as earlier.
+            time = tick()
         for reference in self.snapshots:
             if (snapshot := reference()) and snapshot.waiting and self not in snapshot.results:
                 snapshot.save(self, time)

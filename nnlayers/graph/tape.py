@@ -147,6 +147,9 @@ class Tape:
             for storage in (*self.results, *self.state):
                 if storage.awaited is self:
                     storage.awaited = None
+            time = tick()
+            for storage in (*self.operands, *self.state):
+                storage.used = time
             RECORDING.discard(self)
             self._start_anew()
             self.running = False

@@ -483,3 +483,17 @@ def test_need_grad_false_cuts_a_recurrence_off_from_its_older_weights(reads_firs
         loss.backward(clear_buffer=clears)
         assert w.g.item() == 2 * before * step
         w.d, h.need_grad = step + 1, False
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_update_that_makes_calls_run_counts_as_later_than_them(is_compiled):
+    for _ in range(REPEATS):
+        x, a, b, solver = leaf([1.0]), leaf([2.0]), leaf([3.0]), S.Sgd(1)
+        solver.set_parameters({"a": a, "b": b})
+        a.g = b.g = 1
+        with nn.auto_forward(False):
+            update = nn.compile(a + b, solver=solver) if is_compiled else solver.update
+        y = x * a * b
+        update()
+        y.backward()
+        assert x.g.item() == 6
