@@ -70,6 +70,10 @@ class GraphBuilder:
         if defers and not has_graph:
             variables = tuple(map(THREAD.tape.private_view, variables))
         node, results = _add_node(prepared, variables, wide)
+        node._ran_at_call = eager
+        if eager and has_graph and node._writes:
+            states = (node._sources[position]._data._storage for position in node._writes)
+            node._state_times = {state: THREAD.tape.last_written(state) for state in states}
         outputs = results[: len(prepared.outputs)]
         handles = None if has_graph else list(map(_handle, outputs))
         if eager and not (defers and THREAD.tape.record(node, handles)):

@@ -19,7 +19,7 @@ from nnlayers.graph.rewind import rewound
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.tape import THREAD
-from nnlayers.graph.traversal import ordered_nodes
+from nnlayers.graph.traversal import nodes_as_run, ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast, reshape
 from nnlayers.ir.expression import argument
@@ -44,7 +44,7 @@ def pull_back(
 
     `before_node` is given each node's first result just before that node's `backward`.
     """
-    nodes = ordered_nodes([y for y, _ in seeds], since)
+    nodes = nodes_as_run([y for y, _ in seeds], since)
     wanted = set(map(_place, targets))
     reached: set[Node] = set()
 
@@ -194,9 +194,12 @@ def grad(
 
 def _compute(gradients: Sequence[Variable], since: int, outputs: Sequence[Variable]) -> None:
     """Give `gradients` their values, from those that the nodes behind `outputs` were called on."""
-    tape, forward = THREAD.tape, ordered_nodes(outputs)
+    tape, forward = THREAD.tape, nodes_as_run(outputs)
+    nodes = ordered_nodes(gradients, since)
+    for node in nodes:
+        node._ran_at_call = True
     if set(forward).issubset(tape.nodes) and not DEBUG_NANS.get():  # So no operand has changed.
-        for node in ordered_nodes(gradients, since):
+        for node in nodes:
             if node._prepared is None or not tape.record(node, None):
                 services.executor.evaluate(node._all_results(), node._serial)
     else:

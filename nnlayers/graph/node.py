@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from nnlayers.graph.ndarray import NdArray
     from nnlayers.graph.prepared import PreparedCall
     from nnlayers.graph.rewind import Operands
+    from nnlayers.graph.storage import Storage
 
 Hook = Callable[["Node"], object]
 _NEED_GRAD = attrgetter("need_grad")
@@ -45,9 +46,11 @@ class Node:
         "_line",
         "_operands",
         "_prepared",
+        "_ran_at_call",
         "_results",
         "_serial",
         "_sources",
+        "_state_times",
         "_writes",
         "context",
         "function",
@@ -77,6 +80,10 @@ class Node:
         self.rank: int = rank
         #: For a call that may be put off: what it shares with all equal calls.
         self._prepared: PreparedCall | None = None
+        #: Whether its values are those of its call under auto_forward, with no forward since.
+        self._ran_at_call = False
+        #: Under auto_forward: when each state that it overwrites had last been written.
+        self._state_times: dict[Storage, int] | None = None
         self._operands: Operands | None = None
         self._key: Any = None
         self._line: tuple[str, int] = ("", 0)

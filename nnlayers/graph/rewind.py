@@ -162,6 +162,27 @@ def _replacements(roots: Sequence[Variable], nodes: Sequence[Node]) -> dict[Stor
                 settle(storage)
         for array in node._arrays[:count]:
             settle(array._storage, computed_alike=changed.isdisjoint(operands))
+    return stand_ins | _outdated_copies(nodes)
+
+
+def _outdated_copies(nodes: Sequence[Node]) -> dict[Storage, Storage]:
+    """A reader of state gets the next writer's copy, which is lost if it changed between them."""
+    saved: dict[Storage, tuple[Node, Storage]] = {}
+    stand_ins = {}
+    for node in reversed(nodes):
+        for position, array in zip(node._writes[::-1], node._arrays[::-1], strict=False):
+            saved[node._sources[position]._data._storage] = (node, array._storage)
+        if not saved or not node._ran_at_call or isinstance(node.function, Reshape):
+            continue
+        ran = node._arrays[0]._storage.written_before_freeing
+        for state in saved.keys() & {x._data._storage for x in node._sources}:
+            writer, copy = saved[state]
+            if writer is not node and copy.cleared is None:
+                old = values_at(state, [ran])
+                changed = (writer._state_times or {}).get(state, 0)
+                is_same = copy.holds_same(old) if old else changed <= ran
+                if not is_same:
+                    stand_ins[copy] = _lost(copy, copy.written)
     return stand_ins
 
 

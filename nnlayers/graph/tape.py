@@ -92,6 +92,12 @@ class Tape:
                 return False
         return True
 
+    def last_written(self, state: Storage) -> int:
+        """When `state`, which a call is about to overwrite, got its values."""
+        if state in self.operands:
+            self.flush()
+        return tick() if state in self.state else state.written
+
     def _limit_growth(self) -> None:
         """A graph that the user still holds would take its memory anyway, so it may grow on."""
         is_large, self._nbytes = self._nbytes > _BYTES, 0

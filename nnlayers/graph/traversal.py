@@ -27,3 +27,17 @@ def ordered_nodes(roots: Iterable[Variable], since: int = 0) -> list[Node]:
             stack.append((node, True))
             stack.extend((x._parent, False) for x in reversed(node._sources))
     return list(done)
+
+
+def nodes_as_run(roots: Iterable[Variable], since: int = 0) -> list[Node]:
+    """As `ordered_nodes`, but in the order of their calls where `auto_forward` ran them so.
+
+    That tells which values of some state each has read.
+    """
+    nodes = ordered_nodes(roots, since)
+    if not any(node._writes and node._ran_at_call for node in nodes):
+        return nodes
+    in_turn = sorted(nodes, key=lambda node: node._serial if node._ran_at_call else 0)
+    places: dict[Node | None, int] = {node: place for place, node in enumerate(in_turn)}
+    is_rewired = any(places.get(x._parent, -1) > places[n] for n in nodes for x in n._sources)
+    return nodes if is_rewired else in_turn

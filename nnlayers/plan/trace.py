@@ -9,7 +9,7 @@ from nnlayers.graph.aliasing import Overlap, overlaps
 from nnlayers.graph.node import Node
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.storage import Storage
-from nnlayers.graph.traversal import ordered_nodes
+from nnlayers.graph.traversal import nodes_as_run, ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Reshape
 from nnlayers.plan.job import Job, Keep
@@ -36,12 +36,23 @@ def reached_by_backward(root: Variable, nodes: Sequence[Node]) -> dict[Variable,
     return reached
 
 
+def _nodes_of(job: Job) -> list[Node]:
+    if job.nodes is not None:
+        return list(job.nodes)
+    if not job.options.forward:
+        return nodes_as_run(job.roots, job.since)
+    nodes = ordered_nodes(job.roots, job.since)
+    for node in () if job.since else nodes:  # This job will run them again, depth first.
+        node._ran_at_call = False
+    return nodes
+
+
 class Trace:
     """A job's graph, numbered. Jobs with equal keys differ only in the storage at each slot."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.nodes = ordered_nodes(job.roots, job.since) if job.nodes is None else list(job.nodes)
+        self.nodes = _nodes_of(job)
         self.update_nodes = ordered_nodes(job.update)
         refresh_need_grad(self.nodes)
         self.results = {node: node._all_results() for node in self.nodes + self.update_nodes}

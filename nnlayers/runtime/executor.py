@@ -19,7 +19,7 @@ from nnlayers.graph.rewind import inputs_rewound, release_operands, rewound
 from nnlayers.graph.snapshot import ReleasedSnapshot
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.tape import THREAD, Tape
-from nnlayers.graph.traversal import ordered_nodes
+from nnlayers.graph.traversal import nodes_as_run, ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.trace import Trace, reached_by_backward
@@ -143,7 +143,7 @@ class _Backward:
                 with inputs_rewound(snapshot, leaves, spared):
                     if self._finish_joint(self.pending):
                         return
-            nodes = ordered_nodes([self.root])
+            nodes = nodes_as_run([self.root])
             with rewound([self.root], nodes, leaves, seed):
                 if not self._run_on_template(nodes):
                     self._run_alone()

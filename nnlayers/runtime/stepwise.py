@@ -15,7 +15,7 @@ from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Hook, Node
 from nnlayers.graph.reduce import sum_to
 from nnlayers.graph.storage import Storage
-from nnlayers.graph.traversal import ordered_nodes
+from nnlayers.graph.traversal import nodes_as_run, ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast
 from nnlayers.plan.trace import reached_by_backward, refresh_need_grad
@@ -27,6 +27,7 @@ _Operands = dict[Node, Variables]
 
 def forward(roots: Sequence[Variable], before: Hook | None, after: Hook | None) -> None:
     for node in ordered_nodes(roots):
+        node._ran_at_call = False
         if before is not None:
             before(node)
         evaluate(node._all_results(), node._serial)
@@ -35,7 +36,7 @@ def forward(roots: Sequence[Variable], before: Hook | None, after: Hook | None) 
 
 
 def backward(root: Variable, seed: NdArray | None, before: Hook | None, after: Hook | None) -> None:
-    nodes = ordered_nodes([root])
+    nodes = nodes_as_run([root])
     refresh_need_grad(nodes)
     reached = reached_by_backward(root, nodes)
     if root._parent is None or not reached:

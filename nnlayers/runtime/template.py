@@ -111,6 +111,7 @@ class Template:
                 new = Node(node._call, node.function, sources, node._writes, node._input_count)
                 new._key = node._key
             new.context, new._line = node.context, node._line
+            new._ran_at_call = True  # So that backward keeps this order.
             new._adopt(variables[id(y)] for y in node._all_results())
             nodes.append(new)
         return job._replace(

@@ -497,3 +497,56 @@ def test_an_update_that_makes_calls_run_counts_as_later_than_them(is_compiled):
         update()
         y.backward()
         assert x.g.item() == 6
+
+
+def gradient_by_backward(y, w):
+    y.backward()
+    return w.g
+
+
+def gradient_with_a_hook(y, w):
+    y.backward(function_pre_hook=lambda node: None)
+    return w.g
+
+
+GRADIENTS = [gradient_by_backward, gradient_with_a_hook, lambda y, w: nn.grad(y, w)[0].d]
+
+
+@pytest.mark.parametrize("gradient", GRADIENTS)
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_backward_follows_the_order_of_the_calls(writes_first, gradient):
+    for _ in range(REPEATS):
+        state, w = data([2.0]), leaf([1.0])
+        if writes_first:
+            written = F.assign(state, data([3.0]))
+            y = state * w + written
+        else:
+            read = state * w
+            y = F.assign(state, data([3.0])) + read
+        y.item()
+        assert gradient(y, w) == (3 if writes_first else 2)
+
+
+def test_backward_follows_the_order_of_a_later_forward():
+    state, w = data([2.0]), leaf([1.0])
+    written = F.assign(state, data([3.0]))
+    y = state * w + written
+    state.d = 5
+    y.forward()
+    y.backward()
+    assert (y.item(), w.g) == (8, 5)
+
+
+@pytest.mark.parametrize("gradient", GRADIENTS)
+@pytest.mark.parametrize("is_released", [False, True])
+def test_state_that_changed_outside_the_graph_is_not_taken_from_a_later_write(
+    is_released, gradient
+):
+    state, w = data([2.0]), leaf([1.0])
+    read = state * w
+    if is_released:
+        read.backward()
+    state.d = 5
+    y = read + F.assign(state, data([3.0]))
+    with pytest.raises(RuntimeError, match="overwritten since forward"):
+        gradient(y, w)
