@@ -6,6 +6,7 @@ import argparse
 import copy
 import dataclasses
 import numbers
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -14,11 +15,14 @@ import numpy as np
 
 from nnlayers.graph.keys import Identity
 from nnlayers.graph.ndarray import NdArray, as_numeric
+from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 
 #: The values of one argument: on the host, or wherever they now lie.
 Values = np.ndarray | NdArray
 _EXACT = frozenset((int, bool, str, bytes, type(None)))
+#: The arguments that a call had to compute, and when. The next call computes them again.
+_computed: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
 
 
 def is_plain(value: Any) -> bool:
@@ -89,6 +93,14 @@ def replaced(value: Any, is_wanted: Callable[[Any], bool], change: Callable[[Any
     return mapping
 
 
+def leaves_of(value: Any) -> list[Any]:
+    """All that it holds, apart from the containers that `describe` looks into."""
+    if isinstance(value, (tuple, list)):
+        return [leaf for item in value for leaf in leaves_of(item)]
+    items = _named_items(value)
+    return [value] if items is None else leaves_of(list(items.values()))
+
+
 def _named_items(value: Any) -> Mapping[Any, Any] | None:
     """The contents of a mapping or a record. A dataclass that can be called is a layer."""
     if isinstance(value, Mapping):
@@ -102,8 +114,10 @@ def _named_items(value: Any) -> Mapping[Any, Any] | None:
 
 def _values_of(array: Any) -> Values:
     if isinstance(array, Variable):
-        if array.parent is not None and not array.data._storage.written:
+        storage = array.data._storage
+        if array.parent is not None and storage.written in (0, _computed.get(storage)):
             array.forward()
+            _computed[storage] = storage.written
         return array.data
     if isinstance(array, NdArray):
         return array

@@ -13,6 +13,7 @@ import numpy as np
 
 from nnlayers import forks, parameter
 from nnlayers.graph.context import CONTEXT, NO_GRAD, RECOMPUTE
+from nnlayers.graph.edits import edits
 from nnlayers.graph.keys import Identity
 from nnlayers.graph.memory import HOST, Memory
 from nnlayers.graph.ndarray import NdArray
@@ -22,14 +23,17 @@ from nnlayers.graph.variable import Variable
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.arguments import Values, describe, replaced
 from nnlayers.runtime.collector import collector_paused
+from nnlayers.runtime.handover import Handover
 from nnlayers.runtime.recurring import Recurring
-from nnlayers.runtime.step import Step, StepMaker, trained_leaves
+from nnlayers.runtime.step import Step, StepMaker
 from nnlayers.runtime.tracing import NO_VALUES, TRACING, TracedGraph, is_variable
 
 #: How many kinds of call keep their graph and plan, which take megabytes.
 _FEWEST_SIGNATURES, _MOST_SIGNATURES = 16, 128
 #: How many graphs one kind of call keeps, for settings such as `training`.
 _MOST_VARIANTS = 4
+#: A warning names a captured value once it has caused this many traces.
+_MANY_TRACES = 16
 
 
 class _Variant:
@@ -37,8 +41,9 @@ class _Variant:
 
     def __init__(self, graph: TracedGraph, step: Step, ports: Arena) -> None:
         self.graph, self.step, self._ports = graph, step, ports
-        self.has_run = False
-        #: Whether `trace` has let the user choose a solver for its parameters.
+        #: The count of edits after its last run. One may have unfrozen a parameter.
+        self.edits_seen = -1
+        #: Whether a run, or `trace`, has let the user choose a solver for its parameters.
         self.was_shown = False
         parent = graph.roots[0].parent
         self._memory = (CONTEXT.get() if parent is None else parent.context).memory
@@ -84,7 +89,8 @@ class _Variant:
         try:
             self.feed(arrays)
             self.step()
-            self.has_run = True
+            self.edits_seen = edits.count
+            self.graph.settings.restore_results()
             return replaced(self.graph.results, is_variable, _copy_of)
         finally:
             for storage in self._dtypes:  # The next call may have another shape.
@@ -110,7 +116,8 @@ class CompiledFunction:
         self._traced_shapes: list[Shape] | None = None
         self._replacements = parameter.replacements.count
         self._generators: dict[tuple[int, int], Variable] = {}
-        self._fills_solver = False
+        self._handover = Handover(maker.solvers)
+        self._changes: collections.Counter[str] = collections.Counter()
         self._lock = forks.lock()
 
     def __repr__(self) -> str:
@@ -129,8 +136,9 @@ class CompiledFunction:
             return self._function(*args, **kwargs)
         with self._lock:
             variant, arrays = self._find(args, kwargs)
-            if self._maker.solvers and not variant.has_run:
-                self._hand_over_parameters(variant)
+            if self._maker.solvers and variant.edits_seen != edits.count:
+                self._handover.update(variant.graph, warns=not variant.was_shown)
+                variant.was_shown = True
             return variant.run(arrays)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Step:
@@ -153,8 +161,10 @@ class CompiledFunction:
             self._variants.clear()
         known = self._variants.find(key) or []
         for variant in known:
-            if variant.graph.settings.hold():
+            if variant.graph.is_current():
                 return variant, arrays
+        if known and (name := known[0].graph.captures.first_change()):
+            self._count_change(name)
         # The plan of a further shape ends with its graph. One for equal shapes may well exist.
         shapes = [x.shape for x in arrays]
         shares_plans, self._traced_shapes = self._traced_shapes in (None, shapes), shapes
@@ -166,6 +176,15 @@ class CompiledFunction:
         self._variants.put(key, [variant, *known][:_MOST_VARIANTS])
         return variant, arrays
 
+    def _count_change(self, name: str) -> None:
+        self._changes[name] += 1
+        if self._changes[name] == _MANY_TRACES:
+            warnings.warn(
+                f"compile: {self!r} is traced and planned again whenever {name!r} changes, which "
+                "is slow: pass what changes often as an array",
+                stacklevel=4,
+            )
+
     def _share_generators(self, graph: TracedGraph) -> None:
         """A call with a seed of its own goes on drawing where it left off for another shape."""
         uses: collections.Counter[int] = collections.Counter()
@@ -173,29 +192,3 @@ class CompiledFunction:
             seed = int(state.data.get_data("r")[0])
             uses[seed] += 1
             state.data = self._generators.setdefault((seed, uses[seed]), state).data
-
-    def _hand_over_parameters(self, variant: _Variant) -> None:
-        """A lone solver that has no parameters takes all that the loss depends on."""
-        solvers, graph = self._maker.solvers, variant.graph
-        held = {w._data._storage for s in solvers for w in s.get_parameters().values()}
-        missing = {x._data._storage: x for x in trained_leaves(graph.roots)}
-        missing = {storage: x for storage, x in missing.items() if storage not in held}
-        named = {k: w for k, w in graph.parameters().items() if w._data._storage in missing}
-        self._fills_solver |= len(solvers) == 1 and not held
-        if not self._fills_solver:
-            new = [k for k, w in named.items() if w._data._storage.written > graph.start]
-            if new and held and not variant.was_shown:
-                warnings.warn(
-                    f"compile: this call created the parameter {new[0]!r}, which no solver of the "
-                    "step has: call step.trace(...) with a first batch, and then set_parameters",
-                    stacklevel=3,
-                )
-        elif missing:
-            (solver,) = solvers
-            taken = solver.get_parameters()
-            for w in named.values():
-                del missing[w._data._storage]
-            named |= {f"unnamed/{len(taken) + i}": x for i, x in enumerate(missing.values())}
-            # Two Modules' parameters may have the same names.
-            fresh = {f"{k}/{len(taken)}" if k in taken else k: w for k, w in named.items()}
-            solver.set_parameters(fresh, reset=False)

@@ -8,12 +8,14 @@ from typing import Any, ClassVar, Protocol
 from nnlayers.graph.context import AUTO_FORWARD, Mode
 from nnlayers.graph.edits import next_serial
 from nnlayers.graph.function import BUILDER, Function
+from nnlayers.graph.node import Node
 from nnlayers.graph.random import SEEDED_STATES
 from nnlayers.graph.storage import Storage, tick
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
-from nnlayers.parameter import get_parameters
-from nnlayers.runtime.arguments import Values, is_array, is_plain, plain_key, replaced
+from nnlayers.parameter import Scope, get_current_parameter_scope, get_parameters
+from nnlayers.runtime.arguments import Values, is_array, is_plain, leaves_of, plain_key, replaced
+from nnlayers.runtime.captures import Capture, Captures
 
 NO_VALUES = (
     "nn.compile runs a function once for each shape, on Variables that have no values, and then "
@@ -28,6 +30,9 @@ class Model(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def parameter_scope(self) -> Scope: ...
 
     def _settings(self) -> dict[str, Any]: ...
 
@@ -45,6 +50,10 @@ class Settings:
     def __init__(self) -> None:
         self.seen: dict[int, tuple[Model, dict[str, Any]]] = {}
         self._checked, self._hold = -1, True
+        #: A layer makes its parameters need gradients again, which a new shape must not do.
+        self.frozen = _frozen(get_current_parameter_scope())
+        #: The persistent results that the trace put in attributes.
+        self._kept: list[tuple[Model, str, Variable]] = []
 
     @staticmethod
     def note_change() -> None:
@@ -54,13 +63,22 @@ class Settings:
     def note_use(module: Model) -> None:
         if (settings := TRACING.get()) is not None and id(module) not in settings.seen:
             settings.seen[id(module)] = (module, module._settings())
+            settings.frozen += _frozen(module.parameter_scope)
 
     def forget_results(self) -> None:
         """An object that the trace itself put in an attribute is a result, not a setting."""
         for module, before in self.seen.values():
             now = module._settings()
-            changed = (name for name, x in now.items() if before.get(name, _ANY) is not x)
-            before.update({name: _ANY for name in changed if not is_plain(now[name])})
+            changed = {name: x for name, x in now.items() if before.get(name, _ANY) is not x}
+            before.update({name: _ANY for name, x in changed.items() if not is_plain(x)})
+            self._kept += [
+                (module, name, x) for name, x in changed.items() if _is_result(x) and x.persistent
+            ]
+
+    def restore_results(self) -> None:
+        """A trace for another shape may have put its own results in those attributes since."""
+        for module, name, x in self._kept:
+            vars(module)[name] = x
 
     def hold(self) -> bool:
         if self._checked != Settings.last_change:
@@ -72,6 +90,10 @@ class Settings:
 TRACING: Mode[Settings | None] = Mode("tracing", None)
 
 
+def _frozen(scope: Scope) -> list[Variable]:
+    return [w for w in get_parameters(scope, grad_only=False).values() if not w.need_grad]
+
+
 def _same(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     def is_same(old: Any, new: Any) -> bool:
         return old is _ANY or old is new or (is_plain(old) and plain_key(old) == plain_key(new))
@@ -79,11 +101,31 @@ def _same(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     return before.keys() == now.keys() and all(is_same(x, now[k]) for k, x in before.items())
 
 
+class Namespace:
+    """The scope and the outermost Modules in which a trace found its parameters."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._scope = get_current_parameter_scope()
+        tops = (module._lineage()[0] for module, _ in settings.seen.values())
+        self._modules = list({id(top): top for top in tops}.values())
+
+    def groups(self) -> list[tuple[str, Mapping[str, Variable]]]:
+        """The parameters that each has now, after its name."""
+        in_modules = [(top.name, top.get_parameters()) for top in self._modules]
+        return [("", get_parameters(self._scope, grad_only=False)), *in_modules]
+
+    def all_parameters(self) -> list[Variable]:
+        return [w for _, group in self.groups() for w in group.values()]
+
+
 class _Withholding:
     """Builds as usual, but reading a result raises, where it would give zeros."""
 
     def __init__(self) -> None:
         self._builder = BUILDER.get()
+        #: The nodes that overwrite their first operand, as `F.assign` does, each with its time.
+        self.assignments: dict[Node, int] = {}
+        self.results: set[Storage] = set()
 
     def call(self, function: Function, inputs: Sequence[Any]) -> tuple[Any, ...]:
         with BUILDER.scope(self._builder):
@@ -93,6 +135,9 @@ class _Withholding:
                 storage = y._data._storage
                 if all(storage is not x._data._storage for x in y.parent._sources):  # No reshape.
                     storage.clear(NO_VALUES)
+                    self.results.add(storage)
+                if y.parent.inputs and 0 in y.parent._writes:
+                    self.assignments[y.parent] = tick()
         return results
 
 
@@ -113,12 +158,19 @@ class TracedGraph:
         remaining = iter(leaves)
         args, kwargs = replaced((args, kwargs), is_array, lambda _: next(remaining))
 
-        self.settings = Settings()
+        self.settings, builder = Settings(), _Withholding()
+        self.captures = Captures([function, *leaves_of((args, kwargs))])
         first_serial, self.start = next_serial(), tick()
-        with TRACING.scope(self.settings), AUTO_FORWARD.scope(False), BUILDER.scope(_Withholding()):
-            #: What the function returned.
-            self.results = function(*args, **kwargs)
+        with TRACING.scope(self.settings), AUTO_FORWARD.scope(False), BUILDER.scope(builder):
+            try:
+                #: What the function returned.
+                self.results = function(*args, **kwargs)
+            finally:
+                for w in self.settings.frozen:
+                    if w.need_grad:
+                        w.need_grad = False
         self.settings.forget_results()
+        self.namespace = Namespace(self.settings)
         #: The generators of the nodes that have a seed of their own.
         self.generators = [x for serial, x in SEEDED_STATES.items() if serial > first_serial]
 
@@ -130,34 +182,75 @@ class TracedGraph:
                 f"some, got {self.results!r}"
             )
         self.roots = tuple(roots)
-        self._refuse_side_doors()
+        nodes = ordered_nodes(self.roots)
+        self._refuse_lost_writes(nodes, builder.assignments)
+        _refuse_carried_state(nodes, self.captures.forget_changed())
+        _refuse_unlinked_results(nodes, builder.results)
+        self._refuse_values_read()
 
-    def _refuse_side_doors(self) -> None:
-        """Replays would silently miss a write to an argument, or a parameter's new values."""
-        for node in ordered_nodes(self.roots):
+    def is_current(self) -> bool:
+        """Whether the function would still build this graph."""
+        return self.settings.hold() and self.captures.first_change() is None
+
+    def _refuse_lost_writes(self, nodes: Sequence[Node], assignments: Mapping[Node, int]) -> None:
+        for node in assignments.keys() - nodes:
+            if node._sources[0]._data._storage.written < assignments[node]:
+                raise ValueError(
+                    f"compile: nothing that the function returns depends on its {node.name}, which "
+                    "would never run: return that result too"
+                )
+        for node in nodes:
             if any(node._sources[i]._data._storage in self.inputs for i in node._writes):
                 raise ValueError(
                     f"compile: {node.name} overwrites an argument, of which the function has only "
                     "a copy: make that state a parameter, or use it from outside the function"
                 )
-        for name, w in self.parameters().items():
+
+    def _refuse_values_read(self) -> None:
+        """Replays would silently miss the new values."""
+        for name, w in (*self.parameters().items(), *self.captures.variables):
             if w._data._storage.written < self.start < w._data._storage.exposed:
                 raise RuntimeError(f"compile: the function reads .d of {name!r}, but {NO_VALUES}")
 
     def parameters(self) -> dict[str, Variable]:
         """Those of the current scope and of the Modules used, that need a gradient, by name."""
-        tops = (module._lineage()[0] for module, _ in self.settings.seen.values())
-        groups: list[tuple[str, Mapping[str, Variable]]] = [("", get_parameters())]
-        groups += [(top.name, top.get_parameters()) for top in {id(t): t for t in tops}.values()]
         named: dict[str, Variable] = {}
         known: set[Storage] = set()
-        for number, (owner, group) in enumerate(groups):
+        for number, (owner, group) in enumerate(self.namespace.groups()):
             prefix = "" if named.keys().isdisjoint(group) else f"@{owner}_{number}/"
             for name, w in group.items():
                 if w.need_grad and w._data._storage not in known:
                     known.add(w._data._storage)
                     named[prefix + name] = w
         return named
+
+
+def _refuse_carried_state(nodes: Sequence[Node], changed: Sequence[Capture]) -> None:
+    """After `h = cell(h, x)`, every replay would start from the first `h` again."""
+    read = {x for node in nodes for x in node._sources} if changed else set()
+    for name, read_again, before in changed:
+        old, new = ({*filter(is_variable, leaves_of(x))} for x in (before, read_again()))
+        if not read.isdisjoint(old - new) and any(map(_is_result, new - old)):
+            raise ValueError(
+                f"compile: the function reads {name!r} and then puts a result in its place, which "
+                "a replay cannot do: pass that state in and return it, or update it with F.assign"
+            )
+
+
+def _refuse_unlinked_results(nodes: Sequence[Node], results: set[Storage]) -> None:
+    computed: set[Storage] = set()
+    for node in nodes:
+        sources = (x._data._storage for x in node._sources if x.parent is None)
+        if any(storage in results and storage not in computed for storage in sources):
+            raise ValueError(
+                f"compile: {node.name} reads an unlinked Variable that nothing computes before it: "
+                "use .detach() in place of .get_unlinked_variable()"
+            )
+        computed.update(array._storage for array in node._arrays)
+
+
+def _is_result(value: Any) -> bool:
+    return isinstance(value, Variable) and value.parent is not None
 
 
 def is_variable(value: Any) -> bool:
