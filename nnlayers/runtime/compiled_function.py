@@ -123,6 +123,10 @@ class CompiledFunction:
     def __repr__(self) -> str:
         return f"<compiled {getattr(self._function, '__qualname__', self._function)}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as of a Module that holds it, traces its own graphs."""
+        return type(self), (self._function, self._maker)
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 

@@ -198,6 +198,10 @@ class StepMaker:
         # Ranks exchange data when a trainer starts, and each may meet a new shape at another time.
         self._trainers: dict[Hashable, Trainer] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has an arena and trainers of its own."""
+        return type(self), (self.options, self.solvers, self._settings)
+
     def step(self, roots: tuple[Variable, ...], shares_plans: bool = True) -> Step:
         trainer = self._trainer(roots) if self.solvers else None
         new_runner = functools.partial(Runner, self._arena, shares_plans)

@@ -9,7 +9,7 @@ from nnlayers.graph.context import AUTO_FORWARD, Mode
 from nnlayers.graph.edits import next_serial
 from nnlayers.graph.function import BUILDER, Function
 from nnlayers.graph.node import Node
-from nnlayers.graph.random import SEEDED_STATES
+from nnlayers.graph.random import SEEDED_STATES, THREAD_STATE
 from nnlayers.graph.storage import Storage, tick
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
@@ -185,11 +185,17 @@ class TracedGraph:
         nodes = ordered_nodes(self.roots)
         self._refuse_lost_writes(nodes, builder.assignments)
         _refuse_carried_state(nodes, self.captures.forget_changed())
-        _refuse_unlinked_results(nodes, builder.results)
+        _refuse_unlinked_results(nodes, {s for s in builder.results if s.cleared == NO_VALUES})
         self._refuse_values_read()
+        own = THREAD_STATE.own
+        draws = any(x is own for node in nodes for x in node._sources)
+        #: Each thread has a generator of its own, and the graph holds one.
+        self._thread_state = own if draws else None
 
     def is_current(self) -> bool:
         """Whether the function would still build this graph."""
+        if self._thread_state is not None and self._thread_state is not THREAD_STATE.own:
+            return False
         return self.settings.hold() and self.captures.first_change() is None
 
     def _refuse_lost_writes(self, nodes: Sequence[Node], assignments: Mapping[Node, int]) -> None:

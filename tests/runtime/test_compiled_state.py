@@ -1,7 +1,9 @@
 """A compiled function follows what it captures, and keeps or refuses the state around it."""
 
+import copy
 import functools
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -143,6 +145,27 @@ def test_an_argument_that_was_never_run_is_computed_at_each_call():
     y = x * 2
     for x.d in 1, 2:
         assert step(y).d == 2 * x.d
+
+
+def test_each_thread_draws_from_its_own_generator():
+    step, x = nn.compile(F.dropout), np.ones(64, np.float32)
+
+    def seeded():
+        nn.seed(3)
+        return step(x).d.tolist()
+
+    with ThreadPoolExecutor(1) as pool:
+        elsewhere = pool.submit(seeded).result()
+    assert seeded() == elsewhere
+
+
+def test_a_copy_of_a_module_runs_its_own_compiled_function():
+    model = Stack()
+    model.fast = nn.compile(model.call)
+    model.fast(ONE)
+    twin = copy.deepcopy(model)
+    twin.shift = 1
+    assert (model.fast(ONE).d, twin.fast(ONE).d) == (1, 2)
 
 
 class TwoLayers(nn.Module):
