@@ -29,7 +29,7 @@ def check_gradients(ours, peer, folder):
     """
 
     def results(process, exact=False):
-        loss = process.ask("gradients", f"{folder}/gradients.npz", exact)
+        loss = process("gradients", f"{folder}/gradients.npz", exact)
         return loss, list(np.load(f"{folder}/gradients.npz").values())
 
     loss, grads = results(peer, exact=True)
@@ -64,7 +64,7 @@ class Contest:
         def start(side):
             arguments = [name, batch, options.context, type_config]
             process = Process(side, arguments, options, self.folder if options.cold else None)
-            return stack.enter_context(contextlib.closing(process))
+            return stack.enter_context(process)
 
         self.start = start
         self.processes = list(map(start, self.sides))
@@ -74,8 +74,8 @@ def first_steps(processes, together):
     """Each one's seconds. Ours always take turns, so that none disturbs another's tuning."""
     with ThreadPoolExecutor(len(processes)) as pool:
         peers = [p for p in processes if together and SIDES[p.side][0] != "ours"]
-        started = {p: pool.submit(p.ask, "first_step") for p in peers}
-        alone = {p: p.ask("first_step") for p in processes if p not in started}
+        started = {p: pool.submit(p, "first_step") for p in peers}
+        alone = {p: p("first_step") for p in processes if p not in started}
     return alone | {p: future.result() for p, future in started.items()}
 
 
@@ -84,18 +84,18 @@ def measure(contest, first, options):
     print(contest.title, flush=True)
     steps = []
     for process in processes:
-        process.ask("time", 6)
-        steps.append(max(1, round(ROUND_SECONDS / process.ask("time", 3))))
-    memory = [process.ask("memory") for process in processes]
+        process("time", 6)
+        steps.append(max(1, round(ROUND_SECONDS / process("time", 3))))
+    memory = [process("memory") for process in processes]
     for peer in processes:
         if SIDES[peer.side][0] != "ours" and SIDES[sides[0]][0] == "ours":
             check_gradients(processes[0], peer, contest.folder)
     rounds = [
-        [process.ask("time", count) for process, count in zip(processes, steps, strict=True)]
+        [process("time", count) for process, count in zip(processes, steps, strict=True)]
         for _ in range(options.rounds)
     ]
     if options.profile:
-        print(processes[0].ask("profile"))
+        print(processes[0]("profile"))
 
     medians = dict(zip(sides, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     for side, seconds, nbytes in zip(sides, map(first.get, processes), memory, strict=True):
@@ -107,7 +107,7 @@ def measure(contest, first, options):
             flush=True,
         )
     if options.cold:
-        warm = contest.start(sides[0]).ask("first_step")
+        warm = contest.start(sides[0])("first_step")
         print(f"  {sides[0]}'s first step with a warm cache: {warm:.2f} s", flush=True)
 
 

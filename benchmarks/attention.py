@@ -7,15 +7,14 @@ is a plain causal nest beside `F.scaled_dot_product_attention`. `memory` is the 
 """
 
 import argparse
-import os
 import re
-import subprocess
 import sys
 import tempfile
 
 import numpy as np
 
 from benchmarks.custom_layers import enter, medians, timer
+from benchmarks.server import Server
 
 WINDOW = 512
 NEST = """
@@ -66,21 +65,11 @@ def time_window(nn, context, options):
     step, results = our_step(nn, windowed(nn, slopes), values)
     forms = CPU_FORMS if options.context == "cpu" else ("flex",)
     with tempfile.TemporaryDirectory() as folder:
-        command = [options.peer_python, "-m", "benchmarks.attention", "window", "--serve", folder]
-        command += ["--context", options.context, "--shape", *map(str, options.shape)]
-        keeps_memory = dict.fromkeys(
-            ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(2**32)
-        )
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(command, text=True, env=os.environ | keeps_memory, **pipes) as peer:
-
-            def ask(form):
-                print(form, file=peer.stdin, flush=True)
-                return float(peer.stdout.readline() or sys.exit("the peer failed: see above"))
-
-            ask(forms[0])  # It has compiled, so it is idle from here on.
+        arguments = forms, options.shape, folder
+        with Server("benchmarks.attention", *arguments, peer_python=options.peer_python) as peer:
+            peer(forms[0])  # It has compiled, so it is idle from here on.
             timers = [timer(step, context.memory.synchronize)]
-            ours, *theirs = medians(timers + [lambda f=f: ask(f) for f in forms], options.rounds)
+            ours, *theirs = medians(timers + [lambda f=f: peer(f) for f in forms], options.rounds)
         for form in forms:
             check([y.d for y in results], np.load(f"{folder}/{form}.npz").values())
     print(f"window: forward and backward of {tuple(options.shape)}, {context.dtype}")
@@ -182,14 +171,9 @@ def torch_timer(form, shape, folder):
     return timer(lambda alive=(step, results): graph.replay(), torch.cuda.synchronize)
 
 
-def serve(options):
-    """Answer each line that names a form with the seconds of one step."""
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    forms = CPU_FORMS if options.context == "cpu" else ("flex",)
-    timers = {form: torch_timer(form, options.shape, options.serve) for form in forms}
-    for line in sys.stdin:
-        print(timers[line.strip()](), file=answers, flush=True)
+def serve(forms, shape, folder):
+    timers = {form: torch_timer(form, shape, folder) for form in forms}
+    return lambda form: timers[form]()
 
 
 WORKLOADS = {"window": time_window, "causal": time_causal, "memory": show_memory}
@@ -203,10 +187,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peer-python", default=sys.executable, help="one that has PyTorch")
     parser.add_argument("--profile", action="store_true", help="print the stages of window")
-    parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.serve:
-        return serve(options)
     nn, context = enter(options.context, "float" if options.context == "cpu" else "bfloat16")
     for name in options.workloads:
         WORKLOADS[name](nn, context, options)

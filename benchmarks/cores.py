@@ -17,9 +17,9 @@ ROUND_SECONDS = 0.1
 
 
 def step_seconds(processes, rounds):
-    steps = [max(1, round(ROUND_SECONDS / process.ask("time", 1))) for process in processes]
+    steps = [max(1, round(ROUND_SECONDS / process("time", 1))) for process in processes]
     times = [
-        [process.ask("time", count) for process, count in zip(processes, steps, strict=True)]
+        [process("time", count) for process, count in zip(processes, steps, strict=True)]
         for _ in range(rounds)
     ]
     return list(map(statistics.median, zip(*times, strict=True)))
@@ -38,7 +38,7 @@ def main():
         def start(side, name, threads):
             workload = [name, WORKLOADS[name].cpu_batch, "cpu", "float"]
             process = Process(side, workload, options, threads=threads)
-            return stack.enter_context(contextlib.closing(process))
+            return stack.enter_context(process)
 
         pairs = {
             (name, threads): [start(side, name, threads) for side in ("nnlayers", "torch")]
@@ -47,7 +47,7 @@ def main():
         }
         everyone = [process for pair in pairs.values() for process in pair]
         with ThreadPoolExecutor(len(everyone)) as pool:
-            list(pool.map(lambda process: process.ask("first_step"), everyone))
+            list(pool.map(lambda process: process("first_step"), everyone))
 
         print("workload   cores   nnlayers ms (speed-up)   PyTorch ms (speed-up)   ratio")
         alone = {}

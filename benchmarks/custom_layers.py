@@ -6,16 +6,16 @@ is an ordinary convolution written as a nest, compared with `F.convolution`.
 """
 
 import argparse
-import json
 import math
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 
 import numpy as np
+
+from benchmarks.server import Server
 
 ROUND_SECONDS = 0.1
 CHANNELS, SIDE, KERNEL = 16, 28, 5
@@ -108,17 +108,10 @@ def time_nest(options, folder):
     step = nn.compile(results)
     ours = timer(step, context.memory.synchronize)
 
-    request = json.dumps([options.context != "cpu", options.batch_size, options.forms, folder])
-    command = [options.peer_python, __file__, "--serve", request]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as peer:
-
-        def ask(form):
-            print(form, file=peer.stdin, flush=True)
-            return float(peer.stdout.readline() or sys.exit("PyTorch failed; its error is above"))
-
-        timers = [ours, *(lambda form=form: ask(form) for form in options.forms)]
+    arguments = options.context != "cpu", options.batch_size, options.forms, folder
+    with Server("benchmarks.custom_layers", *arguments, peer_python=options.peer_python) as peer:
+        peer(options.forms[0])  # Its compiler must be done before either side is timed.
+        timers = [ours, *(lambda form=form: peer(form) for form in options.forms)]
         our_seconds, *theirs = medians(timers, options.rounds)
 
     print(f"nest: L1 convolution and both gradients, batch {options.batch_size}, float32")
@@ -205,12 +198,8 @@ def torch_timer(form, gpu, batch, folder):
 
 
 def serve(gpu, batch, forms, folder):
-    """Answer each line that names a form with the seconds of one step."""
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
     timers = {form: torch_timer(form, gpu, batch, folder) for form in forms}
-    for line in sys.stdin:
-        print(timers[line.strip()](), file=answers, flush=True)
+    return lambda form: timers[form]()
 
 
 def main():
@@ -236,7 +225,4 @@ def main():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--serve"]:
-        serve(*json.loads(sys.argv[2]))
-    else:
-        main()
+    main()

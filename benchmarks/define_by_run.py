@@ -8,14 +8,11 @@ loss. Each side runs in its own process. They take turns, and their median round
 
 import argparse
 import contextlib
-import json
-import os
 import statistics
-import subprocess
 import sys
 import time
 
-from benchmarks.process import Process
+from benchmarks.server import Server
 from benchmarks.workloads import WORKLOADS
 
 ROUND_SECONDS = 0.15
@@ -75,49 +72,36 @@ def peer_side(arguments):
 
 
 def serve(name, context, style):
-    """Answers each count of steps with the seconds of one, and the last loss."""
+    """A function from a count of steps to the seconds of one, and the last loss."""
     workload, gpu = MODELS[name], context in ("cuda", "cudnn")
     batch, type_config = (workload.gpu_batch, "tf32") if gpu else (workload.cpu_batch, "float")
     arguments = (workload, batch, context, type_config)
-    answers, sys.stdout = sys.stdout, sys.stderr
     step, wait = peer_side(arguments) if style == PEER else our_side(arguments, *STYLES[style])
-    for line in sys.stdin:
-        (steps,) = json.loads(line)
+
+    def train(steps):
         wait()
         start = time.perf_counter()
         for _ in range(steps):
             loss = step()
         wait()
-        print(json.dumps([(time.perf_counter() - start) / steps, loss]), file=answers, flush=True)
+        return (time.perf_counter() - start) / steps, loss
 
-
-class Server(Process):
-    def __init__(self, name, style, options):
-        python, environment = sys.executable, dict(os.environ)
-        if style == PEER:  # Keeping freed memory makes it faster on a CPU.
-            names = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
-            environment |= dict.fromkeys(names, str(1 << 32))
-            python = options.peer_python
-        arguments = [name, "--context", options.context, "--serve", style]
-        command = [python, "-m", __spec__.name, *arguments]
-        self.side = style
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
-        )
+    return train
 
 
 def measure(name, options):
+    def start(style):
+        python = options.peer_python if style == PEER else None
+        return Server("benchmarks.define_by_run", name, options.context, style, peer_python=python)
+
     with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(contextlib.closing(Server(name, style, options)))
-            for style in (PEER, *STYLES)
-        ]
-        peer_loss, *losses = (server.ask(WARM_STEPS)[1] for server in servers)
+        servers = [stack.enter_context(start(style)) for style in (PEER, *STYLES)]
+        peer_loss, *losses = (server(WARM_STEPS)[1] for server in servers)
         if not all(abs(loss / peer_loss - 1) < 0.01 for loss in losses):
             raise SystemExit(f"after {WARM_STEPS} steps, the losses are {losses} and {peer_loss}")
-        steps = [max(1, round(ROUND_SECONDS / server.ask(3)[0])) for server in servers]
+        steps = [max(1, round(ROUND_SECONDS / server(3)[0])) for server in servers]
         rounds = [
-            [server.ask(count)[0] for server, count in zip(servers, steps, strict=True)]
+            [server(count)[0] for server, count in zip(servers, steps, strict=True)]
             for _ in range(options.rounds)
         ]
     peer, *ours = map(statistics.median, zip(*rounds, strict=True))
@@ -132,15 +116,11 @@ def main():
     parser.add_argument("--context", default="cpu")
     parser.add_argument("--peer-python", default=sys.executable, help="one with PyTorch")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--serve", choices=[PEER, *STYLES], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.models) - MODELS.keys():
         parser.error(f"no model is named {', '.join(unknown)}")
     for name in options.models or MODELS:
-        if options.serve:
-            serve(name, options.context, options.serve)
-        else:
-            measure(name, options)
+        measure(name, options)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,6 @@ The peer runs in a process of its own. Both sides run in float32 and in bfloat16
 import argparse
 import functools
 import itertools
-import json
-import os
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -16,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.custom_layers import enter, medians
+from benchmarks.server import Server
 
 ROOT = Path(__file__).parents[1]
 #: With our `type_config` for each.
@@ -90,12 +88,8 @@ def peer_work(dtype, folder, prompt, batch, tokens, compiles):
 
 
 def serve(*arguments):
-    """Answer each line, a type and a task, with that task's seconds and result."""
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
     work = {dtype: peer_work(dtype, *arguments) for dtype in TYPES}
-    for dtype, task in map(json.loads, sys.stdin):
-        print(json.dumps(timed(work[dtype][task])), file=answers, flush=True)
+    return lambda dtype, task: timed(work[dtype][task])
 
 
 def check_agreement(task, results):
@@ -150,29 +144,17 @@ def main():
         "LoRA step": f"rank {RANK}, {options.length} tokens",
     }
 
-    request = json.dumps([str(folder.resolve()), prompt, batch, options.tokens, options.compile])
-    command = [options.peer_python, "-m", "benchmarks.llama", "--serve", request]
-    # Keeping freed memory makes the peer faster.
-    keep = dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 32))
-    environment = os.environ | keep | {"OMP_NUM_THREADS": str(thread_count())}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes) as peer:
-
-        def ask(dtype, task):
-            print(json.dumps([dtype, task]), file=peer.stdin, flush=True)
-            return json.loads(peer.stdout.readline() or sys.exit("the peer failed: see above"))
-
+    arguments = str(folder.resolve()), prompt, batch, options.tokens, options.compile
+    settings = {"peer_python": options.peer_python, "OMP_NUM_THREADS": str(thread_count())}
+    with Server("benchmarks.llama", *arguments, **settings) as peer:
         for task, title in titles.items():
             print(f"{task}: {title}, on {thread_count()} threads", flush=True)
             sides = {}
             for dtype in TYPES:
                 sides["nnlayers", dtype] = functools.partial(timed, work[dtype][task])
-                sides["transformers", dtype] = functools.partial(ask, dtype, task)
+                sides["transformers", dtype] = functools.partial(peer, dtype, task)
             compare(task, sides, options.rounds)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--serve"]:
-        serve(*json.loads(sys.argv[2]))
-    else:
-        main()
+    main()

@@ -5,16 +5,15 @@ process of its own, and the two take turns.
 """
 
 import argparse
-import json
 import math
 import os
-import subprocess
 import sys
 import tempfile
 
 import numpy as np
 
 from benchmarks.custom_layers import enter, medians, timer
+from benchmarks.server import Server
 
 #: As PyTorch stores them, each followed by its bias.
 WEIGHTS = ((16, 1, 5, 5), (16, 16, 5, 5), (50, 256), (10, 50))
@@ -48,7 +47,8 @@ def our_step(options):
     return nn.compile(results), context, lambda: [g.d.mT if g.ndim == 3 else g.d for g in results]
 
 
-def torch_timer(gpu, batch, path):
+def serve(gpu, batch, path):
+    """The peer's timer."""
     import torch
 
     F, device = torch.nn.functional, "cuda" if gpu else "cpu"
@@ -81,27 +81,11 @@ def torch_timer(gpu, batch, path):
     return timer(lambda alive=(step, results): graph.replay(), torch.cuda.synchronize)
 
 
-def serve(gpu, batch, path):
-    """Answer each line with the seconds of one step."""
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    time_round = torch_timer(gpu, batch, path)
-    for _ in sys.stdin:
-        print(time_round(), file=answers, flush=True)
-
-
 def compare(options, path):
     step, context, gradients = our_step(options)
     ours = timer(step, context.memory.synchronize)
-    request = json.dumps([options.context != "cpu", options.batch_size, path])
-    command = [options.peer_python, "-m", "benchmarks.per_sample", "--serve", request]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, **pipes) as peer:
-
-        def theirs():
-            print(file=peer.stdin, flush=True)
-            return float(peer.stdout.readline() or sys.exit("PyTorch failed; its error is above"))
-
+    arguments = options.context != "cpu", options.batch_size, path
+    with Server("benchmarks.per_sample", *arguments, peer_python=options.peer_python) as theirs:
         theirs()  # Its compiler must be done before either side is timed.
         our_seconds, their_seconds = medians([ours, theirs], options.rounds)
 
@@ -129,7 +113,4 @@ def main():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--serve"]:
-        serve(*json.loads(sys.argv[2]))
-    else:
-        main()
+    main()

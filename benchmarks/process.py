@@ -1,10 +1,6 @@
 """The sides of a comparison, and the process in which one of them runs."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+from benchmarks.server import Server
 
 #: Each side's framework, its mode, and the sides that it is compared with.
 SIDES = {
@@ -19,44 +15,18 @@ SIDES = {
 }
 
 
-class Process:
+_CACHES = ("NNLAYERS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+
+
+class Process(Server):
+    """Call it with the name of one of `Worker`'s methods, and that method's arguments."""
+
     def __init__(self, side, workload, options, cache=None, threads=None):
         framework, mode, _ = SIDES[side]
-        python = sys.executable if framework == "ours" else options.peer_python
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(
-                filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
-            )
-        }
-        if framework != "ours":  # Keeps freed memory, which makes the peers faster on a CPU.
-            environment |= dict.fromkeys(
-                ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(1 << 32)
-            )
+        environment = {"peer_python": None if framework == "ours" else options.peer_python}
         if threads is not None:
             environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
         if cache is not None:
-            for name in (
-                "NNLAYERS_CACHE",
-                "TORCHINDUCTOR_CACHE_DIR",
-                "TRITON_CACHE_DIR",
-                "CUDA_CACHE_PATH",
-            ):
-                environment[name] = f"{cache}/{side}/{name}"
+            environment |= {name: f"{cache}/{side}/{name}" for name in _CACHES}
+        super().__init__("benchmarks.worker", framework, *workload, mode, **environment)
         self.side = side
-        self._process = subprocess.Popen(
-            [python, "-m", "benchmarks.worker", json.dumps([framework, *workload, mode])],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=environment,
-        )
-
-    def ask(self, *request):
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-        answer = self._process.stdout.readline()
-        if not answer:
-            raise SystemExit(f"{self.side} failed; its error is above")
-        return json.loads(answer)
-
-    def close(self):
-        self._process.communicate()

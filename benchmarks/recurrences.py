@@ -11,8 +11,8 @@ import tempfile
 
 import numpy as np
 
-from benchmarks import peer
 from benchmarks.custom_layers import copy_step, enter, medians, timer
+from benchmarks.server import Server
 
 WIDTH, STATE, LENGTH = 1024, 16, 2048
 SELECTIVE_SCAN = """
@@ -29,7 +29,8 @@ def scan_arrays(batch, length):
     return dt, A, *(rng.standard_normal(s, np.float32) for s in (narrow, wide, narrow, wide))
 
 
-def jax_timer(batch, path):
+def serve(batch, path):
+    """The peer's timer."""
     import jax
 
     def merge(earlier, later):
@@ -64,7 +65,10 @@ def scan(nn, context, options):
     ours = timer(step, context.memory.synchronize)
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "results.npz")
-        with peer.peer_timer(options.peer_python, "benchmarks.recurrences", batch, path) as theirs:
+        with Server(
+            "benchmarks.recurrences", batch, path, peer_python=options.peer_python
+        ) as theirs:
+            theirs()  # Its compiler must be done before either side is timed.
             our_seconds, their_seconds = medians([ours, theirs], options.rounds)
         pairs = zip(outputs, np.load(path).values(), strict=True)
         error = max(np.linalg.norm(a.d - b) / np.linalg.norm(b) for a, b in pairs)
@@ -112,4 +116,4 @@ def main():
 
 
 if __name__ == "__main__":
-    peer.run(main, jax_timer)
+    main()

@@ -7,14 +7,14 @@ an empty kernel cache, and they take turns.
 """
 
 import argparse
-import json
-import os
-import subprocess
+import contextlib
 import sys
 import tempfile
 import time
 
 import numpy as np
+
+from benchmarks.server import Server
 
 WIDTH, HEADS, BLOCKS, VOCABULARY, LONGEST = 256, 4, 4, 256, 128
 LEARNING_RATE = 1e-3
@@ -125,53 +125,45 @@ def torch_step(gpu):
 
 
 def serve(side, context, batch):
-    """Answer each line of lengths with the seconds that their steps took, and their losses."""
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
     if side == "torch":
         step, device = torch_step(context != "cpu")
     else:
         step, device = our_step(context, compiled=side != "auto_forward")
     rng = np.random.default_rng(1)
-    for line in sys.stdin:
-        batches = [rng.integers(0, VOCABULARY, (2, batch, n)) for n in json.loads(line)]
+
+    def train(lengths):
+        batches = [rng.integers(0, VOCABULARY, (2, batch, n)) for n in lengths]
         start = time.perf_counter()
         losses = [step(*pair) for pair in batches]
         device.synchronize()
-        print(json.dumps([time.perf_counter() - start, losses]), file=answers, flush=True)
+        return time.perf_counter() - start, losses
+
+    return train
 
 
-class Side:
+class Side(Server):
     def __init__(self, name, options, cache):
+        arguments = name, options.context, options.batch_size
+        python = options.peer_python if name == "torch" else None
+        super().__init__("benchmarks.shapes", *arguments, peer_python=python, NNLAYERS_CACHE=cache)
         self.name, self.seconds, self.losses = name, 0.0, []
-        request = json.dumps([name, options.context, options.batch_size])
-        python = options.peer_python if name == "torch" else sys.executable
-        environment = os.environ | {"NNLAYERS_CACHE": cache}
-        if name == "torch":  # Keeps freed memory, which makes it faster on a CPU.
-            thresholds = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
-            environment |= dict.fromkeys(thresholds, str(1 << 32))
-        command = [python, "-m", "benchmarks.shapes", "--serve", request]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen(command, text=True, env=environment, **pipes)
 
     def run(self, lengths):
-        print(json.dumps(lengths), file=self.process.stdin, flush=True)
-        answer = self.process.stdout.readline()
-        seconds, losses = json.loads(answer or sys.exit(f"{self.name} failed; its error is above"))
+        seconds, losses = self(lengths)
         self.losses += losses
         return seconds
 
 
 def compare(workload, options, folder):
     uncounted, rounds, ours = WORKLOADS[workload]
-    sides = [Side(name, options, f"{folder}/{i}") for i, name in enumerate(["torch", *ours])]
-    for side in sides:
-        side.run(uncounted)
-    for lengths in rounds:
+    with contextlib.ExitStack() as stack:
+        names = enumerate(["torch", *ours])
+        sides = [stack.enter_context(Side(name, options, f"{folder}/{i}")) for i, name in names]
         for side in sides:
-            side.seconds += side.run(lengths)
-    for side in sides:
-        side.process.communicate()
+            side.run(uncounted)
+        for lengths in rounds:
+            for side in sides:
+                side.seconds += side.run(lengths)
 
     steps, peer = sum(map(len, rounds)), sides[0]
     print(f"{workload}: the mean of {steps} steps, batch {options.batch_size}, {options.context}")
@@ -201,7 +193,4 @@ def main():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--serve"]:
-        serve(*json.loads(sys.argv[2]))
-    else:
-        main()
+    main()

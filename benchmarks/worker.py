@@ -1,7 +1,6 @@
-"""One side in a process of its own. It answers each JSON line on its input with one of its own."""
+"""What the process of one side does when it is asked."""
 
 import importlib
-import json
 import os
 import resource
 import sys
@@ -57,10 +56,6 @@ class Worker:
         return self.side.profile()
 
 
-if __name__ == "__main__":
-    answers, sys.stdout = os.fdopen(os.dup(1), "w"), sys.stderr
-    os.dup2(2, 1)
-    worker = Worker(*json.loads(sys.argv[1]))
-    for line in sys.stdin:
-        method, *arguments = json.loads(line)
-        print(json.dumps(getattr(worker, method)(*arguments)), file=answers, flush=True)
+def serve(*arguments):
+    worker = Worker(*arguments)
+    return lambda method, *given: getattr(worker, method)(*given)
