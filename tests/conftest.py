@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 # Test workers already fill the cores.
@@ -35,6 +36,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.gpu)
         if "slow" in item.keywords and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or else every full collection would walk the thousands of tests.
 
 
 @functools.cache

@@ -94,6 +94,7 @@ def _table() -> list[Sample]:
         Sample(F.spectral_norm, [(3, 4), (3,)], {"itr": 12}, domain=_POSITIVE, wrt=[0], order=1),
         Sample(F.epsilon_insensitive_loss, [_X, _X], {"epsilon": 0.1}),
         Sample(F.softmax_cross_entropy, [(2, 3), _LABELS]),
+        Sample(F.ctc_loss, [_X, [[1, 2], [3, 0]], [3, 2], [2, 1]]),
         Sample(F.categorical_cross_entropy, [(2, 3), _LABELS], domain=_POSITIVE),
         Sample(F.binary_cross_entropy, [_X, _X], domain=_POSITIVE),
         Sample(F.kl_multinomial, [_X, _X], domain=_POSITIVE),

@@ -9,7 +9,16 @@ from tests.support.compare import assert_matches_reference
 from tests.support.plans import function_names, stages
 
 
-@pytest.mark.parametrize("name", GRAPHS)
+#: Each of these has a quicker neighbour that runs the same kernels.
+SLOW_TO_EMULATE = (
+    *("middle axis", "odd columns", "interleaved axes", "channels-last pooling"),
+    *("wide convolution", "grouped convolution", "aligned affine"),
+)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW_TO_EMULATE)) for x in GRAPHS]
+)
 def test_on_the_emulator(name, emulator):
     nn.set_default_context(get_extension_context("cuda", fallback=False))
     # Alternating keeps the run short; a GPU takes every type.

@@ -63,7 +63,7 @@ def from_file(path, text):
     return vars(nn.load_functions(path)).values()
 
 
-@for_seeds(8, slow=300)
+@for_seeds(4, slow=300)
 def test_formulas(seed, tmp_path):
     def load(text):
         block = text.replace("\n", "\n  ")
@@ -73,7 +73,7 @@ def test_formulas(seed, tmp_path):
     assert survivors(seed, text, load) < TRIES
 
 
-@for_seeds(8, slow=300)
+@for_seeds(4, slow=300)
 def test_nests(seed):
     nest = random_nest(seed)
     options = {"reduce": nest.reduce, "padding": nest.padding, "bounds": nest.bounds}
@@ -83,7 +83,7 @@ def test_nests(seed):
     assert survivors(seed, text, lambda changed: [nn.loop_nest(changed, **options)]) < TRIES
 
 
-@for_seeds(6, slow=120)
+@for_seeds(3, slow=120)
 def test_specs(seed, tmp_path):
     entries = SPEC.split("\n\n")
     text = entries[seed % len(entries)].replace("smooth_log(", "softplus(")

@@ -36,7 +36,7 @@ def test_values_match_python_loops(seed, make):
 
 
 @each_kind
-@for_seeds(6, slow=300)
+@for_seeds(4, slow=300)
 def test_gradients_match_finite_differences(seed, make):
     layer, arrays = make(seed).layer()
     assert nn.check_gradients(layer, arrays, order=2, max_elements=4).checked
