@@ -17,6 +17,7 @@ from nnlayers.cpu.machine import instruction_set
 from nnlayers.cpu.schedules.base import Schedule
 from nnlayers.cpu.schedules.contraction import ContractionSchedule, access_cost, arithmetic_cost
 from nnlayers.cpu.schedules.loop import LoopSchedule
+from nnlayers.cpu.selections import with_cheaper_selections
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Order, Spec, dense_strides
 from nnlayers.ir.emit import number_words
@@ -75,7 +76,7 @@ def _compiled(schedule: Schedule, optimised: bool) -> _CFunction:
 def _scheduled(kernel: KernelIR) -> tuple[list[_CFunction], int]:
     """The functions that run `kernel`, and their bytes of scratch."""
     if kernel not in _known_kernels:
-        general = generalised(kernel)
+        general = with_cheaper_selections(generalised(kernel))
         schedules, nbytes = [whole := _schedule(general)], 0
         if (parts := whole.wanted_parts()) > 1:
             partial, merge, nbytes = split(general, parts)
