@@ -6,7 +6,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-PANELS = {"H100": "Steps on the GPU", "Two CPU cores": "Steps on the CPU"}
+PANELS = {"H200": "Steps on the GPU", "Two CPU cores": "Steps on the CPU"}
 
 
 def ratios(page, heading):
@@ -20,7 +20,7 @@ def ratios(page, heading):
 
 def main():
     page = (DOCS / "performance.md").read_text(encoding="utf-8")
-    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
     panels = figure.subplots(1, len(PANELS), sharex=True)
     for axes, (title, heading) in zip(panels, PANELS.items(), strict=True):
         speeds = ratios(page, heading)

@@ -2,9 +2,11 @@
 
 import importlib
 import os
+import re
 import resource
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -41,9 +43,12 @@ class Worker:
 
     def memory(self):
         """The process's own bytes: on its GPU now, or else resident at their peak."""
+        if not self.gpu and sys.platform == "linux":  # There, getrusage counts the parent's too.
+            return 1024 * int(
+                re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+            )
         if not self.gpu:
-            unit = 1 if sys.platform == "darwin" else 1024
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         import pynvml
 
         pynvml.nvmlInit()
