@@ -25,8 +25,8 @@ def main():
     for axes, (title, heading) in zip(panels, PANELS.items(), strict=True):
         speeds = ratios(page, heading)
         bars = axes.barh(list(speeds), list(speeds.values()), height=0.6, color="#2a6fb0")
-        axes.bar_label(bars, fmt="%.2f×", padding=3)
-        axes.axvline(1, color="black", linewidth=1, linestyle="--")
+        axes.bar_label(bars, fmt="%.2f×", padding=3, bbox={"color": "white", "pad": 0})
+        axes.axvline(1, color="black", linewidth=1, linestyle="--", zorder=1)
         axes.set_title(title)
         axes.margins(x=0.18)
         axes.invert_yaxis()

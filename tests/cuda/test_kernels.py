@@ -8,7 +8,6 @@ from tests.cuda.kernel_cases import GRAPHS, convolution
 from tests.support.compare import assert_matches_reference
 from tests.support.plans import function_names, stages
 
-
 #: Each of these has a quicker neighbour that runs the same kernels.
 SLOW_TO_EMULATE = (
     *("middle axis", "odd columns", "interleaved axes", "channels-last pooling"),
