@@ -17,6 +17,7 @@ from nnlayers.functions.linalg.products import MatMul, leading_stride
 from nnlayers.graph.function import Specs
 from nnlayers.graph.precision import is_narrow
 from nnlayers.graph.spec import Shape, Spec
+from nnlayers.plan.family import shares_kernels
 from nnlayers.plan.layout import Layouts
 
 _PANEL_BYTES = 256 << 10
@@ -25,6 +26,7 @@ _STRETCH = 16
 #: Each block of rows packs its panel anew, which takes as long as multiplying this many.
 _PACKING_ROWS = 16
 _MOST_BLOCK_ROWS = 512
+_FEWEST_SHARED_ROWS, _MANY_ROWS = 64, 1 << 20
 #: Columns further apart than this are packed.
 _NEAR_BYTES = 512
 #: A larger left operand would come from memory for each panel, so panels share slabs of it.
@@ -94,7 +96,9 @@ def _dots(kernel: Callable[..., CpuKernel], a: Spec, y: Spec) -> tuple[CpuKernel
 
 def _tiles(kernel: Callable[..., CpuKernel], a: Spec, y: Spec) -> tuple[CpuKernel, Specs]:
     batch, (rows, columns), depth = math.prod(y.shape[:-2]), y.shape[-2:], a.shape[-1]
-    tile, work = choose_tile(rows, columns, y.dtype), 2 * y.size * depth
+    # The shapes of a family take one tile, though another might leave a smaller rest.
+    height = _MANY_ROWS if shares_kernels() and rows >= _FEWEST_SHARED_ROWS else rows
+    tile, work = choose_tile(height, columns, y.dtype), 2 * y.size * depth
     panels, tiles = ceil_div(columns, tile.panel), ceil_div(rows, tile.rows)
     packs_a = _strides(a)[1] * y.dtype.itemsize > _NEAR_BYTES and panels > 1
     limit = _LARGE_PACKED_BYTES if packs_a else _LARGE_BYTES

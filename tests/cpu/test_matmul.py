@@ -24,7 +24,7 @@ def test_panels_that_share_slabs_of_a_large_left_operand(seed, monkeypatch):
         monkeypatch.setattr(matmul, name, value)
     monkeypatch.setattr(plans, "_plans", plans.Recent(4))
     rng = np.random.default_rng(seed)
-    batch, rows, depth, columns = map(int, rng.integers((1, 130, 1, 70), (3, 700, 150, 200)))
+    batch, rows, depth, columns = map(int, rng.integers((1, 130, 1, 270), (3, 700, 150, 400)))
 
     def product(a, b, bias):
         return F.batch_matmul(a, b, transpose_a=seed % 2 == 0) * bias

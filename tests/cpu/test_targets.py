@@ -111,7 +111,9 @@ def every_kernel(x, first, second, depthwise, table, index):
     h = F.scaled_dot_product_attention(h, h, h, causal=True)
     h = F.affine(F.cumsum(h, axis=1), F.embed(index, table), base_axis=3)
     dots = F.affine(table, table.T)
-    return F.sum(F.log_softmax(h)) + F.sum(F.max(h, axis=3)) + F.sum(dots)
+    largest = nn.loop_nest("y[to[e], f] max= x[e, f]", shapes={"y": (4, "x.shape[1]")})
+    dots = largest(index[:4], dots)
+    return F.sum(F.log_softmax(F.dropout(h))) + F.sum(F.max(h, axis=3)) + F.sum(dots)
 
 
 @pytest.mark.slow
