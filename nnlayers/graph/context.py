@@ -179,7 +179,7 @@ def auto_forward(auto: bool = True) -> AbstractContextManager[None]:
 
 
 def set_auto_forward(auto: bool) -> None:
-    """From now on, compute each function as it is called, or don't."""
+    """From now on, give each result its values without a call of `forward`, or don't."""
     AUTO_FORWARD.set(auto)
 
 

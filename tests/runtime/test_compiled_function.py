@@ -17,6 +17,7 @@ import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
 import nnlayers.solvers as S
 from tests.solvers.test_accumulation import MPIEXEC
+from tests.support.plans import stages
 from tests.support.variables import leaf
 
 
@@ -198,7 +199,7 @@ def test_trace_creates_the_parameters_for_several_solvers():
     for solver, name in zip(solvers, ("hidden", "scores"), strict=True):
         solver.set_parameters({k: w for k, w in nn.get_parameters().items() if name in k})
     before = weights()
-    assert "update" in traced.dump()
+    assert stages(traced, "update")
     step(*batch(3))
     assert (weights() != before).tolist() == [True] * 25 + [False] * 18
 
