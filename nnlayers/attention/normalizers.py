@@ -24,6 +24,7 @@ def with_softmaxes(weights: Expr) -> Expr:
     for e in walk([weights]):
         is_shifted = e.op == "exp" and e.args[0].op == "sub" and e.args[0].args[1].op == "max"
         if is_shifted and _degree(weights, e) == 0:
+            _check_range(weights, e)
             # The exponentials are the softmax times a factor for each row, which cancels.
             softmax = over_keys("softmax", e.args[0].args[0])
             weights = _replaced(weights, e, softmax)
@@ -52,6 +53,15 @@ def split_at_softmax(weights: Expr, product: Expr) -> tuple[Expr, Normalizer, Ex
     if any(e is product for e in walk([weight])):
         raise Mismatch("a formula after the softmax reads the scores again")
     return _replaced(softmax.args[0], product, VALUE), _NORMALIZERS[softmax.op], weight
+
+
+def _check_range(weights: Expr, exponential: Expr) -> None:
+    """A softmax shifts by its own maximum. If a sum drops that key, the others may underflow."""
+    scores, peak = exponential.args[0].args
+    shifted, searched = substitute([scores, peak.args[0]], {}, keep_gradients=False)
+    terms = (e.args[0] for e in walk([weights]) if e.op == "sum" and e.args[0] is not exponential)
+    if shifted is not searched and any(e is exponential for e in walk(terms)):
+        raise Mismatch("its maximum is not that of the scores from which it is subtracted")
 
 
 def _replaced(root: Expr, old: Expr, new: Expr) -> Expr:

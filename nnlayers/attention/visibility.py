@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -57,17 +57,20 @@ def visibility_of(weighting: Weighting, trained: Sequence[int] = ()) -> Visibili
 
     All values are taken to be finite, but for the -inf of a mask. Kernels check q, k and v.
     """
-    score, weight = weighting.values
     leaves = _of_operands(weighting)
-    for e in (weighting.operands[i] for i in trained):
+    wanted = {weighting.operands[i] for i in trained}
+    for e in wanted:
         if e not in leaves:
             return None
         del leaves[e][0]
-    cases = _cases(score, leaves)
     if weighting.normalizer is Normalizer.NONE:
+        cases = _cases_without_gradient(weighting.score, leaves, wanted | {VALUE})
         return Visibility(~cases[0], -math.inf) if 0 in cases else None
+    # The softmax gives a hidden score no gradient, so no stated one before it matters.
+    cases = _cases(weighting.values[0], leaves)
     hiding = {value: when for value, when in cases.items() if value <= _HIGHEST_HIDING_SCORE}
-    if not hiding or _cases(weight, {VALUE: {0: _ALWAYS}}).get(0) is not _ALWAYS:
+    weights = _cases_without_gradient(weighting.weight, {VALUE: {0: _ALWAYS}}, wanted)
+    if not hiding or weights.get(0) is not _ALWAYS:
         return None
     highest = max(hiding)
     least_peak = max(highest + _UNDERFLOW, highest / 2)  # Rounding loses a sum with -1e30.
@@ -83,6 +86,27 @@ def may_hide(weighting: Weighting, term: Expr) -> bool:
 def _of_operands(weighting: Weighting) -> dict[Expr, Cases]:
     reals = (e for e in weighting.operands if e.kind is Kind.FLOAT)
     return {e: {-math.inf: e == -math.inf, 0: e == 0} for e in reals}
+
+
+def _cases_without_gradient(root: Expr, given: Mapping[Expr, Cases], wanted: Set[Expr]) -> Cases:
+    """The cases of a formula with stated gradients in which none reaches the `wanted` leaves.
+
+    A step that passes its gradient straight through is constant, but what it reads still learns.
+    """
+    known = dict(given)
+    for e in (e for e in walk([root]) if e.op == "stated"):
+        value, *sources = substitute(e.args, {}, keep_gradients=False)
+        cases = _cases(value, known)
+        for source in (x for x in sources if not wanted.isdisjoint(walk([x]))):
+            # The gradient stops only where the source is a constant too.
+            fixed = list(_cases(source, known).values())
+            cases = {
+                result: when if when in set(fixed) else when & functools.reduce(_either, fixed)
+                for result, when in cases.items()
+                if fixed
+            }
+        known[value] = cases
+    return _cases(substitute([root], {}, keep_gradients=False)[0], known)
 
 
 def _cases(root: Expr, given: Mapping[Expr, Cases]) -> Cases:

@@ -118,6 +118,31 @@ def test_a_factor_that_is_zero_has_a_gradient(extension, small_blocks):
 
 
 @pytest.mark.parametrize("extension", BOTH)
+def test_a_closed_gate_has_its_straight_through_gradient(extension, small_blocks):
+    logits = np.tri(20, dtype=np.float32) - 0.5
+    *_, gradient = assert_fuses_faithfully(
+        lambda q, k, v, x: (scores(q, k) * F.binary_sigmoid(x)) @ v, (*HEADS, logits), extension
+    )
+    assert gradient[0, -1] != 0
+
+
+def test_a_maximum_of_the_visible_scores_is_not_taken_over_all(small_blocks):
+    """ALiBi gives the hidden keys scores beside which the visible ones would underflow."""
+    attend = nn.loop_nest("""
+        product[b, h, t, s] += q[b, h, t, d] * k[b, h, s, d]
+        score[b, h, t, s] = product[b, h, t, s] - 8 * (t - s)
+        top[b, h, t] max= where(s <= t, score[b, h, t, s], -inf)
+        e[b, h, t, s] = where(s <= t, exp(score[b, h, t, s] - top[b, h, t]), 0)
+        total[b, h, t] += e[b, h, t, s]
+        y[b, h, t, d] += e[b, h, t, s] / total[b, h, t] * v[b, h, s, d]
+    """)
+    q, k, v = leaves(HEADS)
+    y = attend(q, k, v)
+    nn.compile(y)()
+    assert_close(y.d[:, :, 0], v.d[:, :, 0])
+
+
+@pytest.mark.parametrize("extension", BOTH)
 @pytest.mark.parametrize("shape", [(), (3, 1, 1), (70, 1), (2, 1, 1, 70), (70, 70), (3, 70, 70)])
 def test_operands_of_any_shape_get_their_gradients(shape, extension, small_blocks):
     def attend(q, k, v, a, b):
