@@ -159,7 +159,7 @@ def test_an_array_of_integers_can_be_trained(small_blocks):
         loss = F.sum((F.softmax(scores(q, k) + (bias + bias.T)) @ v) ** 2)
         step = nn.compile(loss, backward=True, skip=skip)
         step()
-        assert ("MatMul" in step.dump()) == bool(skip)
+        assert ("MatMul" in plans.function_names(plans.stages(step))) == bool(skip)
         gradients.append(bias.g)
     assert gradients[0].any()
     assert_close(*gradients)
@@ -208,7 +208,7 @@ def test_nested_gradients_and_vmap_store_no_scores(build, small_blocks):
     fused = y.d.copy()
     nn.compile(y, skip="simplify")()
     assert_close(fused, y.d)
-    assert "MatMul" not in step.dump(), step.dump()
+    assert "MatMul" not in plans.function_names(plans.stages(step))
 
 
 def test_the_unchanged_loop_gives_the_same_gradients_each_time(small_blocks):
@@ -229,7 +229,7 @@ def test_calls_fuse_without_a_backward_too(small_blocks):
     y = F.softmax(F.where(is_past(20), q @ k.swapaxes(2, 3), -np.inf)) @ v
     step = nn.compile(y)
     step()
-    assert "MatMul" not in step.dump()
+    assert "MatMul" not in plans.function_names(plans.stages(step))
     assert_close(y.d, F.scaled_dot_product_attention(q.data, k.data, v.data, None, True, 0, 1).data)
 
 
@@ -319,7 +319,7 @@ def test_dense_layers_stay_products(small_blocks):
         return x
 
     step, _, _ = compiled(network, [(256, 16)])
-    assert "ttention" not in step.dump()
+    assert "Attention" not in plans.function_names(plans.stages(step)) and not near_misses(step)
 
 
 @pytest.mark.parametrize("extension", BOTH)

@@ -9,6 +9,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.ext_utils import get_extension_context
 from tests.attention.programs import Program
+from tests.support import plans
 from tests.support.case import assert_close
 
 STEP = 1e-5
@@ -39,7 +40,7 @@ def check(program, build, extension, orders):
             if order == 1:
                 assert_close(y.d, program.by_loops(), 1e-10)
                 assert not near_misses(step), program
-                assert "MatMul" not in step.dump(), program
+                assert "MatMul" not in plans.function_names(plans.stages(step)), program
             for x, gradient in [(x, x.g.copy()) for x in trained]:
                 start, direction, losses = x.d.copy(), rng.normal(size=x.shape), []
                 for sign in (1, -1):
