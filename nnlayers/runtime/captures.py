@@ -10,6 +10,7 @@ import dis
 import functools
 import operator
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -19,8 +20,6 @@ import numpy as np
 from nnlayers.graph.variable import Variable
 from nnlayers.runtime.arguments import is_plain, plain_key
 
-#: Every call compares what is captured, so of larger things only the length or identity counts.
-_MOST_ITEMS, _MOST_BYTES = 1024, 256 << 10
 _LIBRARIES = (sys.stdlib_module_names - {"__main__"}) | {"nnlayers", "numpy", "cupy", "torch"}
 #: The methods that run without their name in the caller's code.
 _IMPLICIT = ("call", "__call__", "__getitem__", "__getattr__", "__iter__", "__len__")
@@ -66,8 +65,6 @@ def _same(old: Any, new: Any) -> bool:
         return len(old) == len(new) and (
             all(map(operator.is_, old, new)) or all(map(_same, old, new))
         )
-    if type(old) is bytes:
-        return bool(old == new)
     return is_plain(old) and plain_key(old) == plain_key(new)
 
 
@@ -89,6 +86,10 @@ def _names_read(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
             names["LOAD_ATTR"] |= inner_attributes
     attributes = names["LOAD_ATTR"] | names["LOAD_METHOD"] | names["LOAD_SUPER_ATTR"]
     return frozenset(names["LOAD_GLOBAL"]), frozenset(attributes)
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(array.tobytes())
 
 
 def _entries(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:
@@ -132,14 +133,12 @@ class _Search:
         if isinstance(value, Variable):
             self.variables.append((name, value))
         elif isinstance(value, np.ndarray):
-            if value.nbytes <= _MOST_BYTES:
-                self._capture(name, value.tobytes)
+            self._capture(name, functools.partial(_checksum, value))
         elif isinstance(value, tuple):
-            parts = value if len(value) <= _MOST_ITEMS else ()
+            parts = value
         elif isinstance(value, (list, set, collections.deque, dict)):
             contents: Any = _entries if isinstance(value, dict) else tuple
-            is_small = len(value) <= _MOST_ITEMS
-            self._capture(name, functools.partial(contents if is_small else len, value))
+            self._capture(name, functools.partial(contents, value))
         elif isinstance(value, FunctionType):
             parts = self._visit_function(value)
         elif isinstance(value, MethodType):

@@ -204,3 +204,14 @@ def test_new_parameters_take_the_place_of_cleared_ones():
         step(np.ones((1, 2), np.float32))
         held = {key: id(w) for key, w in solver.get_parameters().items()}
         assert held == {key: id(w) for key, w in nn.get_parameters().items()}
+
+
+def test_large_arrays_and_lists_are_followed_too():
+    weights, factors = np.zeros(100_000, np.float32), [1.0] * 5000
+    step = nn.compile(lambda x: F.sum(x * weights) * factors[-1])
+    x = np.ones(100_000, np.float32)
+    assert step(x).d == 0
+    weights[-1] = 2
+    assert step(x).d == 2
+    factors[-1] = 3.0
+    assert step(x).d == 6
