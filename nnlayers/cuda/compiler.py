@@ -28,6 +28,8 @@ def compile_to_cubin(source: str, architecture: str) -> bytes:
     """`architecture` is such as "sm_90". No GPU is needed."""
     from cuda.bindings import nvrtc
 
+    if architecture == "sm_90" and "wgmma" in source:
+        architecture = "sm_90a"  # Only this target has Hopper's own instructions.
     options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:

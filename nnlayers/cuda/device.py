@@ -39,6 +39,7 @@ _OVERLAPPED_BYTES = 1 << 20
 _STAGING_SLOTS = 8
 _STAGING_LIMIT_BYTES = 512 << 20
 _IDLE_BYTES = 64 << 20
+_SHARED_LIMIT = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 
 class GpuUnavailableError(RuntimeError, ImportError):
@@ -101,6 +102,8 @@ class Gpu(Memory):
                 f"works is sm_{_OLDEST_CAPABILITY}, as in a T4 or an RTX 20; use the cpu extension"
             )
         self.processors: int = properties["multiProcessorCount"]
+        #: How much shared memory a block may ask for.
+        self.most_shared_bytes: int = properties["sharedMemPerBlockOptin"]
         self._inherited = False
         forks.in_child(functools.partial(setattr, self, "_inherited", True))
         self._lock = forks.lock()
@@ -266,21 +269,24 @@ class Gpu(Memory):
         """Holds the stream while the host queues what is timed, so that no gap is counted."""
         return self.load((Path(__file__).parent / "kernels/pause.cu").read_text(), "pause")
 
-    def load(self, source: str, name: str) -> Launcher:
+    def load(self, source: str, name: str, shared_bytes: int = 0) -> Launcher:
         """The kernel `name`. It compiles in the background, and its first launch waits for that."""
         self._check_not_inherited()  # The thread that compiled it may be the parent's.
-        return self._launchers(source, name)
+        return self._launchers(source, name, shared_bytes)
 
-    def _start_loading(self, source: str, name: str) -> Launcher:
+    def _start_loading(self, source: str, name: str, shared_bytes: int) -> Launcher:
         compiling = compiler.start_compiling(source, self.architecture)
 
         @functools.cache
         def function() -> Any:
             module = self._cupy.cuda.function.Module()
             module.load(compiling.result())
-            return module.get_function(name)
+            kernel = module.get_function(name)
+            if shared_bytes:
+                self._cupy.cuda.driver.funcSetAttribute(kernel.ptr, _SHARED_LIMIT, shared_bytes)
+            return kernel
 
-        return lambda *launch: function()(*launch)
+        return lambda *launch: function()(*launch, shared_bytes)
 
     def capture(self, tasks: Sequence[Task]) -> Callable[[], None]:
         """The tasks as one CUDA graph, in which only their stated order holds."""

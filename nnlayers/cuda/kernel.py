@@ -100,6 +100,7 @@ class Kernel:
     Its source follows `prelude.cuh`, in which `real` is the context's arithmetic type. Each of
     `constants` is declared before it: a dtype as a type, a number as a constexpr, and a tuple as
     NAME_0, NAME_1 and so on. Call it with arrays, and with NumPy scalars of the right types.
+    The option `shared_bytes` is each block's dynamic shared memory.
     """
 
     def __init__(
@@ -111,9 +112,10 @@ class Kernel:
         block: int | Sequence[int],
         **constants: Any,
     ) -> None:
+        shared_bytes = constants.pop("shared_bytes", 0)
         self.source = full_source(source, constants.pop("real", context.wide_dtype), **constants)
         self.grid, self.block = _dim3(grid), _dim3(block)
-        self._launch = device.gpu_of(context).load(self.source, name)
+        self._launch = device.gpu_of(context).load(self.source, name, shared_bytes)
 
     @classmethod
     def from_file(

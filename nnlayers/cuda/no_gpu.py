@@ -11,9 +11,9 @@ from nnlayers.graph.memory import Memory
 class _NoGpu(Memory):
     name = "no GPU"
     has_libraries = False
-    processors, capability = 132, 90  # As on an H100.
+    processors, capability, most_shared_bytes = 132, 90, 227 << 10  # As on an H100.
 
-    def load(self, source: str, name: str) -> Any:
+    def load(self, source: str, name: str, shared_bytes: int = 0) -> Any:
         return self._launch
 
     def _launch(self, *arguments: Any) -> NoReturn:

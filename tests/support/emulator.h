@@ -1,9 +1,11 @@
 // Just enough of CUDA to run a kernel's source on one CPU thread. It replaces intrinsics.cuh.
 // A block's threads are coroutines that give way at each barrier and shuffle.
 #include <math.h>
+#include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
 
+#include <deque>
 #include <utility>
 
 #define __device__
@@ -55,9 +57,12 @@ namespace emulator {
 constexpr int MOST_THREADS = 1024, STACK_BYTES = 1 << 16;
 struct Barrier { int members, arrived, round; };
 static Barrier block_barrier, warp_barriers[MOST_THREADS / 32];
-static ucontext_t scheduler, threads[MOST_THREADS];
+// A thread starts from a context, and then jumps, which takes no system call.
+static ucontext_t start;
+static jmp_buf scheduler, threads[MOST_THREADS];
 static char stacks[MOST_THREADS][STACK_BYTES];
-static bool finished[MOST_THREADS];
+static bool started[MOST_THREADS], finished[MOST_THREADS];
+static char* dynamic_bytes;
 static unsigned long long mailboxes[MOST_THREADS];
 static int current, vote;
 static void (*body)();
@@ -71,7 +76,8 @@ inline void wait(Barrier& barrier) {
   const int round = barrier.round;
   ++barrier.arrived;
   release_if_full(barrier);
-  while (barrier.round == round) swapcontext(&threads[current], &scheduler);
+  while (barrier.round == round)
+    if (!_setjmp(threads[current])) _longjmp(scheduler, 1);
 }
 
 inline void enter(int thread) {
@@ -84,6 +90,18 @@ inline void thread_main() {
   finished[current] = true;
   --block_barrier.members, --warp_barriers[current / 32].members;
   release_if_full(block_barrier), release_if_full(warp_barriers[current / 32]);
+  _longjmp(scheduler, 1);
+}
+
+inline void resume(int thread) {
+  enter(thread);
+  if (_setjmp(scheduler)) return;
+  if (std::exchange(started[thread], true)) _longjmp(threads[thread], 1);
+  getcontext(&start);
+  start.uc_stack.ss_sp = stacks[thread];
+  start.uc_stack.ss_size = STACK_BYTES;
+  makecontext(&start, thread_main, 0);
+  setcontext(&start);
 }
 
 inline void run_block(int count, bool cooperates) {
@@ -94,16 +112,11 @@ inline void run_block(int count, bool cooperates) {
   block_barrier = {count, 0, 0};
   for (int thread = 0; thread < count; ++thread) {
     warp_barriers[thread / 32] = {thread % 32 + 1, 0, 0};
-    finished[thread] = false;
-    getcontext(&threads[thread]);
-    threads[thread].uc_stack.ss_sp = stacks[thread];
-    threads[thread].uc_stack.ss_size = STACK_BYTES;
-    threads[thread].uc_link = &scheduler;
-    makecontext(&threads[thread], thread_main, 0);
+    started[thread] = finished[thread] = false;
   }
   while (block_barrier.members)
     for (int thread = 0; thread < count; ++thread)
-      if (!finished[thread]) enter(thread), swapcontext(&scheduler, &threads[thread]);
+      if (!finished[thread]) resume(thread);
 }
 
 template <typename... Parameters, size_t... I>
@@ -138,11 +151,14 @@ template <typename T> T __shfl_up_sync(unsigned, T x, int gap) { return emulator
 template <typename T> T __shfl_down_sync(unsigned, T x, int gap) { return emulator::exchange(x, emulator::current % 32 + gap); }
 
 #define EMULATE(kernel)                                                                   \
-  extern "C" void launch(dim3* grid, dim3* block, void** arguments, int cooperates) {     \
+  extern "C" void launch(dim3* grid, dim3* block, void** arguments, int cooperates,       \
+                         char* shared, int shared_bytes) {                                \
+    emulator::dynamic_bytes = shared;                                                     \
     gridDim = *grid, blockDim = *block, emulator::arguments = arguments;                  \
     emulator::body = [] { emulator::call(kernel); };                                      \
     for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)                            \
       for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)                          \
         for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)                        \
+          memset(shared, 0xFF, shared_bytes),                                             \
           emulator::run_block(blockDim.x * blockDim.y * blockDim.z, cooperates);          \
   }

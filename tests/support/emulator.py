@@ -21,12 +21,14 @@ from nnlayers.ir import faults
 from nnlayers.runtime import cache, plans
 
 HEADER = Path(__file__).with_name("emulator.h").read_text()
+WARP_MMA = Path(__file__).with_name("emulated_warp_mma.h").read_text()
 # A misaligned vector access traps, as it does on a GPU.
 FLAGS = "-std=c++17 -shared -fPIC -w -fsanitize=alignment -fsanitize-undefined-trap-on-error"
 
 
 @functools.cache
 def build(source, name):
+    source = source.replace(read_source("warp_mma.cuh"), WARP_MMA)
     text = HEADER + source.replace(read_source("intrinsics.cuh"), "") + f"\nEMULATE({name})\n"
 
     def compile_library():
@@ -44,6 +46,7 @@ def build(source, name):
 class EmulatedGpu(Memory):
     name = "emulated GPU"
     has_libraries = False
+    capability, most_shared_bytes = 80, 163 << 10  # As on an A100.
     stream = 0
     current = contextlib.nullcontext
 
@@ -79,7 +82,8 @@ class EmulatedGpu(Memory):
     def release_unused(self):
         pass
 
-    def load(self, source, name):
+    def load(self, source, name, shared_bytes=0):
+        assert shared_bytes <= self.most_shared_bytes
         own = source.replace(read_source("prelude.cuh"), "")
         cooperates = bool(re.search("sync|reduce_threads|last_to_arrive", own))
 
@@ -87,7 +91,11 @@ class EmulatedGpu(Memory):
             values = [np.array(self._by_value(argument)) for argument in arguments]
             pointers = (ctypes.c_void_p * len(values))(*map(self.address, values))
             sizes = [(ctypes.c_uint * 3)(*size) for size in (grid, block)]
-            build(source, name).launch(*sizes, pointers, cooperates)
+            shared = np.zeros(shared_bytes + 2048, np.uint8)
+            start = -self.address(shared) % 1024
+            first = ctypes.c_void_p(self.address(shared) + start)
+            build(source, name).launch(*sizes, pointers, cooperates, first, shared_bytes)
+            assert not shared[start + shared_bytes :].any(), "a write past shared memory"
 
         return launch
 
@@ -124,7 +132,7 @@ class CollectingGpu(EmulatedGpu):
         super().__init__(processors=132)
         self.sources = set()
 
-    def load(self, source, name):
+    def load(self, source, name, shared_bytes=0):
         self.sources.add(source)
         return lambda grid, block, arguments: None
 
