@@ -37,6 +37,7 @@ def test_a_missing_driver_or_device_is_named(count, device_id, message, monkeypa
 def cupy_with(model, major, minor):
     cupy = mock.MagicMock()
     properties = {"name": model.encode(), "major": major, "minor": minor, "multiProcessorCount": 40}
+    properties["sharedMemPerBlockOptin"] = 64 << 10
     cupy.cuda.runtime.getDeviceProperties.return_value = properties
     cupy.pinned = ctypes.create_string_buffer(4096)
     cupy.cuda.PinnedMemory.return_value.ptr = ctypes.addressof(cupy.pinned)
