@@ -23,6 +23,8 @@ from nnlayers.plan.trace import Trace
 
 #: A shape gets constants of its own after this many runs, if they are a quarter of its family's.
 _SETTLING_RUNS = 256
+#: One pass through a network may make the same call this often.
+_REPEATED_CALLS = 64
 _MOST_PATTERNS = 256
 _ALIGNED = 16
 
@@ -39,6 +41,8 @@ class Family:
     def __init__(self, first: Hashable) -> None:
         #: The shapes that are compiled as constants.
         self.fixed = {first}
+        #: The shapes whose job has run more than once.
+        self.recurring: set[Hashable] = set()
         self.runs = 0
         #: For each kind of kernel, its patterns and the shapes at which each was first seen.
         self.patterns: dict[Hashable, dict[_Pattern, Hashable]] = {}
@@ -50,17 +54,28 @@ class Member:
     def __init__(self, family: Family, shapes: Hashable) -> None:
         self._family, self._shapes, self._runs = family, shapes, 0
         self.shares_kernels = shapes not in family.fixed
+        self.is_recurring = shapes in family.recurring
+        self._owes_tuning = False
+
+    def may_tune(self) -> bool:
+        allowed = self.is_recurring and not self.shares_kernels
+        self._owes_tuning |= not (allowed or self.shares_kernels)
+        return allowed
 
     @property
     def is_outgrown(self) -> bool:
-        """Whether its plan should be made again, with constants."""
-        return self.shares_kernels and self._shapes in self._family.fixed
+        """Whether its plan should be made again: with constants, or with tuning."""
+        if self.shares_kernels:
+            return self._shapes in self._family.fixed
+        return self._owes_tuning and self._shapes in self._family.recurring
 
-    def count_run(self) -> None:
+    def count_run(self, is_single_call: bool = False) -> None:
         self._runs += 1
         self._family.runs += 1
         if self._runs >= _SETTLING_RUNS and 4 * self._runs >= self._family.runs:
             self._family.fixed.add(self._shapes)
+        if self._shapes in self._family.fixed and self._runs >= _REPEATED_CALLS * is_single_call:
+            self._family.recurring.add(self._shapes)
 
     def pattern(self, kind: Hashable, values: _Pattern) -> _Pattern:
         """The narrowest pattern that covers `values`. A known one is preferred to a new one."""

@@ -7,6 +7,7 @@ import itertools
 from dataclasses import dataclass, replace
 
 from nnlayers.graph.extension import KernelsUnavailable
+from nnlayers.graph.memory import HOST
 from nnlayers.graph.storage import Storage
 from nnlayers.plan.allocate import Allocation, allocate
 from nnlayers.plan.decline import until_accepted
@@ -15,12 +16,13 @@ from nnlayers.plan.ops import Phase
 from nnlayers.plan.pipeline import Observer, run_passes
 from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
-from nnlayers.runtime.cache import warn_in_one_line
+from nnlayers.runtime import cache
 from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.executable import Executable, executables
 from nnlayers.runtime.guard import Guard
 from nnlayers.runtime.prepare import set_up_kernels
 from nnlayers.runtime.recent import Recent
+from nnlayers.runtime.warm_up import name_of
 
 _fallbacks = itertools.count()
 
@@ -40,7 +42,7 @@ class Plan:
 
     @property
     def is_outgrown(self) -> bool:
-        """Whether it shares its kernels, and has run often enough to deserve its own."""
+        """Whether it has run often enough to deserve tuning, or kernels of its own."""
         return self.member is not None and self.member.is_outgrown
 
 
@@ -51,7 +53,7 @@ def make_plan(trace: Trace, native: bool, show: Observer | None = None) -> Plan:
         if not native or not all(node.context.fallback for node in trace.results):
             raise
         if next(_fallbacks) == 0:
-            warn_in_one_line(f"running on NumPy, which is slower, since {error}")
+            cache.warn_in_one_line(f"running on NumPy, which is slower, since {error}")
     return _plan(trace, False, show)
 
 
@@ -67,7 +69,14 @@ _families: Recent[Family] = Recent(1024)
 
 def _member(trace: Trace) -> Member:
     shapes = shapes_key(trace)
-    return Member(_families.get(hash(family_key(trace)), lambda: Family(shapes)), shapes)
+    member = Member(_families.get(hash(family_key(trace)), lambda: Family(shapes)), shapes)
+    if not member.shares_kernels and any(node.context.memory is not HOST for node in trace.nodes):
+        # A job that has recurred in an earlier process finds its timings in the cache.
+        entry = cache.entry_path("recurring", name_of(trace))
+        if member.is_recurring:
+            cache.write(entry, b"")
+        member.is_recurring |= cache.read(entry) is not None
+    return member
 
 
 @collector_paused()
@@ -94,5 +103,5 @@ def plan_for(trace: Trace, guard: Guard, native: bool) -> Plan:
     make = functools.partial(make_plan_in_family, trace, native)
     if not trace.shareable:
         return make()
-    plan = _plans.get((guard.key, native), make)
-    return _plans.get((guard.key, native, "constants"), make) if plan.is_outgrown else plan
+    plans = (_plans.get((guard.key, native, edition), make) for edition in itertools.count())
+    return next(plan for plan in plans if not plan.is_outgrown)

@@ -143,6 +143,8 @@ def evaluate(outputs: Sequence[Variable], since: int) -> None:
     """Compute `outputs` through the nodes from serial number `since` on, ready for a backward."""
     runner = Runner()
     trace = runner._bind(Job(tuple(outputs), _EAGER, since=since))
+    if member := runner.binding.plan.member:
+        member.count_run(is_single_call=len(trace.nodes) == 1)
     runner.run_part(0)
     nodes = [node for node in trace.nodes if trace.results[node][0]._inherits_grad]
     keep_operands(nodes, runner.binding.inputs)

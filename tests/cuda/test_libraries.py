@@ -14,6 +14,8 @@ from nnlayers.cuda.libraries import tuning
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.spec import Spec
 from nnlayers.plan.decline import Declined
+from nnlayers.runtime import plans as runtime_plans
+from nnlayers.runtime.recent import Recent
 from tests.cuda.mock_libraries import NOTES, CublasError
 from tests.support import plans
 
@@ -25,12 +27,13 @@ def grouped_convolution(x, w):
     return F.convolution(x, w, group=2)
 
 
-def stages(build, shapes, type_config, **options):
-    """The Functions of a step with gradients, by the names of their classes."""
+def stages(build, shapes, type_config, runs=2, **options):
+    """The Functions of a step with gradients at its last run, by the names of their classes."""
     with nn.context_scope(get_extension_context("cudnn", type_config=type_config, **options)):
         y = build(*(nn.Variable(shape, need_grad=True) for shape in shapes))
         step = nn.compile(F.sum(y), backward=True)
-    return {type(stage.function).__name__: stage.function for stage in plans.stages(step)}
+    *_, last = (plans.stages(step) for _ in range(runs))
+    return {type(stage.function).__name__: stage.function for stage in last}
 
 
 @pytest.mark.parametrize(
@@ -77,14 +80,20 @@ def test_a_cached_choice_that_no_longer_builds_gives_way(card, libraries, monkey
     assert ran["ConvolutionForwardCudnn"]._operation.workspace_bytes == 100
 
 
-def test_a_further_shape_is_not_timed(card, libraries, monkeypatch, tmp_path):
+def test_only_a_first_shape_that_recurs_is_timed(card, libraries, monkeypatch, tmp_path):
     monkeypatch.setenv("NNLAYERS_CACHE", str(tmp_path))
     libraries.engines = [{"REDUCED_PRECISION_REDUCTION"}, set(), set()]
     monkeypatch.setattr(tuning, "_noise", lambda gpu, spec: np.zeros(1))
     monkeypatch.setattr(tuning, "_seconds", lambda gpu, run, workspace, _: 2.0**-workspace)
-    for batch, workspace_bytes in (2, 102), (3, 101):
-        ran = stages(grouped_convolution, [(batch, *IMAGES[0][1:]), IMAGES[1]], "half")
-        assert ran["ConvolutionForwardCudnn"]._operation.workspace_bytes == workspace_bytes
+
+    def is_timed(batch, runs):
+        ran = stages(grouped_convolution, [(batch, *IMAGES[0][1:]), IMAGES[1]], "half", runs)
+        return {101: False, 102: True}[ran["ConvolutionForwardCudnn"]._operation.workspace_bytes]
+
+    assert [is_timed(2, 1), is_timed(2, 1), is_timed(3, 5)] == [False, True, False]
+    for name in "_plans", "_families":  # As in another process.
+        monkeypatch.setattr(runtime_plans, name, Recent(16))
+    assert is_timed(2, 1)
 
 
 @pytest.mark.parametrize("maps", [16, 40, 64])

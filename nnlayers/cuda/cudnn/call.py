@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nnlayers.cuda import device
+from nnlayers.cuda.libraries.tuning import may_tune
 from nnlayers.graph.context import COMPUTE_TYPES
 from nnlayers.graph.function import Arrays, Function, Specs
 from nnlayers.graph.keys import Key
 from nnlayers.graph.spec import Spec
-from nnlayers.plan.family import shares_kernels
 from nnlayers.runtime.recent import Recent
 
 if TYPE_CHECKING:
@@ -34,11 +34,11 @@ class CudnnCall(Function):
         from nnlayers.cuda.libraries.cudnn import Operation
 
         name = f"{self.name} {settings}"
+        tunes = self.candidates > 1 and may_tune(self.context)
         make = functools.partial(
-            Operation, self.context, name, self.describe, inputs, outputs, self.candidates
+            Operation, self.context, name, self.describe, inputs, outputs, self.candidates, tunes
         )
-        # One that was not timed must not serve a plan that has constants of its own.
-        key = Key((self.context, name, inputs, outputs, shares_kernels()))
+        key = Key((self.context, name, inputs, outputs, tunes))
         self._operation = _operations.get(key, make)
         return Spec((max(self._operation.workspace_bytes, 1),), "uint8")
 

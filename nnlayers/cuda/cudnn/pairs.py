@@ -14,6 +14,7 @@ from nnlayers.cuda.cudnn.convolutions import (
     ConvolutionInputGradCudnn,
     CudnnConvolution,
 )
+from nnlayers.cuda.libraries.tuning import may_tune
 from nnlayers.functions.convolutions.convolution import (
     ConvolutionForward,
     ConvolutionInputGrad,
@@ -25,7 +26,6 @@ from nnlayers.graph.function import Specs, Variables
 from nnlayers.graph.spec import channels_last
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.decline import Call, Declined
-from nnlayers.plan.family import shares_kernels
 
 _TILE_MAPS = 128
 # Pairs must also pay for laying out their filters, though that runs beside other kernels.
@@ -100,8 +100,7 @@ def _may_gain(part: ConvolutionPart, inputs: Specs, windows: Windows, maps: int)
     narrow = part.groups == 1 and 2 * maps <= _TILE_MAPS and maps % 8 == inputs[0].shape[1] % 8 == 0
     dense = windows.stride[-1] == windows.dilation[-1] == 1 and windows.kernel[-1] >= 3
     possible = narrow and dense and windows.output[-1] % 2 == 0
-    may_time = not (part.context.deterministic or shares_kernels())
-    return possible and may_time and CudnnConvolution.suits(part, inputs)
+    return possible and CudnnConvolution.suits(part, inputs) and may_tune(part.context)
 
 
 def _plain(part: ConvolutionPart, kind: type[CudnnConvolution], inputs: Variables) -> _Plain:

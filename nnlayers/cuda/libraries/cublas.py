@@ -18,7 +18,6 @@ from nnlayers.functions.linalg.products import leading_stride
 from nnlayers.graph.context import Context
 from nnlayers.graph.spec import Spec
 from nnlayers.plan.decline import Declined
-from nnlayers.plan.family import shares_kernels
 
 _WORKSPACE_BYTES = 32 << 20
 _CANDIDATES = 8
@@ -40,22 +39,23 @@ def _set(kind: str, target: int, attribute: Any, value: Any) -> None:
     getattr(cublasLt, f"{kind}_set_attribute")(target, attribute, buffer.ctypes.data, buffer.nbytes)
 
 
-def product(*problem: Any) -> Product:
-    """The `Product` with these arguments."""
-    return _product(problem, shares_kernels())
+def product(context: Context, *operands: Any) -> Product:
+    """The `Product` with these arguments, tuned if it may be."""
+    return _product(context, *operands, tuning.may_tune(context))
 
 
 @functools.lru_cache(maxsize=512)
-def _product(problem: tuple[Any, ...], untimed: bool) -> Product:
-    """`untimed` keeps apart those that a plan with constants of its own would not want."""
-    with device.gpu_of(problem[0]).current():
-        return Product(*problem)
+def _product(context: Context, *problem: Any) -> Product:
+    with device.gpu_of(context).current():
+        return Product(context, *problem)
 
 
 class Product:
     """`y = a @ b + bias`. cuBLASLt is column-major, so it computes y's transpose from b and a."""
 
-    def __init__(self, context: Context, a: Spec, b: Spec, y: Spec, has_bias: bool) -> None:
+    def __init__(
+        self, context: Context, a: Spec, b: Spec, y: Spec, has_bias: bool, tunes: bool = False
+    ) -> None:
         self._gpu = device.gpu_of(context)
         self._lock = forks.lock()
         self._scales = np.array([1, 0], context.wide_dtype)
@@ -76,14 +76,14 @@ class Product:
         if has_bias:
             _set("matmul_desc", self._descriptor, attributes.EPILOGUE, cublasLt.Epilogue.BIAS)
 
-        results, count = self._heuristics(a, b)
+        results, count = self._heuristics(a, b, _CANDIDATES if tunes else 1)
         if not count:
             raise Declined(f"cuBLASLt has no algorithm for {a} by {b}")
         self._results, chosen = results, 0
         workspaces = [int(results[i].workspace_size) for i in range(count)]
-        if count > 1 and not context.deterministic:
+        if count > 1:
             operands = [a, b, *([Spec(y.shape[-1:], y.dtype)] if has_bias else []), y]
-            chosen = tuning.fastest(
+            fastest = tuning.fastest(
                 self._gpu,
                 count,
                 lambda i: (functools.partial(self._run, i, workspaces[i]), workspaces[i]),
@@ -91,6 +91,7 @@ class Product:
                 f"cuBLASLt {cublasLt.get_version()} {context.type_config}",
                 *(f"{x} {x.strides} {x.alignment}" for x in operands),
             )
+            chosen = max(fastest, 0)
         self.workspace_bytes = workspaces[chosen]
         self.run: tuning.Run = functools.partial(self._run, chosen, self.workspace_bytes)
 
@@ -107,7 +108,7 @@ class Product:
             _set("matrix_layout", layout, attributes.STRIDED_BATCH_OFFSET, x.strides[0])
         return transposed, layout
 
-    def _heuristics(self, a: Spec, b: Spec) -> tuple[Any, int]:
+    def _heuristics(self, a: Spec, b: Spec, wanted: int) -> tuple[Any, int]:
         preference, attributes = (
             cublasLt.matmul_preference_create(),
             cublasLt.MatmulPreferenceAttribute,
@@ -120,10 +121,10 @@ class Product:
                 (attributes.MIN_ALIGNMENT_B_BYTES, _alignment(a)),
             ):
                 _set("matmul_preference", preference, attribute, value)
-            results, count = cublasLt.MatmulHeuristicResult(_CANDIDATES), np.zeros(1, np.int32)
+            results, count = cublasLt.MatmulHeuristicResult(wanted), np.zeros(1, np.int32)
             cublasLt.matmul_algo_get_heuristic(
                 *(_handle(self._gpu), self._descriptor, self._b, self._a, self._y, self._y),
-                *(preference, _CANDIDATES, results.ptr, count.ctypes.data),
+                *(preference, wanted, results.ptr, count.ctypes.data),
             )
         except cublasLt.cuBLASLtError as error:
             if error.status in _NO_ALGORITHM:

@@ -59,9 +59,8 @@ def _is_refusal(error: Exception) -> bool:
 
 
 class Operation:
-    """`name` and the Specs identify it in the tuning cache. Up to `candidates` plans are timed.
-
-    It raises Declined if cuDNN has no plan.
+    """`name` and the Specs identify it in the tuning cache. If it `tunes`, up to `candidates` plans
+    are timed. It raises Declined if cuDNN has no plan.
     """
 
     def __init__(
@@ -72,6 +71,7 @@ class Operation:
         inputs: Sequence[Spec],
         outputs: Sequence[Spec],
         candidates: int,
+        tunes: bool,
     ) -> None:
         self._gpu = device.gpu_of(context)
         operands = self._operands = [*inputs, *outputs]
@@ -89,13 +89,13 @@ class Operation:
                 raise
             self._graph.deselect_numeric_notes(barred)
             count = self._graph.get_execution_plan_count()
+            self._wanted, self._tried = candidates, 0
+            self._deadline = time.monotonic() + _TUNING_SECONDS
             chosen = -1
-            if candidates > 1 and count > 1 and not context.deterministic:
-                self._wanted, self._tried = candidates, 0
-                self._deadline = time.monotonic() + _TUNING_SECONDS
+            if tunes and count > 1:
                 chosen = tuning.fastest(self._gpu, count, self._candidate, operands, *self._key)
-            indices = range(count) if chosen < 0 else [chosen, *range(count)]
-            prepared = next(filter(None, map(self._prepared, indices)), None)
+            prepared = self._prepared(chosen) if chosen >= 0 else None
+            prepared = prepared or self._first_choice(count)
         if prepared is None:
             raise Declined(f"cuDNN has no plan for {name} of {inputs}")
         self.run, self.workspace_bytes = prepared
@@ -126,6 +126,15 @@ class Operation:
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+
+    def _first_choice(self, count: int) -> tuple[tuning.Run, int] | None:
+        """The first plan that builds. Among candidates, one with a modest workspace goes first."""
+        first = None
+        for prepared in filter(None, map(self._prepared, range(count))):
+            if self._wanted == 1 or prepared[1] <= self._limit:
+                return prepared
+            first = first or prepared
+        return first
 
     def _candidate(self, index: int) -> tuple[tuning.Run, int] | None:
         late = self._tried >= _FEWEST_CANDIDATES and time.monotonic() > self._deadline

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nnlayers.cuda.device import Gpu
+from nnlayers.graph.context import Context
 from nnlayers.graph.spec import Array, Spec
-from nnlayers.plan.family import shares_kernels
+from nnlayers.plan.family import MEMBER
 from nnlayers.runtime import cache
 
 #: Takes the addresses of the operands, and of the workspace last.
@@ -23,15 +24,23 @@ _MARGIN = 0.98
 _PATTERN_ELEMENTS = 1 << 16
 
 
+def may_tune(context: Context) -> bool:
+    """Whether the plan being made may time candidates, or compile kernels for its shapes alone.
+
+    If not, take what needs neither, such as a library's first choice. The answer is no under
+    `deterministic`, for a job's first run, and for the further shapes of a family. A plan that was
+    told no is made again once its shape has proved to recur, so ask last, and only where the answer
+    matters. Ask in `accepts` or `setup`: it is the same throughout one plan.
+    """
+    member = MEMBER.get()
+    return not context.deterministic and (member is None or member.may_tune())
+
+
 def fastest(gpu: Gpu, count: int, candidate: Candidate, operands: Sequence[Spec], *key: str) -> int:
     """The index of the fastest of `count` candidates. `key` names the problem in the cache.
 
-    A further shape of a known graph is not timed. It takes the first candidate that works, which
-    the library expects to be the fastest, unless the cache knows better.
+    It is -1 if none works, or if no memory is left to time them in.
     """
-    key = (gpu.model, str(count), *key)
-    if shares_kernels() and cache.read(cache.entry_path(*key)) is None:
-        return next((index for index in range(count) if candidate(index) is not None), -1)
 
     def measure() -> bytes:
         arrays = [_noise(gpu, spec) for spec in operands]
@@ -46,7 +55,10 @@ def fastest(gpu: Gpu, count: int, candidate: Candidate, operands: Sequence[Spec]
         gpu.release_unused()
         return json.dumps(best).encode()
 
-    return int(json.loads(cache.cached(measure, *key)))
+    try:
+        return int(json.loads(cache.cached(measure, gpu.model, str(count), *key)))
+    except MemoryError:
+        return -1
 
 
 def seconds(gpu: Gpu, run: Run, workspace_bytes: int, operands: Sequence[Spec], *key: str) -> float:
