@@ -99,12 +99,17 @@ def _prepare(
     context = CONTEXT.get()
     prepared = prepare(call, context, inputs)
     usage = prepared.usage
-    if usage is None:
+    if prepared.real_indices:
+        indices = [inputs[i] for i in prepared.real_indices]
+        changed = precision.widen_sources(indices) if prepared.is_narrow else []
+        if eager and (changed := changed + precision.double_sources(indices)):
+            _compute_again(sorted(set(changed), key=lambda node: node._serial))
+    # With no graph the use is unknown, so the size of the numbers decides.
+    may_be_index = not has_graph and prepared.rounds_doubles and not usage.casts
+    if may_be_index and precision.exceeds_float32(inputs):
+        return prepare(call, context.replace(type_config="double"), inputs), False
+    if not prepared.is_narrow:
         return prepared, False
-    if usage.indices:
-        changed = precision.widen_sources(inputs[i] for i in usage.indices)
-        if eager and changed:
-            _compute_again(changed)
     if precision.stays_wide(usage, inputs, has_graph):
         return prepare(call, context.widened(), inputs), True
     return prepared, usage.widens

@@ -20,7 +20,7 @@ from nnlayers.graph.function import (
     takes_missing_grads,
 )
 from nnlayers.graph.keys import Key
-from nnlayers.graph.precision import Usage, is_narrow, usage_of_expansion
+from nnlayers.graph.precision import Usage, usage_of_expansion
 from nnlayers.graph.spec import Spec, is_float
 from nnlayers.graph.storage import tick
 from nnlayers.graph.tracer import Tracer, current_tracer
@@ -48,7 +48,7 @@ class _Expansion(NamedTuple):
     outputs: Specs
     writes: tuple[int, ...]
     state: Variables
-    usage: Usage | None
+    usage: Usage
     #: Whether it is made of pure functions, reads no leaf but its inputs, its state and its own
     #: constants, and leaves the dtypes of the state as they are.
     is_pure: bool
@@ -96,7 +96,7 @@ class Composite(Function):
         state = tuple(target for target in tracer.state if target not in positions)
         positions.update({x: len(inputs) + i for i, x in enumerate(state)})
         specs = tuple(Spec(y.shape, y.dtype) for y in outputs)
-        usage = usage_of_expansion(placeholders, outputs) if is_narrow(self.context.dtype) else None
+        usage = usage_of_expansion(placeholders, outputs)
         nodes = ordered_nodes([*outputs, *tracer.state.values()])
         leaves = {x for node in nodes for x in node._sources if x._parent is None}
         is_pure = (

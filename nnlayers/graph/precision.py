@@ -1,7 +1,9 @@
-"""Which calls keep float32 under a 16-bit context.
+"""Which calls keep more digits than their context's type has.
 
 Sixteen bits suit activations. They do not suit the arithmetic on a sum, such as adding 1e-8 to a
-norm, nor a float on its way to being an index, since bfloat16 counts only to 256.
+norm, nor a float on its way to being an index, since bfloat16 counts only to 256. For the same
+reason a float64 on that way stays float64. A plan sees to that, in `plan/indices.py`, except for
+what runs before its use is known.
 """
 
 from __future__ import annotations
@@ -9,22 +11,30 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from nnlayers.graph.edits import edits
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.function import Function, Role
+from nnlayers.graph.memory import HOST
 from nnlayers.graph.node import Node
 from nnlayers.graph.reduce import Reduce
 from nnlayers.graph.spec import DType, is_float
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias
-from nnlayers.ir.expression import Kind, arguments_of
+from nnlayers.ir.expression import Expr, Kind, arguments_of, walk
+
+#: Float32 holds every integer below this.
+_FLOAT32_COUNTS_TO = 2**24
 
 
 class Usage(NamedTuple):
-    """What a function under a 16-bit context does with its inputs."""
+    """What a function does with its inputs."""
 
-    #: It casts some to 16 bits by design, as a matrix product does.
+    #: It casts some to the compute type by design, as a matrix product does.
+    casts: bool
+    #: And that type has 16 bits.
     narrows: bool
     #: It computes in float32, as a reduction does, and its result should stay float32.
     widens: bool
@@ -44,7 +54,10 @@ def usage_of(function: Function, count: int) -> Usage:
     roles = [function._role(position) for position in range(count)]
     indices = {position for position, role in enumerate(roles) if role is Role.INDEX}
     if isinstance(function, Elementwise):
-        indices = {e.payload for e in arguments_of(function.results) if e.kind is Kind.INT}
+        indices = integer_arguments(function)
+        indices |= {
+            e.payload for e in arguments_of(list(filter(_truncates, walk(function.values))))
+        }
         # A float that is compared with integers is a label too.
         compares = Kind.INT in function._kinds and function.values[0].kind is Kind.BOOL
         if compares or (function.dtype is not None and function.dtype.kind in "iu"):
@@ -53,7 +66,17 @@ def usage_of(function: Function, count: int) -> Usage:
         indices = {0}
     narrow = is_narrow(function.context.dtype)
     widens = not narrow or isinstance(function, Reduce)
-    return Usage(narrow and Role.VALUE in roles, widens, frozenset(indices))
+    casts = Role.VALUE in roles
+    return Usage(casts, narrow and casts, widens, frozenset(indices))
+
+
+def integer_arguments(function: Elementwise) -> set[int]:
+    """The positions of the inputs that it takes as integers, whatever they are stored as."""
+    return {e.payload for e in arguments_of(function.results) if e.kind is Kind.INT}
+
+
+def _truncates(e: Expr) -> bool:
+    return e.op == "convert" and e.kind is Kind.INT and e.args[0].kind is Kind.FLOAT
 
 
 def usage_of_expansion(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Usage:
@@ -67,6 +90,7 @@ def usage_of_expansion(inputs: Sequence[Variable], outputs: Sequence[Variable]) 
                 exact.add(x)
                 passing.add(x._parent)
     return Usage(
+        any(usage.casts for usage in usages.values()),
         any(usage.narrows for usage in usages.values()),
         any(usage.widens for usage in usages.values()),
         frozenset(i for i, x in enumerate(inputs) if x in exact),
@@ -85,7 +109,7 @@ def stays_wide(usage: Usage, inputs: Sequence[Variable], has_graph: bool) -> boo
 
 
 def widen_sources(indices: Iterable[Variable]) -> list[Node]:
-    """Make the arithmetic behind `indices` keep float32. Returns the changed nodes, in order."""
+    """Make the arithmetic behind `indices` keep float32. Returns the changed nodes."""
     changed = []
     stack = list(indices)
     while stack:
@@ -99,4 +123,38 @@ def widen_sources(indices: Iterable[Variable]) -> list[Node]:
             stack += node.inputs
     if any(x._planned for node in changed for x in node.outputs):
         edits.note()
-    return sorted(changed, key=lambda node: node._serial)
+    return changed
+
+
+def double_sources(indices: Iterable[Variable]) -> list[Node]:
+    """Make the arithmetic from float64 values to `indices` keep float64. Returns its nodes."""
+    behind, stack = set[Node](), list(indices)
+    while stack:
+        x = stack.pop()
+        node = x._parent
+        if node is None or x._feeds_index or not is_float(x.dtype):
+            continue
+        x._feeds_index = True
+        if not usage_of(node.function, len(node._sources)).casts:
+            behind.add(node)
+            stack += node.inputs
+    changed = []
+    for node in sorted(behind, key=lambda node: node._serial):
+        if node.context.dtype != np.float64 and any(map(_is_double, node.inputs)):
+            node.context = node.context.replace(type_config="double")
+            changed.append(node)
+    if any(x._planned for node in changed for x in node.outputs):
+        edits.note()
+    return changed
+
+
+def _is_double(x: Variable) -> bool:
+    """Whether it is float64, or will be once it is computed."""
+    promised = x._parent is not None and x._parent.context.dtype == np.float64
+    return x.dtype == np.float64 or (promised and is_float(x.dtype))
+
+
+def exceeds_float32(inputs: Sequence[Variable]) -> bool:
+    """Whether an input is too large for float32 to tell it from the next integer."""
+    arrays = (x._data._storage.read(HOST) for x in inputs if x.dtype == np.float64 and x.size)
+    return any(max(array.max(), -array.min()) >= _FLOAT32_COUNTS_TO for array in arrays)

@@ -14,6 +14,7 @@ from nnlayers.graph.context import Context
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.function import Function, Variables
 from nnlayers.graph.keys import Key
+from nnlayers.graph.spec import is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Reshape
 from nnlayers.ir.expression import Kind, argument, substitute, walk
@@ -46,8 +47,14 @@ class PreparedCall:
         self.aliases = isinstance(self.function, Reshape)
         self.nbytes = 0 if self.aliases else sum(spec.nbytes for spec in specs)
         self.checks = index_checks(self.function)
-        narrow = precision.is_narrow(context.dtype)
-        self.usage = precision.usage_of(self.function, len(inputs)) if narrow else None
+        self.usage = precision.usage_of(self.function, len(inputs))
+        self.is_narrow = precision.is_narrow(context.dtype)
+        reals = {i: x.dtype for i, x in enumerate(inputs) if is_float(x.dtype)}
+        #: The positions of the reals that end up as indices.
+        self.real_indices = sorted(self.usage.indices.intersection(reals))
+        values = [dtype for i, dtype in reals.items() if i not in self.usage.indices]
+        #: Whether it computes on float64 in a type that has fewer digits.
+        self.rounds_doubles = np.float64 in values and context.dtype != np.float64
 
     @functools.cached_property
     def general(self) -> GeneralCall | None:

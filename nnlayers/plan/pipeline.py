@@ -10,6 +10,7 @@ from nnlayers.plan.blocks import work_in_blocks
 from nnlayers.plan.bundle import bundle
 from nnlayers.plan.epilogue import absorb_epilogues, redirect_outputs
 from nnlayers.plan.fuse import fuse
+from nnlayers.plan.indices import keep_indices_exact
 from nnlayers.plan.layout import lay_out
 from nnlayers.plan.lower import lower
 from nnlayers.plan.ops import SKIPPED
@@ -51,7 +52,7 @@ def run_passes(
 
     with SKIPPED.scope(options.skip):
         graph, constants = lower(trace, native)
-    graph = shown("differentiate", remove_dead(graph))
+    graph = shown("differentiate", keep_indices_exact(remove_dead(graph), native))
     computed_nodes = frozenset(op.origin.node for op in graph.ops if op.primal)
     if on("simplify"):
         graph = transpose_products(merge_common(graph), native)

@@ -34,6 +34,7 @@ class Rewrite:
         self._chooser = Chooser(native, _refuse_constant)
         self._inserted: dict[Op, list[Op]] = defaultdict(list)
         self._replaced: dict[Value, Value] = {}
+        self._copies: dict[Value, Op] = {}
 
     @contextmanager
     def beside(self, op: Op, like: Op | None = None) -> Iterator[None]:
@@ -56,6 +57,10 @@ class Rewrite:
         """All who read `old` read `new` instead, which must not depend on it."""
         assert (old.shape, old.dtype) == (new.shape, new.dtype)
         self._replaced[old] = self._chooser.value(new)
+
+    def store_instead(self, old: Value, new: Variable) -> None:
+        """A storage that would get `old`, which is replaced too, gets `new` in its own type."""
+        self._copies[old] = self._chooser.copy_of(new)
 
     def only_reader(self, x: Value) -> Op | None:
         """The op that alone reads `x`, once. A store does not count as one."""
@@ -95,7 +100,10 @@ class Rewrite:
         if not self._replaced:
             return self.graph
         ops = (op for old in self.graph.ops for op in (*self._inserted.get(old, ()), old))
-        stores = tuple(Store(slot, self._renamed(copy)) for slot, copy in self.graph.stores)
+        stores = tuple(
+            Store(slot, self._renamed(self._copies.get(copy.inputs[0], copy)))
+            for slot, copy in self.graph.stores
+        )
         ordered = _inputs_first(list(map(self._renamed, ops)))
         return remove_dead(Graph(ordered, self.graph.loads, stores))
 
