@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from nnlayers.cuda import device, epilogue, tiles
 from nnlayers.cuda.kernel import Kernel, index_constants, read_source
 from nnlayers.cuda.pooling import window_constants
+from nnlayers.cuda.tensor_cores.problems import HasRival, large_problem
 from nnlayers.functions.convolutions import convolution
 from nnlayers.functions.convolutions.patches import ProductOfPatches
 from nnlayers.functions.convolutions.windows import Windows
@@ -67,7 +68,7 @@ class _Tiled(convolution.ConvolutionPart):
         )
 
 
-class _TiledImages(TakesEpilogue, _Tiled):
+class _TiledImages(HasRival, TakesEpilogue, _Tiled):
     """The two parts whose result is a batch of images."""
 
     def setup(self, inputs: Specs) -> Specs:
@@ -107,6 +108,19 @@ class ConvolutionWeightGradCuda(convolution.ConvolutionWeightGrad, extension="cu
 
     def expand(self, inputs: Variables) -> Variables:
         return _WeightGradShares(self.windows, self.groups, 1).summed(inputs)
+
+
+class LargeWeightGradCuda(
+    HasRival, convolution.ConvolutionWeightGrad, extension="cuda", priority=1
+):
+    """It has no kernel, since `use_tensor_cores` replaces its stage."""
+
+    layouts = _Tiled.layouts
+
+    def accepts(self, inputs: Specs) -> bool:
+        order, specs = channels_last(inputs[0].ndim), (*inputs, *self.setup(inputs))
+        x, dy, dw = (Spec(s.shape, s.dtype, dense_strides(s.shape, order)) for s in specs)
+        return large_problem(self, (x, dy), dw) is not None
 
 
 class SampleWeightGradsCuda(SampleWeightGrads, extension="cuda"):

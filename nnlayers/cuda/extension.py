@@ -11,9 +11,11 @@ from nnlayers.cuda import device
 from nnlayers.cuda.capture import staggered
 from nnlayers.cuda.flow import Flow
 from nnlayers.cuda.kernel import Kernel, read_source
+from nnlayers.cuda.tensor_cores.choice import use_tensor_cores
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Extension, Task
 from nnlayers.graph.function import Function
+from nnlayers.plan.stage import Stage
 
 for _module in pkgutil.iter_modules(nnlayers.cuda.__path__):
     if not _module.ispkg:
@@ -31,6 +33,9 @@ class CudaExtension(Extension):
 
     def memory(self, context: Context) -> device.Gpu:
         return device.gpu_of(context)
+
+    def rewrite_stages(self, stages: Sequence[Stage], may_fuse: bool) -> Sequence[Stage]:
+        return use_tensor_cores(stages, may_fuse)
 
     def sources(self, function: Function) -> list[str]:
         values = (x for v in vars(function).values() for x in (v if isinstance(v, list) else [v]))

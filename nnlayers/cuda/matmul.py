@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nnlayers.cuda import device, epilogue, tiles
 from nnlayers.cuda.kernel import Kernel, index_constants, read_source
+from nnlayers.cuda.tensor_cores.problems import HasRival
 from nnlayers.functions.linalg.products import MatMul
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Spec
@@ -16,7 +17,7 @@ SMALL_FLOPS = 1 << 24
 _SHORT_SUM = 1024
 
 
-class TiledMatMulCuda(TakesEpilogue, MatMul, extension="cuda"):
+class TiledMatMulCuda(HasRival, TakesEpilogue, MatMul, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         (a, b), (y,) = inputs, super().setup(inputs)
         self._finish = self.epilogue or plain_store(y.shape, y.dtype, self.context.wide_dtype)
@@ -47,7 +48,9 @@ class TiledMatMulCuda(TakesEpilogue, MatMul, extension="cuda"):
         self.kernel(*inputs[:2], *outputs, operands)
 
 
-class MatMulCuda(TakesEpilogue, MatMul, extension="cuda", priority=1):
+class MatMulCuda(HasRival, TakesEpilogue, MatMul, extension="cuda", priority=1):
+    by_library = True
+
     def accepts(self, inputs: Specs) -> bool:
         a, b = inputs
         small = 2 * a.size * b.shape[-1] <= SMALL_FLOPS and a.shape[-1] <= _SHORT_SUM

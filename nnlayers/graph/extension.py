@@ -58,6 +58,10 @@ class Extension:
         """The planner's graph of ops, or one that gives the same results with less work."""
         return graph
 
+    def rewrite_stages(self, stages: Sequence[Any], may_fuse: bool) -> Sequence[Any]:
+        """The planner's stages once generated kernels are fused, or others that are faster."""
+        return stages
+
     def build(self, functions: Sequence[Function]) -> None:
         """Compile together the kernels of a plan's `functions`, whose `setup` has run."""
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from nnlayers.graph.storage import Storage
 from nnlayers.plan.blocks import work_in_blocks
 from nnlayers.plan.bundle import bundle
-from nnlayers.plan.epilogue import absorb_epilogues, redirect_outputs
+from nnlayers.plan.epilogue import absorb_epilogues, redirect_outputs, rewrite_stages
 from nnlayers.plan.fuse import fuse
 from nnlayers.plan.indices import keep_indices_exact
 from nnlayers.plan.layout import lay_out
@@ -71,6 +71,7 @@ def run_passes(
     stages = shown("transfer", insert_transfers(stages))
     stages = fuse(stages, merge=on("fuse"), rematerialize=on("rematerialize"), split=options.split)
     shown("fuse", stages)
+    stages = rewrite_stages(stages, may_fuse=on("epilogue"))
     if on("epilogue"):
         stages = shown("epilogue", redirect_outputs(absorb_epilogues(stages)))
     stages = protect_old_values(stages)

@@ -1,6 +1,7 @@
 """NVRTC accepts every kernel. It needs no GPU."""
 
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,8 +9,7 @@ import pytest
 import nnlayers as nn
 import nnlayers.cuda
 import nnlayers.functions as F
-from nnlayers.cuda import compiler
-from nnlayers.cuda.cudnn import channels
+from nnlayers.cuda import channels, compiler, device
 from nnlayers.cuda.kernel import read_source
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.functions.convolutions.windows import Windows
@@ -37,6 +37,17 @@ def compile_all(sources, architecture):
         assert started.result().startswith(b"\x7fELF")
 
 
+def plan_large_convolution(capability, spatial=2, type_config="bfloat16"):
+    gpu = device.open_gpu("0")
+    with mock.patch.object(gpu, "capability", capability), standing_in(gpu):
+        sizes = (8, 64, *[round(4096 ** (1 / spatial))] * spatial), (72, 64, *[3] * spatial)
+        x, w = (nn.Variable(shape, need_grad=True) for shape in sizes)
+        context = get_extension_context("cuda", type_config=type_config, deterministic=True)
+        with nn.context_scope(context):
+            y = F.convolution(F.relu(x), w, stride=[2] + [1] * (spatial - 1))
+            nn.compile(F.batch_normalization(y, None, None, None, None), backward=True).dump()
+
+
 def plan(case):
     inputs = case.variables()
     outputs = case(*inputs)
@@ -56,10 +67,22 @@ def test_every_file(sources):
         plan(case)
     windows = Windows((8, 8), (6, 6), (3, 3), (1, 1), (0, 0), (1, 1))
     nn.compile(channels._Fold(windows, 32)(nn.Variable((2, 3, 8, 8)))).dump()
+    for capability in (80, 90):
+        plan_large_convolution(capability)
     sources.add(read_source("pause.cu"))
     users = {file: [s for s in sorted(sources) if read_source(file) in s] for file in FILES}
     assert [file for file, found in users.items() if not found] == []
     compile_all([found[0] for found in users.values()], "sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("type_config", ["bfloat16", "half", "tf32"])
+@pytest.mark.parametrize("spatial", [1, 2, 3])
+@pytest.mark.parametrize("capability", [80, 90, 120])
+def test_tensor_cores(capability, spatial, type_config, sources):
+    plan_large_convolution(capability, spatial, type_config)
+    assert any(read_source("product_tiles.cuh") in s for s in sources)
+    compile_all(sources, f"sm_{capability}")
 
 
 @pytest.mark.slow

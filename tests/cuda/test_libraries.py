@@ -11,6 +11,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.cli.commands import info
 from nnlayers.cuda.libraries import tuning
+from nnlayers.cuda.tensor_cores import choice
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.spec import Spec
 from nnlayers.plan.decline import Declined
@@ -102,7 +103,10 @@ def test_a_timing_chooses_pairs_of_pixels(maps, paired_seconds, paired, card, li
     def seconds(gpu, run, workspace_bytes, operands, *key):
         return paired_seconds if operands[1].shape[-1] == 4 else 2e-4
 
-    with mock.patch.object(tuning, "seconds", seconds):
+    with (
+        mock.patch.object(tuning, "seconds", seconds),
+        mock.patch.object(choice, "_FEWEST_FLOPS", 1e99),
+    ):
         ran = stages(F.convolution, [(64, 16, 34, 34), (maps, 16, 3, 3)], "bfloat16")
     assert ("_OfPairsCudnn" in ran) == paired != ("ConvolutionForwardCudnn" in ran)
 

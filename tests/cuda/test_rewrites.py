@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import nnlayers as nn
+from nnlayers.cuda import channels
 from nnlayers.cuda.capture import slack, staggered
-from nnlayers.cuda.cudnn import channels, pairs, strides
+from nnlayers.cuda.cudnn import pairs, strides
 from nnlayers.functions.convolutions.convolution import ConvolutionForward, ConvolutionInputGrad
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.extension import Task

@@ -8,6 +8,7 @@ from typing import Any
 
 from nnlayers.cuda import device
 from nnlayers.cuda.cudnn.call import CudnnCall
+from nnlayers.cuda.tensor_cores.problems import HasRival
 from nnlayers.functions.convolutions import convolution
 from nnlayers.functions.convolutions.patches import ProductOfPatches
 from nnlayers.functions.convolutions.windows import Windows
@@ -23,8 +24,8 @@ _SMALL_PRODUCTS = 1 << 27
 _LARGEST_ARRAY = 2**31 - 1
 
 
-class CudnnConvolution(ComputeBound, CudnnCall, convolution.ConvolutionPart):
-    candidates = 30
+class CudnnConvolution(HasRival, ComputeBound, CudnnCall, convolution.ConvolutionPart):
+    candidates, by_library = 30, True
 
     @staticmethod
     def suits(part: convolution.ConvolutionPart, inputs: Specs) -> bool:

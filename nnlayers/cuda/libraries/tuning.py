@@ -11,6 +11,7 @@ from nnlayers.cuda.device import Gpu
 from nnlayers.graph.context import Context
 from nnlayers.graph.spec import Array, Spec
 from nnlayers.plan.family import MEMBER
+from nnlayers.plan.stage import Ref, Stage
 from nnlayers.runtime import cache
 
 #: Takes the addresses of the operands, and of the workspace last.
@@ -73,6 +74,26 @@ def seconds(gpu: Gpu, run: Run, workspace_bytes: int, operands: Sequence[Spec], 
         return json.dumps(taken).encode()
 
     return float(json.loads(cache.cached(measure, gpu.model, "seconds", *key)))
+
+
+def seconds_of_stages(gpu: Gpu, stages: Sequence[Stage]) -> float:
+    """The time of stages that are set up, on arrays of their own."""
+    buffers = dict.fromkeys(ref.buffer for s in stages for ref in s.inputs + s.outputs)
+    flats = {buffer: _noise(gpu, Spec((buffer.size,), buffer.dtype)) for buffer in buffers}
+
+    def arrays(refs: Sequence[Ref]) -> tuple[Array, ...]:
+        return tuple(
+            gpu.view(flats[r.buffer], r.offset * r.buffer.dtype.itemsize, r.spec) for r in refs
+        )
+
+    calls = [(s.function.forward, arrays(s.inputs), arrays(s.outputs)) for s in stages]
+
+    def run(_: Sequence[int]) -> None:
+        for forward, *operands in calls:
+            forward(*operands)
+
+    with gpu.current():
+        return min(_seconds(gpu, run, 0, []) for _ in range(2))
 
 
 def _seconds(gpu: Gpu, run: Run, workspace_bytes: int, addresses: list[int]) -> float:

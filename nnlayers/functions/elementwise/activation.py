@@ -78,7 +78,7 @@ def gelu(x: Expr, approximate: bool = True) -> Expr:
 
 
 def _gelu_gate(x: Expr, approximate: bool) -> Expr:
-    return s.tanh(_SLOPE * (x + _CUBIC * x**3)) if approximate else s.erf(x * math.sqrt(0.5))
+    return s.tanh(x * (_SLOPE + _SLOPE * _CUBIC * x**2)) if approximate else s.erf(x * 0.5**0.5)
 
 
 @gelu.gradient

@@ -21,6 +21,7 @@ from nnlayers.graph.function import (
     takes_missing_grads,
 )
 from nnlayers.graph.generated import Generated, broadcasting_kernel
+from nnlayers.graph.precision import is_narrow
 from nnlayers.graph.reduce import reduce
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
@@ -173,6 +174,9 @@ def row_statistics(x: Variable, axes: tuple[int, ...]) -> Variables:
 
 def column_moments(x: Variable, axes: tuple[int, ...]) -> Variables:
     """The mean over `axes` and the sum of squared deviations from it."""
+    if is_narrow(x.dtype):  # It has too few digits to lose any.
+        moments: Variables = Moments(axes)(x)
+        return moments
     # Measuring from the first element avoids cancellation when the mean is large.
     first = views.window(x, *(slice(1 if i in axes else None) for i in range(x.ndim)))
     offset, squares = Moments(axes)(x - first)

@@ -1,0 +1,1 @@
+"""Products and convolutions on tensor cores, each with the loop that reads its result."""

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+import nnlayers as nn
+from nnlayers.cuda import device
+from nnlayers.cuda.tensor_cores import choice, offers, problems
+from nnlayers.ext_utils import get_extension_context
+from nnlayers.runtime import plans
+from tests.cuda.random_products import random_convolution, random_product
+from tests.support.compare import assert_matches_reference
+
+TYPES = ("bfloat16", "half", "tf32", "bfloat16", "half")
+
+
+def check_a_random_case(seed, most, monkeypatch):
+    """Every product runs on one of its tilings, however small it is."""
+    rng, taken = np.random.default_rng(seed), []
+
+    def any_tiling(offer):
+        taken.append(offer.tilings[rng.integers(len(offer.tilings))])
+        return taken[-1:]
+
+    monkeypatch.setattr(problems, "FEWEST_FLOPS", 0)
+    monkeypatch.setattr(plans, "_plans", plans.Recent(64))
+    monkeypatch.setattr(choice, "_candidates", any_tiling)
+    case = (random_product, random_convolution)[seed % 2](rng, most)
+    assert_matches_reference(*case, TYPES[seed % len(TYPES)])
+    assert taken
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(i, marks=[pytest.mark.slow] * (i > 0)) for i in range(30)]
+)
+def test_on_the_emulator(seed, emulator, monkeypatch):
+    nn.set_default_context(get_extension_context("cuda", fallback=False))
+    check_a_random_case(seed, 40 if seed < 2 else 100, monkeypatch)
+
+
+@pytest.mark.parametrize("instruction", ["wgmma", "mma"])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(i, marks=[pytest.mark.slow] * (i >= 20)) for i in range(100)]
+)
+def test_on_a_gpu(seed, instruction, gpu, monkeypatch):
+    nn.set_default_context(get_extension_context("cuda", fallback=False))
+    if instruction == "mma":
+        monkeypatch.setattr(offers, "_HOPPER", None)
+    if seed % 3:  # Each block then takes many tiles in turn.
+        monkeypatch.setattr(device.gpu_of(gpu), "processors", 3)
+    check_a_random_case(seed, 400, monkeypatch)
