@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.models.autoencoders import LATENT_WIDTH
 from benchmarks.models.convolutional import NOISE_LEVELS
 from benchmarks.models.transformers import BERT_VOCABULARY
 
@@ -26,6 +27,11 @@ def _padded_sentences(rng, shape, classes):
 def _noisy_images(rng, shape, channels):
     images, noise = rng.standard_normal((2, *shape), np.float32)
     return images + noise, rng.integers(0, NOISE_LEVELS, shape[0]), noise
+
+
+def _images_to_encode(rng, shape, channels):
+    images = rng.random(shape, np.float32) * 2 - 1
+    return images, rng.standard_normal((shape[0], LATENT_WIDTH), np.float32), images.copy()
 
 
 class Workload(NamedTuple):
@@ -79,5 +85,8 @@ WORKLOADS = {
     "vit": Workload("vit", (3, 224, 224), 1000, "adamw", 128, "bfloat16", 4),
     "convnext": Workload("convnext", (3, 224, 224), 1000, "adamw", 128, "bfloat16", 4),
     "unet": Workload("unet", (3, 32, 32), 3, "adamw", 128, "bfloat16", 4, draw=_noisy_images),
+    "regnety": Workload("regnety", (3, 224, 224), 1000, "momentum", 128, "bfloat16", 4),
+    "wavenet": Workload("wavenet", (8192,), 256, "adam", 8, "bfloat16", 1, **_text(4096)),
+    "vae": Workload("vae", (3, 64, 64), 3, "adam", 512, "bfloat16", 8, draw=_images_to_encode),
 }
 LEARNING_RATE = 1e-3

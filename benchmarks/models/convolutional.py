@@ -44,6 +44,24 @@ def depthwise(n, x, classes):
     return n.linear(n.average(x), classes)
 
 
+def _squeeze_and_excite(n, x, hidden):
+    gate = n.sigmoid(n.linear(n.silu(n.linear(n.average(x), hidden)), x.shape[1]))
+    return x * gate[:, :, None, None]
+
+
+def regnety(n, x, classes, widths=(64, 128, 320, 768), depths=(1, 3, 8, 2), group_width=16):
+    """With SiLU: through ReLU, rounding alone moves the gradients by more than the check allows."""
+    x = n.silu(_conv_norm(n, x, 32, 3, 2))
+    for maps, depth in zip(widths, depths, strict=True):
+        for block in range(depth):
+            stride = 1 if block else 2
+            h = n.silu(_conv_norm(n, x, maps, 1))
+            h = n.silu(_conv_norm(n, h, maps, 3, stride, groups=maps // group_width))
+            h = _squeeze_and_excite(n, h, x.shape[1] // 4)
+            x = n.silu(_conv_norm(n, h, maps, 1) + (x if block else _conv_norm(n, x, maps, 1, 2)))
+    return n.linear(n.average(x), classes)
+
+
 def _norm_channels(n, x):
     return n.transpose(n.layer_norm(n.transpose(x, (0, 2, 3, 1))), (0, 3, 1, 2))
 

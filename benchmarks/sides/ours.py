@@ -23,6 +23,8 @@ class Layers:
         return self.parameters[self.position - 1]
 
     relu, gelu, silu = staticmethod(F.relu), staticmethod(F.gelu), staticmethod(F.swish)
+    sigmoid, tanh, exp = staticmethod(F.sigmoid), staticmethod(F.tanh), staticmethod(F.exp)
+    leaky_relu = staticmethod(F.leaky_relu)
     transpose, broadcast = staticmethod(F.transpose), staticmethod(F.broadcast)
     lookup, dropout = staticmethod(F.embed), staticmethod(F.dropout)
     attention = staticmethod(F.scaled_dot_product_attention)
@@ -41,6 +43,17 @@ class Layers:
         w = self.parameter((maps, x.shape[1] // groups, kernel, kernel), fan_in)
         b = self.parameter((maps,), fan_in) if bias else None
         return F.convolution(x, w, b, pad=(pad, pad), stride=(stride, stride), group=groups)
+
+    def conv1d(self, x, maps, kernel, pad=0, dilation=1):
+        fan_in = x.shape[1] * kernel
+        w, b = self.parameter((maps, x.shape[1], kernel), fan_in), self.parameter((maps,), fan_in)
+        return F.convolution(x, w, b, pad=(pad,), dilation=(dilation,))
+
+    def deconv(self, x, maps, kernel, stride, pad, bias=False):
+        fan_in = x.shape[1] * (kernel // stride) ** 2
+        w = self.parameter((x.shape[1], maps, kernel, kernel), fan_in)
+        b = self.parameter((maps,), fan_in) if bias else None
+        return F.deconvolution(x, w, b, pad=(pad, pad), stride=(stride, stride))
 
     def linear(self, x, width, bias=True):
         w = self.parameter((x.shape[-1], width), x.shape[-1])
@@ -121,7 +134,8 @@ class Side:
         *inputs, target = self.inputs
         y = model(self.layers, *inputs, self.workload.classes, **self.workload.arguments(checking))
         criterion = F.squared_error if target.dtype.kind == "f" else F.softmax_cross_entropy
-        return F.mean(criterion(y, target))
+        y, *penalties = y if isinstance(y, tuple) else (y,)
+        return sum(penalties, F.mean(criterion(y, target)))
 
     def gradients(self):
         loss = self._network(checking=True)

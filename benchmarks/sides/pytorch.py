@@ -24,11 +24,22 @@ class Builder:
         self.modules.append(module.to(self.device, memory_format=torch.channels_last))
         return module(*inputs)
 
+    def _convolution(self, module, x, fan_in):
+        for parameter in module.parameters():
+            self._fill(parameter, fan_in)
+        return self._add(module, x)
+
     def conv(self, x, maps, kernel, stride=1, pad=0, groups=1, bias=False):
         module = torch.nn.Conv2d(x.shape[1], maps, kernel, stride, pad, groups=groups, bias=bias)
-        for parameter in module.parameters():
-            self._fill(parameter, x.shape[1] // groups * kernel**2)
-        return self._add(module, x)
+        return self._convolution(module, x, x.shape[1] // groups * kernel**2)
+
+    def conv1d(self, x, maps, kernel, pad=0, dilation=1):
+        module = ChannelsLastConv1d(x.shape[1], maps, kernel, pad, dilation)
+        return self._convolution(module, x, x.shape[1] * kernel)
+
+    def deconv(self, x, maps, kernel, stride, pad, bias=False):
+        module = torch.nn.ConvTranspose2d(x.shape[1], maps, kernel, stride, pad, bias=bias)
+        return self._convolution(module, x, x.shape[1] * (kernel // stride) ** 2)
 
     def linear(self, x, width, bias=True):
         module = torch.nn.Linear(x.shape[-1], width, bias)
@@ -117,6 +128,17 @@ class Constant(torch.nn.Module):
         return self.values
 
 
+class ChannelsLastConv1d(torch.nn.Module):
+    """A 2-D convolution of height 1, because `Conv1d` has no channels-last layout."""
+
+    def __init__(self, channels, maps, kernel, pad, dilation):
+        super().__init__()
+        self.conv = torch.nn.Conv2d(channels, maps, (1, kernel), 1, (0, pad), (1, dilation))
+
+    def forward(self, x):
+        return self.conv(x.unsqueeze(2)).squeeze(2)
+
+
 class LastState(torch.nn.Module):
     def __init__(self, width, layers):
         super().__init__()
@@ -137,6 +159,7 @@ class Replayer:
     def conv(self, x, *sizes, **options):
         return self._next()(x)
 
+    conv1d = deconv = conv
     linear = batch_norm = layer_norm = group_norm = rms_norm = embed = last_state = conv
 
     def table(self, *sizes, **options):
@@ -167,6 +190,18 @@ class Replayer:
 
     def relu(self, x):
         return F.relu(x)
+
+    def leaky_relu(self, x, slope):
+        return F.leaky_relu(x, slope)
+
+    def sigmoid(self, x):
+        return x.sigmoid()
+
+    def tanh(self, x):
+        return x.tanh()
+
+    def exp(self, x):
+        return x.exp()
 
     def gelu(self, x):
         return F.gelu(x, approximate="tanh")
@@ -221,9 +256,10 @@ class Side:
         def loss(inputs, options, autocast=type_config == "bfloat16"):
             with torch.autocast(device, torch.bfloat16, enabled=autocast):
                 y, target = model(Replayer(modules), *inputs[:-1], classes, **options), inputs[-1]
+                y, *penalties = y if isinstance(y, tuple) else (y,)
                 if target.is_floating_point():
-                    return F.mse_loss(y, target)
-                return F.cross_entropy(y.flatten(0, -2), target.flatten())
+                    return sum(penalties, F.mse_loss(y, target))
+                return sum(penalties, F.cross_entropy(y.flatten(0, -2), target.flatten()))
 
         self._plain_loss = loss
         self.loss = (
