@@ -85,3 +85,20 @@ def random_convolution(rng, most):
     operands = (count, channels, *image), (maps, channels, *kernel)
     shape = (count, maps, *(image + 2 * pad - span) // stride + 1)
     return _with_tail(rng, lambda x, w: F.convolution(x, w, **options), operands, shape, maps)
+
+
+def random_group_norm(rng):
+    """Between two convolutions, on images that are whole tiles."""
+    channels, height = _extent(rng, 100, aligned=True), 8 * int(rng.integers(1, 5))
+
+    def build(x, first, second, gamma, beta):
+        h = F.group_normalization(F.convolution(x, first, pad=(1, 1)), beta, gamma, 4)
+        return F.convolution(F.swish(h), second)
+
+    shapes = (
+        (3, 8, height, 16),
+        (channels, 8, 3, 3),
+        (16, channels, 1, 1),
+        *[(1, channels, 1, 1)] * 2,
+    )
+    return build, [rng.standard_normal(shape, np.float32) for shape in shapes]

@@ -6,26 +6,33 @@ from nnlayers.cuda import device
 from nnlayers.cuda.tensor_cores import choice, offers, problems
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.runtime import plans
-from tests.cuda.random_products import random_convolution, random_product
+from tests.cuda.random_products import random_convolution, random_group_norm, random_product
 from tests.support.compare import assert_matches_reference
 
 TYPES = ("bfloat16", "half", "tf32", "bfloat16", "half")
 
 
-def check_a_random_case(seed, most, monkeypatch):
-    """Every product runs on one of its tilings, however small it is."""
+def check(make_case, seed, monkeypatch):
+    """Every product runs on one of its tilings, however small it is. Returns their offers."""
     rng, taken = np.random.default_rng(seed), []
 
     def any_tiling(offer):
-        taken.append(offer.tilings[rng.integers(len(offer.tilings))])
-        return taken[-1:]
+        taken.append(offer)
+        return [offer.tilings[rng.integers(len(offer.tilings))]]
 
     monkeypatch.setattr(problems, "FEWEST_FLOPS", 0)
     monkeypatch.setattr(plans, "_plans", plans.Recent(64))
     monkeypatch.setattr(choice, "_candidates", any_tiling)
-    case = (random_product, random_convolution)[seed % 2](rng, most)
-    assert_matches_reference(*case, TYPES[seed % len(TYPES)])
-    assert taken
+    assert_matches_reference(*make_case(rng), TYPES[seed % len(TYPES)])
+    return taken
+
+
+def check_a_random_case(seed, most, monkeypatch):
+    if seed % 7 == 3:
+        assert any(offer.tail.stretch for offer in check(random_group_norm, seed, monkeypatch))
+    else:
+        kind = (random_product, random_convolution)[seed % 2]
+        assert check(lambda rng: kind(rng, most), seed, monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       if (threadIdx.x % 32 == 0) fetch_tiles(a, b, stages, barriers);
     } else {
 #if !IN_SHARES
-      run_tail(words.at, tail_thread, shared + STAGED_AT, shared, StagedSums{barriers});
+      run_tail(words.at, tail_thread, shared + STAGED_AT, StagedSums{barriers});
 #endif
     }
   }

@@ -72,21 +72,40 @@ __device__ inline void put_sums(const float (&sums)[COUNT][4], Tile, int m, int 
   }
 }
 
-// Runs the tail on each of this block's tiles. `source` has the hooks `begin`, `wait` for the staged
-// sums, `end` and `sync`. A block that reduces keeps to one column of tiles.
+// The tail's threads stand ACROSS by DOWN on the tile, and move down it in passes.
+constexpr int ACROSS = TILE_N / LANES, DOWN = TAIL_THREADS / ACROSS;
+constexpr int PASSES = (TILE_M + DOWN - 1) / DOWN;
+
+// Merges the states down each column into its top thread's, in the place of the staged sums.
 template <typename Source>
-__device__ inline void run_tail(const unsigned long long* words, int thread, const char* staged,
-                                char* spare, Source source) {
-  constexpr int ACROSS = TILE_N / LANES, DOWN = TAIL_THREADS / ACROSS;
-  constexpr int PASSES = (TILE_M + DOWN - 1) / DOWN;
+__device__ inline void merge_down(States& own, int thread, char* staged, Source source) {
+  static_assert(DOWN / 2 * ACROSS * sizeof(States) <= TILE_M * PITCH || !REDUCES);
+  States* exchange = reinterpret_cast<States*>(staged);
+  const int down = thread / ACROSS;
+#pragma unroll 1
+  for (int count = DOWN; count > 1; count = (count + 1) / 2) {
+    const int gap = (count + 1) / 2;
+    source.sync();
+    if (down >= gap && down < count) exchange[thread - gap * ACROSS] = own;
+    source.sync();
+    if (down + gap < count) own.merge(exchange[thread]);
+  }
+}
+
+// Runs the tail on each of this block's tiles. `source` has the hooks `begin`, `wait` for the staged
+// sums, `end` and `sync`. To reduce over all rows, a block keeps to one column of tiles, and stores
+// one part. To reduce over each STRETCH of rows, such as an image, it stores a part for each tile.
+template <typename Source>
+__device__ inline void run_tail(const unsigned long long* words, int thread, char* staged, Source source) {
   const int across = thread % ACROSS * LANES, down = thread / ACROSS;
   Tail tail(words);
+  tail.reset();
   for (int number = blockIdx.x, turn = 0; number < TILES; number += gridDim.x, ++turn) {
     const Tile tile = tile_at(number);
     source.begin(tile);
-    const int column = tile.n + across;
+    const int column = tile.n + across, top = STRETCH ? tile.m : 0;
     const bool active = (TAIL_THREADS % ACROSS == 0 || down < DOWN) && (N % TILE_N == 0 || column < N);
-    tail.enter(active ? column : 0);
+    tail.enter(top, active ? column : 0);
 #pragma unroll 1
     for (int first = 0; first < PASSES; first += BATCH) {
       int rows[BATCH];
@@ -104,19 +123,16 @@ __device__ inline void run_tail(const unsigned long long* words, int thread, con
         if (rows[i] >= 0) tail.finish(rows[i], column, load_pack<LANES>(line + across), loaded[i]);
       }
     }
+#if REDUCES
+    if (STRETCH || number + gridDim.x >= TILES) {
+      merge_down(tail, thread, staged, source);
+      const int part = STRETCH ? top % (STRETCH ? STRETCH : 1) / TILE_M : blockIdx.x / TILES_N;
+      if (down == 0 && active) tail.store_states(part, top, column);
+      tail.reset();
+    }
+#endif
     source.end();
   }
-#if REDUCES
-  States* states = reinterpret_cast<States*>(spare);
-  for (int count = DOWN; count > 1; count = (count + 1) / 2) {
-    const int gap = (count + 1) / 2;
-    if (down >= gap && down < count) states[thread] = tail;
-    source.sync();
-    if (down + gap < count) tail.merge(states[thread + gap * ACROSS]);
-  }
-  const int column = blockIdx.x % TILES_N * TILE_N + across;
-  if (down == 0 && column < N) tail.store_states(blockIdx.x / TILES_N, column);
-#endif
 }
 
 #endif

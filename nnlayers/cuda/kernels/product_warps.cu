@@ -136,6 +136,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const Multiplier multiplier = {a, b, shared, (char*)words.at[0]};
   for (int number = blockIdx.x; number < TILES; number += gridDim.x) multiplier.begin(tile_at(number));
 #else
-  run_tail(words.at, threadIdx.x, shared, shared, Multiplier{a, b, shared, shared});
+  run_tail(words.at, threadIdx.x, shared, Multiplier{a, b, shared, shared});
 #endif
 }

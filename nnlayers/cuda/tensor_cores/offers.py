@@ -12,7 +12,7 @@ from nnlayers.cuda import device
 from nnlayers.cuda.tensor_cores import tilings
 from nnlayers.cuda.tensor_cores.problems import HasRival, Problem, large_problem
 from nnlayers.cuda.tensor_cores.product import stages_for
-from nnlayers.cuda.tensor_cores.tails import Tail, lanes_of, plain_tail, split_off_map, tail_of
+from nnlayers.cuda.tensor_cores.tails import Tail, plain_tail, split_off_map, tail_of
 from nnlayers.cuda.tensor_cores.tensor_maps import can_fetch
 from nnlayers.cuda.tensor_cores.tilings import Tiling
 from nnlayers.plan.epilogue import absorb_epilogues, redirect_outputs
@@ -50,8 +50,9 @@ class Offer:
         hopper = gpu.capability == _HOPPER and can_fetch(self.problem)
         streamed = [x for x in kernel.accesses[1:] if all(x.strides)]
         cost = tilings.TailCost(
-            lanes_of(self.tail),
-            bool(kernel.reductions),
+            self.tail.lanes,
+            self.tail.reduces_all_rows,
+            self.tail.stretch,
             operations=len(kernel.nodes) + len(streamed),
             moved_bytes=sum(x.dtype.itemsize for x in streamed),
         )
@@ -120,10 +121,15 @@ def _give_tails(stages: Sequence[Stage], offers: Sequence[Offer]) -> None:
         # While the product waits, its operands stay in memory beside what is made meanwhile.
         waited = stages[offer.position + 1 : ready + 1]
         made = (ref.size * ref.buffer.dtype.itemsize for stage in waited for ref in stage.outputs)
-        if tail and reader.phase is offer.product.phase and sum(made) <= result.buffer.nbytes:
+        near = reader.phase is offer.product.phase and sum(made) <= result.buffer.nbytes
+        if tail and near and _fits_tiles(tail, offer.problem):
             offer.rest = rest
             offer.tail, offer.reader, offer.keeps, offer.ready = tail, reader, keeps, ready
             taken.add(at)
+
+
+def _fits_tiles(tail: Tail, problem: Problem) -> bool:
+    return not tail.stretch or (problem.batches == 1 and tail.stretch % tilings.SHORTEST_TILE == 0)
 
 
 def _last_writer(writers: Mapping[Buffer, list[int]], stage: Stage, before: int) -> int:

@@ -13,7 +13,7 @@ from nnlayers.cuda import device
 from nnlayers.cuda.kernel import WARP, Kernel, by_value, ceil_div, read_source
 from nnlayers.cuda.tensor_cores.problems import Problem
 from nnlayers.cuda.tensor_cores.tail_source import row_loads, tail_source
-from nnlayers.cuda.tensor_cores.tails import Tail, generated_stage, in_parts, lanes_of
+from nnlayers.cuda.tensor_cores.tails import Tail, generated_stage, in_parts
 from nnlayers.cuda.tensor_cores.tensor_maps import has_depth, tensor_map
 from nnlayers.cuda.tensor_cores.tilings import BARRIER_BYTES, Tiling
 from nnlayers.graph.function import Arrays, Function, Specs
@@ -50,11 +50,15 @@ class TensorCoresCuda(TensorCores, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         self._gpu = device.gpu_of(self.context)
         problem, tiling, tail = self.problem, self.tiling, self.tail
-        reduces = bool(tail and tail.kernel.reductions)
+        reduces = bool(tail and tail.reduces_all_rows)
         self._numbers = number_words(tail.kernel.numbers, tail.kernel.real) if tail else []
         constants = _problem_constants(problem) | _thread_constants(problem, tiling)
         if tail:
-            constants |= {"LANES": lanes_of(tail), "BATCH": _batch(tail, tiling)}
+            constants |= {
+                "LANES": tail.lanes,
+                "BATCH": _batch(tail, tiling),
+                "STRETCH": tail.stretch,
+            }
         else:
             strides = (1, self.size // problem.n) if problem.is_transposed else (problem.n, 1)
             constants |= {"SHARE": self.size, "RESULT_STRIDE": strides}
@@ -127,7 +131,8 @@ def stages_for(product: Stage, problem: Problem, tiling: Tiling, tail: Tail) -> 
     merging = []
     if tail.kernel.reductions:
         blocks = tiling.blocks(problem, device.gpu_of(context).processors, reduces=True)
-        tail, merge, arrays = in_parts(tail, blocks // tiling.counts(problem)[1])
+        parts = tail.stretch // tiling.m or blocks // tiling.counts(problem)[1]
+        tail, merge, arrays = in_parts(tail, parts)
         merging = [generated_stage(product, merge, arrays)]
     count = len(tail.kernel.loads)
     return [multiplying(tail, tail.arrays[1:count], tail.arrays[count:]), *merging]
@@ -197,7 +202,7 @@ def _thread_constants(problem: Problem, tiling: Tiling) -> dict[str, Any]:
 
 def _batch(tail: Tail, tiling: Tiling) -> int:
     """How many rows' loads a thread has in flight. It divides its rows as evenly as it can."""
-    lanes = lanes_of(tail)
+    lanes = tail.lanes
     passes = ceil_div(tiling.m, tiling.tail_warps * WARP // (tiling.n // lanes))
     row_bytes = sum(lanes * tail.kernel.loads[k].dtype.itemsize for k in row_loads(tail))
     most = max(1, min(_LONGEST_BATCH, _BATCH_BYTES // max(row_bytes, 1)))

@@ -8,14 +8,15 @@ from contextlib import contextmanager
 
 from nnlayers.cuda.kernel import C_NAMES, VECTOR_BYTES
 from nnlayers.cuda.schedules.base import CUDA, declare_types, define_state
-from nnlayers.cuda.tensor_cores.tails import Tail, lanes_of
+from nnlayers.cuda.tensor_cores.tails import Tail
 from nnlayers.ir.emit import C_TYPES, Assignment, Emitter
 from nnlayers.ir.kernel import Access, Position, Sweep
 
 
 def row_loads(tail: Tail) -> list[int]:
-    """The loads, other than the product, that move from row to row."""
-    return [k for k, x in _used_loads(tail).items() if any(x.strides[: tail.row_axes])]
+    """The loads, other than the product, that move from row to row within a tile."""
+    axes = [axis for axis in tail.kernel.swept if axis < tail.row_axes] or range(tail.row_axes)
+    return [k for k, x in _used_loads(tail).items() if any(x.strides[axis] for axis in axes)]
 
 
 def _used_loads(tail: Tail) -> dict[int, Access]:
@@ -30,7 +31,7 @@ def tail_source(tail: Tail) -> str:
 
 class _TailWriter:
     def __init__(self, tail: Tail) -> None:
-        self.kernel, self.lanes = tail.kernel, lanes_of(tail)
+        self.kernel, self.lanes = tail.kernel, tail.lanes
         self.out = Emitter(tail.kernel, CUDA, by_columns=True)
         axes = range(len(tail.kernel.shape))
         self._axes = {"row": axes[: tail.row_axes], "column": axes[tail.row_axes :]}
@@ -46,10 +47,11 @@ class _TailWriter:
             out.line(*(f"{self._pack(k)} a{k};" for k in self._by_column))
             with out.block("struct Row", end=";"):
                 out.line(*(f"{self._pack(k)} a{k};" for k in self._by_row))
-            with out.block("__device__ Tail(const unsigned long long* words) : arrays(words)"):
+            out.line("__device__ Tail(const unsigned long long* words) : arrays(words) {}")
+            with out.block("__device__ void reset()"):
                 for e in kernel.reductions:
                     out.reset(e, self.lanes)
-            with self._method("void enter", ["column"]):
+            with self._method("void enter", ["row", "column"]):
                 out.line(*(f"a{k} = {self._load(k)};" for k in self._by_column))
             with self._method("Row load", ["row", "column"]):
                 out.line(f"return {{{', '.join(map(self._load, self._by_row))}}};")
@@ -57,7 +59,7 @@ class _TailWriter:
             with self._method("void finish", ["row", "column"], *loaded):
                 self._compute(kernel.sweeps[0] if kernel.sweeps else kernel.last)
             if kernel.sweeps:
-                with self._method("void store_states", ["part", "column"]):
+                with self._method("void store_states", ["part", "row", "column"]):
                     self._compute(kernel.last)
         return "\n".join([*out.lines, ""])
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnlayers.cuda.kernel import VECTOR_BYTES
 from nnlayers.ir.expression import Expr, Kind, argument, arguments_of, substitute, walk
 from nnlayers.ir.kernel import Access, Axis, KernelIR, Position, row_major
 from nnlayers.ir.reducers import parts_of
@@ -18,7 +19,7 @@ from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Buffer, Ref, Stage
 
 #: Each thread holds them for all of its columns, beside the loads.
-_MOST_STATE_PARTS = 6
+_MOST_STATE_PARTS = 5
 _MOST_ARRAYS = 24
 
 
@@ -29,6 +30,21 @@ class Tail(NamedTuple):
     row_axes: int
     #: The array of each load and store.
     arrays: tuple[Ref, ...]
+
+    @property
+    def lanes(self) -> int:
+        """How many neighbouring columns a thread takes."""
+        return math.gcd(self.kernel.shape[-1], VECTOR_BYTES // self.kernel.loads[0].dtype.itemsize)
+
+    @property
+    def stretch(self) -> int:
+        """The rows of each reduction, such as an image's pixels, or 0 if it takes all or none."""
+        reduced = [axis for axis in self.kernel.swept if axis < self.row_axes]
+        return self.kernel.count(reduced) if 0 < len(reduced) < self.row_axes else 0
+
+    @property
+    def reduces_all_rows(self) -> bool:
+        return bool(self.kernel.reductions) and not self.stretch
 
 
 def plain_tail(result: Ref, columns: int) -> Tail:
@@ -41,7 +57,7 @@ def plain_tail(result: Ref, columns: int) -> Tail:
 
 
 def tail_of(reader: Stage, result: Ref, columns: int, keeps: bool) -> Tail | None:
-    """`reader` on the axes of `result`, if it is a map of it, or reduces over all of its rows.
+    """`reader` on the axes of `result`, if it is a map of it, or reduces down its columns.
 
     With `keeps`, it also stores `result`.
     """
@@ -58,7 +74,12 @@ def tail_of(reader: Stage, result: Ref, columns: int, keeps: bool) -> Tail | Non
     of_product, mapping = mappings
     row_axes = sum(source is not None and source[0] == 0 for source in of_product.sources)
     axes = mapping.kinds(kernel.axes)
-    if not 0 < row_axes < len(axes) or (kernel.swept and Axis.MAP in axes[:row_axes]):
+    reduced = [axis is Axis.REDUCE for axis in axes[:row_axes]]
+    if (
+        not 0 < row_axes < len(axes)
+        or reduced != sorted(reduced)
+        or reduced[-1] != bool(kernel.swept)
+    ):
         return None
 
     order = [own[0], *(k for k in range(len(kernel.loads)) if k != own[0])]
@@ -161,8 +182,3 @@ def _renumbered(kernel: KernelIR, arrays: Mapping[int, Ref]) -> tuple[KernelIR, 
     return replace(kernel, loads=loads, stores=stores), tuple(
         arrays[x.array] for x in kernel.accesses
     )
-
-
-def lanes_of(tail: Tail) -> int:
-    """How many neighbouring columns a thread takes."""
-    return math.gcd(tail.kernel.shape[-1], 16 // tail.kernel.loads[0].dtype.itemsize)

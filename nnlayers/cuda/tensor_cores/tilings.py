@@ -19,6 +19,8 @@ _HOPPER_TILES = (
 _WARP_TILES = (128, 128, 8), (128, 64, 8), (128, 32, 8)
 #: More warps have too few registers for a tail that moves more bytes for each element.
 _ROOMY_WARPS, _LIGHT_BYTES = 8, 6
+#: No tile has fewer rows.
+SHORTEST_TILE = 128
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
 _FEWEST_SPLIT_STEPS, _MOST_WAVES = 8, 3
 # What one processor of an H100 does in a cycle.
@@ -72,7 +74,9 @@ class Tiling(NamedTuple):
 
 class TailCost(NamedTuple):
     lanes: int
-    reduces: bool
+    reduces_all_rows: bool
+    #: A tile must lie within one such stretch of rows, unless this is 0.
+    stretch: int
     #: For each element of the product.
     operations: int
     moved_bytes: int
@@ -88,7 +92,10 @@ def ranked(problem: Problem, machine: Machine, tail: TailCost) -> list[Tiling]:
     for m, n, warps in _HOPPER_TILES if machine.hopper else _WARP_TILES:
         whole = Tiling(machine.hopper, m, n, 0, warps)
         crowded = warps > _ROOMY_WARPS and tail.moved_bytes > _LIGHT_BYTES
-        if not (problem.is_transposed or crowded) and n <= warps * WARP * tail.lanes:
+        if (
+            not (problem.is_transposed or crowded or tail.stretch % m)
+            and n <= warps * WARP * tail.lanes
+        ):
             tilings.append(whole)
         tilings += sorted(_in_shares(whole, problem, machine), key=cycles)[:1]
     deepest = (_deepest(tiling, problem, machine) for tiling in dict.fromkeys(tilings))
@@ -116,7 +123,9 @@ def _cycles(tiling: Tiling, problem: Problem, machine: Machine, tail: TailCost) 
     step = max(area * LINE_BYTES / _PRODUCT_BYTES, tiling.stage_bytes(problem) / _CACHE_BYTES)
     step *= _SHALLOW if tiling.hopper and tiling.stages == _FEWEST_STAGES else 1
     cycles = step * ceil_div(problem.steps, tiling.splits) + _TILE_CYCLES
-    blocks = tiling.blocks(problem, machine.processors, tail.reduces and tiling.tail_warps > 0)
+    blocks = tiling.blocks(
+        problem, machine.processors, tail.reduces_all_rows and tiling.tail_warps > 0
+    )
     turns = ceil_div(down * across, blocks) * ceil_div(blocks, machine.processors)
     if not tiling.tail_warps:
         moved = problem.batches * problem.m * problem.n * (8 * tiling.splits + tail.moved_bytes)
