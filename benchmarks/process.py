@@ -8,6 +8,8 @@ SIDES = {
     "nnlayers-fed": ("ours", "fed", ()),
     "nnlayers-loop": ("ours", "loop", ("nnlayers-fed", "torch-loop")),
     "nnlayers-eager": ("ours", "eager", ("torch-loop",)),
+    "nnlayers-cuda": ("ours", "cuda", ("nnlayers",)),
+    "nnlayers-mma": ("ours", "mma", ("nnlayers",)),
     "torch.compile": ("pytorch", "compiled", ()),
     "torch": ("pytorch", "eager", ()),
     "torch-loop": ("pytorch", "loop", ()),

@@ -21,9 +21,13 @@ class Worker:
         self._make = module.Side
 
     def first_step(self):
-        """Seconds from a built model to the end of its first step."""
+        """Seconds from a built model to the end of its first step, or on a GPU its second.
+
+        There, nnlayers leaves its tuning to the second.
+        """
         self.side = self._make(*self._arguments)
-        return self.time(1)
+        steps = 2 if self.gpu else 1
+        return self.time(steps) * steps
 
     def gradients(self, path, exact):
         """The loss and gradients from the initial weights, in true float32 if `exact`."""

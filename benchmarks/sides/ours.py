@@ -114,10 +114,16 @@ class Layers:
 
 
 class Side:
-    """`mode` is "compiled", "fed" (compiled, with the loop's feeding), "loop" or "eager"."""
+    """`mode` is "compiled", "fed" (compiled, with the loop's feeding), "loop" or "eager".
+
+    "cuda" is compiled without cuDNN, and "mma" also without the instructions that only Hopper has.
+    """
 
     def __init__(self, workload, batch, context, type_config, mode):
-        self.context = get_extension_context(context, type_config=type_config)
+        extension = "cuda" if mode in ("cuda", "mma") else context
+        self.context = get_extension_context(extension, type_config=type_config)
+        if mode == "mma":
+            self.context.memory.capability = min(self.context.memory.capability, 89)
         nn.set_default_context(self.context)
         self.workload, self.mode, self.layers = workload, mode, Layers()
         self.batch = workload.data(batch)
@@ -139,11 +145,13 @@ class Side:
 
     def gradients(self):
         loss = self._network(checking=True)
-        nn.compile(loss, backward=True)()
+        step = nn.compile(loss, backward=True)
+        for _ in range(2):  # On a GPU, the second run has the kernels that are timed.
+            step()
         return float(loss.d), [np.array(w.g) for w in self.layers.parameters]
 
     def step(self):
-        if self.mode == "compiled":
+        if self.mode in ("compiled", "cuda", "mma"):
             self.compiled()
             return
         for x, array in zip(self.inputs, self.batch, strict=True):

@@ -15,6 +15,7 @@ pytestmark = [
 ROOT = Path(__file__).parents[2]
 KERNEL_TESTS = [
     "tests/cuda/test_kernels.py",
+    "tests/cuda/test_tensor_cores.py",
     "tests/functions/test_cases.py",
     "tests/functions/test_edge_indices.py",
     "tests/functions/test_nests.py",

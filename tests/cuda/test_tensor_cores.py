@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 
 import nnlayers as nn
+import nnlayers.functions as F
 from nnlayers.cuda import device
-from nnlayers.cuda.tensor_cores import choice, offers, problems
+from nnlayers.cuda.tensor_cores import choice, problems
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.runtime import plans
 from tests.cuda.random_products import random_convolution, random_group_norm, random_product
-from tests.support.compare import assert_matches_reference
+from tests.support.compare import assert_matches_reference, results
 
 TYPES = ("bfloat16", "half", "tf32", "bfloat16", "half")
 
@@ -50,7 +51,23 @@ def test_on_the_emulator(seed, emulator, monkeypatch):
 def test_on_a_gpu(seed, instruction, gpu, monkeypatch):
     nn.set_default_context(get_extension_context("cuda", fallback=False))
     if instruction == "mma":
-        monkeypatch.setattr(offers, "_HOPPER", None)
+        monkeypatch.setattr(device.gpu_of(gpu), "capability", 80)
     if seed % 3:  # Each block then takes many tiles in turn.
         monkeypatch.setattr(device.gpu_of(gpu), "processors", 3)
     check_a_random_case(seed, 400, monkeypatch)
+
+
+@pytest.mark.parametrize("type_config", ["bfloat16", "tf32"])
+def test_deterministic_mode_repeats_its_bits(type_config, gpu):
+    """The statistics are merged from many blocks' parts, and the filters' gradient from shares."""
+
+    def build(x, w):
+        return F.relu(F.batch_normalization(F.convolution(x, w), None, None, None, None))
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(s, np.float32) for s in [(64, 64, 30, 30), (96, 64, 3, 3)]]
+    nn.set_default_context(gpu.replace(type_config=type_config, deterministic=True))
+    assert "TensorCores" in nn.compile(build(*(nn.Variable(a.shape) for a in arrays))).dump()
+    first, *others = ([a.copy() for a in results(build, arrays)] for _ in range(3))
+    for other in others:
+        assert all(map(np.array_equal, first, other))
