@@ -9,7 +9,6 @@ from nnlayers.graph.extension import load_extension
 from nnlayers.graph.spec import Spec
 from nnlayers.ir.expression import argument, substitute
 from nnlayers.ir.kernel import Access, KernelIR, plain_store
-from nnlayers.plan.choose import generating_extension
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.layout import on_axes_of
 from nnlayers.plan.ops import Product
@@ -38,9 +37,10 @@ class WritesAnywhere:
 
 def rewrite_stages(stages: Sequence[Stage], may_fuse: bool) -> list[Stage]:
     """Lets each extension that generates kernels join some of them to kernels of its own."""
-    chains = {load_extension(name).chain for name in {stage.extension for stage in stages}}
-    for name in sorted(set(map(generating_extension, chains))):
-        stages = load_extension(name).rewrite_stages(stages, may_fuse)
+    chains = (load_extension(name).chain for name in {stage.extension for stage in stages})
+    for extension in map(load_extension, sorted(set().union(*chains))):
+        if extension.generates_kernels:
+            stages = extension.rewrite_stages(stages, may_fuse)
     return list(stages)
 
 

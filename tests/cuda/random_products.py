@@ -22,6 +22,13 @@ def _with_rows_normalized(y):
     return rows, F.layer_normalization(rows, None, None, batch_axis=tuple(range(rows.ndim - 1)))
 
 
+def _per_sample(y, other, vector):
+    """A later product, which is broadcast over y."""
+    samples = F.mean(other.reshape((y.shape[0], -1, 1)), axis=1) + F.arange(0, 8).reshape((1, 8))
+    weights = F.broadcast(F.mean(vector).reshape((1, 1)), (8, y.shape[1])) + 0.1
+    return F.affine(samples, weights).reshape((*y.shape[:2], *[1] * (y.ndim - 2)))
+
+
 TAILS = {
     "plain": lambda y, other, vector: y,
     "activation": lambda y, other, vector: F.gelu(y + _spread(vector, y)),
@@ -37,6 +44,10 @@ TAILS = {
     ),
     "rows": lambda y, other, vector: (
         y * F.arange(1, y.shape[0] + 1).reshape((-1, *[1] * (y.ndim - 1)))
+    ),
+    "second product": lambda y, other, vector: F.tanh(y + _per_sample(y, other, vector)),
+    "three sums": lambda y, other, vector: (
+        y * sum(F.mean(f(y), 0, keepdims=True) for f in (F.sin, F.cos, F.abs))
     ),
     "piece": lambda y, other, vector: F.concatenate(other, F.tanh(y), axis=1),
 }

@@ -88,6 +88,23 @@ def test_a_product_does_not_wait_for_a_distant_reader(timer):
     assert joined(nn.compile(y * F.sort(other, axis=0)))[0] == {"Affine"}
 
 
+def test_a_tail_follows_a_later_product_that_it_reads(timer):
+    def block(x):
+        y = F.convolution(x, leaf(1024, 64, 1, 1))
+        return F.swish(y + F.affine(leaf(512, 1024), leaf(1024, 1024))[:, :, None, None])
+
+    step, written = nn.compile(block(leaf(512, 64, 4, 4))), set()
+    assert len(joined(step)) == 2
+    for stage in stages(step):
+        assert all(ref.buffer in written or ref.buffer.slot is not None for ref in stage.inputs)
+        written.update(ref.buffer for ref in stage.outputs)
+
+
+def test_the_source_is_printed_without_a_gpu():
+    shapes = (4096, 512), (512, 512)
+    assert "wgmma" in nn.kernel_source(F.affine, *shapes, language="cuda", type_config="bfloat16")
+
+
 def test_a_users_subclass_is_left_alone(timer, monkeypatch):
     monkeypatch.setitem(MatMul._implementations, "cuda", MatMul._implementations["cuda"])
 

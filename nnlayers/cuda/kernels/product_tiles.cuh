@@ -79,7 +79,7 @@ constexpr int PASSES = (TILE_M + DOWN - 1) / DOWN;
 // Merges the states down each column into its top thread's, in the place of the staged sums.
 template <typename Source>
 __device__ inline void merge_down(States& own, int thread, char* staged, Source source) {
-  static_assert(DOWN / 2 * ACROSS * sizeof(States) <= TILE_M * PITCH || !REDUCES);
+  static_assert(DOWN / 2 * ACROSS * sizeof(States) <= STAGED_BYTES);
   States* exchange = reinterpret_cast<States*>(staged);
   const int down = thread / ACROSS;
 #pragma unroll 1

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nnlayers.cuda.device import Gpu
-from nnlayers.graph.context import Context
+from nnlayers.graph.context import NO_DEVICE, Context
 from nnlayers.graph.spec import Array, Spec
 from nnlayers.plan.family import MEMBER
 from nnlayers.plan.stage import Ref, Stage
@@ -33,8 +33,10 @@ def may_tune(context: Context) -> bool:
     told no is made again once its shape has proved to recur, so ask last, and only where the answer
     matters. Ask in `accepts` or `setup`: it is the same throughout one plan.
     """
+    if context.deterministic or context.device_id == NO_DEVICE:
+        return False
     member = MEMBER.get()
-    return not context.deterministic and (member is None or member.may_tune())
+    return member is None or member.may_tune()
 
 
 def fastest(gpu: Gpu, count: int, candidate: Candidate, operands: Sequence[Spec], *key: str) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 from nnlayers.cuda import device
 from nnlayers.cuda.libraries import tuning
 from nnlayers.cuda.tensor_cores.offers import Offer, find_offers
-from nnlayers.cuda.tensor_cores.product import TensorCoresCuda
+from nnlayers.cuda.tensor_cores.tail_source import tail_source
 from nnlayers.cuda.tensor_cores.tilings import Tiling
 from nnlayers.plan.decline import Declined
 from nnlayers.plan.stage import Stage
@@ -30,16 +30,15 @@ Choice = Tiling | None
 def use_tensor_cores(stages: Sequence[Stage], with_tails: bool) -> Sequence[Stage]:
     offers = find_offers(stages, with_tails)
     choices = _choose({offer.key: offer for offer in offers})
-    instead: dict[Stage, list[Stage]] = {}
-    added: dict[int, list[Stage]] = defaultdict(list)
+    instead: dict[Stage, Sequence[Stage]] = {}
+    after: dict[int, list[Stage]] = defaultdict(list)
     for offer in offers:
-        if tiling := choices[offer.key]:
-            product, *readers = offer.replaced(tiling)
-            instead |= {product: []} | dict.fromkeys(readers, offer.rest)
-            added[offer.ready if readers else offer.position] += offer.own_stages(tiling)
-    return [
-        new for at, stage in enumerate(stages) for new in instead.get(stage, [stage]) + added[at]
-    ]
+        if (tiling := choices[offer.key]) and (fusion := offer.fusion_in(tiling)):
+            instead |= {offer.product: (), fusion.reader: fusion.rest}
+            after[fusion.ready] += offer.own_stages(tiling)
+        elif tiling:
+            instead[offer.product] = offer.own_stages(tiling)
+    return [s for at, old in enumerate(stages) for s in (*instead.get(old, [old]), *after[at])]
 
 
 def _choose(offers: dict[Hashable, Offer]) -> dict[Hashable, Choice]:
@@ -59,9 +58,9 @@ def _candidates(offer: Offer) -> Iterator[Choice]:
     if offer.by_library:
         yield None
         # With no tail, only Hopper's kernel can match a library's.
-        if offer.problem.flops < _FEWEST_FLOPS or not (offer.reader or offer.tilings[0].hopper):
+        if offer.problem.flops < _FEWEST_FLOPS or not (offer.fusion or offer.tilings[0].hopper):
             return
-    is_plain = offer.by_library and not offer.reader
+    is_plain = offer.by_library and not offer.fusion
     yield from offer.tilings[: _PLAIN_TILINGS if is_plain else _TIMED_TILINGS]
 
 
@@ -74,12 +73,9 @@ class _Contest:
         self._trials = {tiling: list(map(set_up, offer.trial(tiling))) for tiling in own}
 
     def _entry(self, offer: Offer) -> Path:
-        first = offer.own_stages(next(filter(None, self._candidates)))[0].function
-        assert isinstance(first, TensorCoresCuda)
-        rival = type(offer.product.function).__name__
-        tail = offer.tail.kernel.shape, offer.tail.kernel.accesses
-        facts = self._gpu.model, offer.problem, tail, rival, self._candidates
-        return cache.entry_path(repr(facts), first.source())
+        rival, kernel = type(offer.product.function).__name__, offer.tail.kernel
+        facts = self._gpu.model, offer.problem, rival, kernel.shape, self._candidates
+        return cache.entry_path(repr(facts), tail_source(offer.tail))
 
     def winner(self) -> Choice:
         if self._known:

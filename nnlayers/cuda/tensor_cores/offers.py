@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnlayers.cuda import device
 from nnlayers.cuda.tensor_cores import tilings
@@ -15,23 +15,35 @@ from nnlayers.cuda.tensor_cores.product import stages_for
 from nnlayers.cuda.tensor_cores.tails import Tail, plain_tail, split_off_map, tail_of
 from nnlayers.cuda.tensor_cores.tensor_maps import can_fetch
 from nnlayers.cuda.tensor_cores.tilings import Tiling
+from nnlayers.ir.expression import Trees
 from nnlayers.plan.epilogue import absorb_epilogues, redirect_outputs
 from nnlayers.plan.stage import Buffer, Stage, read_counts
 
 _HOPPER = 90
 
 
+class Fusion(NamedTuple):
+    """A product's reader, of which `tail` does all but the `rest`."""
+
+    reader: Stage
+    tail: Tail
+    rest: tuple[Stage, ...]
+    #: Whether the product is stored too.
+    keeps: bool
+    #: The position of the last stage that the tail must wait for.
+    ready: int
+
+
 class Offer:
     def __init__(self, product: Stage, problem: Problem, position: int) -> None:
-        self.product, self.problem, self.context = product, problem, product.function.context
-        self.tail: Tail = plain_tail(product.outputs[0], problem.n)
-        #: The stage that the tail stands for, and whether the product is also stored.
-        self.reader: Stage | None = None
-        self.keeps = True
-        #: What is left of the reader, if the tail is only a part of it.
-        self.rest: list[Stage] = []
-        #: The product's position, and that of the first stage after which the tail can run.
-        self.position = self.ready = position
+        self.product, self.problem, self.position = product, problem, position
+        self.context = product.function.context
+        self.fusion: Fusion | None = None
+
+    @property
+    def tail(self) -> Tail:
+        plain = plain_tail(self.product.outputs[0], self.problem.n)
+        return self.fusion.tail if self.fusion else plain
 
     @property
     def by_library(self) -> bool:
@@ -40,9 +52,15 @@ class Offer:
     @property
     def key(self) -> tuple[Any, ...]:
         """Equal for the offers of a repeated layer."""
-        result, reader = self.product.outputs[0], self.reader
-        own = reader and (vars(reader.function)["kernels"], self.tail.kernel.loads, self.keeps)
-        return self.problem, type(self.product.function), self.context, result.window, own
+        kernel, function = self.tail.kernel, self.product.function
+        tail = kernel.shape, kernel.axes, kernel.accesses, kernel.positions, Trees(kernel.results)
+        return (
+            self.problem,
+            type(function),
+            self.context,
+            tail,
+            self.fusion and len(self.fusion.rest),
+        )
 
     @cached_property
     def tilings(self) -> list[Tiling]:
@@ -59,23 +77,27 @@ class Offer:
         machine = tilings.Machine(gpu.processors, gpu.most_shared_bytes, hopper)
         return tilings.ranked(self.problem, machine, cost)
 
-    def own_stages(self, tiling: Tiling) -> list[Stage]:
-        """What replaces `replaced(tiling)`."""
-        origins = {origin: None for stage in self.replaced(tiling) for origin in stage.origins}
-        product = replace(self.product, origins=tuple(origins))
-        return stages_for(product, self.problem, tiling, self.tail)
+    def fusion_in(self, tiling: Tiling) -> Fusion | None:
+        """A product in shares leaves its reader alone."""
+        return None if tiling.in_shares else self.fusion
 
-    def replaced(self, tiling: Tiling) -> list[Stage]:
-        fuses = self.reader and tiling.tail_warps
-        return [self.product, self.reader] if self.reader and fuses else [self.product]
+    def own_stages(self, tiling: Tiling) -> list[Stage]:
+        """What replaces the product, and the part of its reader that is fused."""
+        product = self.product
+        if fusion := self.fusion_in(tiling):
+            origins = dict.fromkeys(product.origins + fusion.reader.origins)
+            product = replace(product, origins=tuple(origins))
+        return stages_for(product, self.problem, tiling, self.tail)
 
     def trial(self, tiling: Tiling | None) -> list[Stage]:
         """Stages that do the product's and the reader's work. With no tiling, the present ones."""
-        present = [self.product, *filter(None, [self.reader])]
+        readers = [self.fusion.reader] if self.fusion else []
         if tiling is not None:
-            return self.own_stages(tiling) + (self.rest if tiling.tail_warps else present[1:])
-        present[0] = replace(self.product, function=self.product.function._copy())
-        return present if self.keeps else redirect_outputs(absorb_epilogues(present))
+            fusion = self.fusion_in(tiling)
+            return [*self.own_stages(tiling), *(fusion.rest if fusion else readers)]
+        present = [replace(self.product, function=self.product.function._copy()), *readers]
+        alone = self.fusion and not self.fusion.keeps
+        return redirect_outputs(absorb_epilogues(present)) if alone else present
 
 
 def find_offers(stages: Sequence[Stage], with_tails: bool) -> list[Offer]:
@@ -94,44 +116,58 @@ def _plain_offers(stages: Sequence[Stage]) -> Iterator[Offer]:
 
 
 def _give_tails(stages: Sequence[Stage], offers: Sequence[Offer]) -> None:
-    """A product may take its first reader. Of several with one reader, the last takes it."""
-    first_readers: dict[Buffer, int] = {}
-    writers: dict[Buffer, list[int]] = defaultdict(list)
-    for position, stage in enumerate(stages):
-        for ref in stage.inputs:
-            first_readers.setdefault(ref.buffer, position)
-        for ref in stage.outputs:
-            writers[ref.buffer].append(position)
-    for offer in offers:  # It may move as far as its reader.
-        buffer = offer.product.outputs[0].buffer
-        writers[buffer].append(first_readers.get(buffer, offer.position))
-
-    reads, taken = read_counts(stages), set()
+    """A product may take its first reader. Of several with one reader, the last that can does."""
+    order, taken = _Order(stages, offers), set()
     for offer in reversed(offers):
-        (result,) = offer.product.outputs
-        at = first_readers.get(result.buffer)
-        if at is None or at in taken or offer.problem.is_transposed:
-            continue
-        reader, keeps = stages[at], reads[result.buffer] > 1 or result.buffer.slot is not None
-        first, *rest = [reader]
-        if not (tail := tail_of(reader, result, offer.problem.n, keeps)):
-            first, *rest = split_off_map(reader, result.buffer) or [reader]
-            tail = tail_of(first, result, offer.problem.n, keeps) if rest else None
-        ready = _last_writer(writers, first, before=at)
-        # While the product waits, its operands stay in memory beside what is made meanwhile.
-        waited = stages[offer.position + 1 : ready + 1]
+        fusion = order.fusion(offer)
+        if fusion and fusion.reader not in taken:
+            offer.fusion = fusion
+            taken.add(fusion.reader)
+
+
+class _Order:
+    def __init__(self, stages: Sequence[Stage], offers: Sequence[Offer]) -> None:
+        self._stages, self._reads = stages, read_counts(stages)
+        self._first_readers: dict[Buffer, int] = {}
+        #: Where each buffer may be written. A product may move as far as its first reader.
+        self._writes: dict[Buffer, list[int]] = defaultdict(list)
+        for position, stage in enumerate(stages):
+            for ref in stage.inputs:
+                self._first_readers.setdefault(ref.buffer, position)
+            for ref in stage.outputs:
+                self._writes[ref.buffer].append(position)
+        for offer in offers:
+            buffer = offer.product.outputs[0].buffer
+            self._writes[buffer].append(self._first_readers.get(buffer, offer.position))
+
+    def fusion(self, offer: Offer) -> Fusion | None:
+        (result,), problem = offer.product.outputs, offer.problem
+        at = self._first_readers.get(result.buffer)
+        if at is None or problem.is_transposed or self._stages[at].phase is not offer.product.phase:
+            return None
+        reader = self._stages[at]
+        keeps = self._reads[result.buffer] > 1 or result.buffer.slot is not None
+        for first, *rest in _cuts(reader, result.buffer):
+            tail = tail_of(first, result, problem.n, keeps)
+            if tail and _fits_tiles(tail, problem):
+                refs = first.inputs + first.outputs
+                ready = max(i for ref in refs for i in self._writes.get(ref.buffer, ()) if i < at)
+                if self._is_near(offer, ready):
+                    return Fusion(reader, tail, tuple(rest), keeps, ready)
+        return None
+
+    def _is_near(self, offer: Offer, ready: int) -> bool:
+        """While a product waits, its operands stay in memory beside what is made meanwhile."""
+        waited = self._stages[offer.position + 1 : ready + 1]
         made = (ref.size * ref.buffer.dtype.itemsize for stage in waited for ref in stage.outputs)
-        near = reader.phase is offer.product.phase and sum(made) <= result.buffer.nbytes
-        if tail and near and _fits_tiles(tail, offer.problem):
-            offer.rest = rest
-            offer.tail, offer.reader, offer.keeps, offer.ready = tail, reader, keeps, ready
-            taken.add(at)
+        return sum(made) <= offer.product.outputs[0].buffer.nbytes
+
+
+def _cuts(reader: Stage, product: Buffer) -> Iterator[tuple[Stage, ...]]:
+    yield (reader,)
+    if halves := split_off_map(reader, product):
+        yield halves
 
 
 def _fits_tiles(tail: Tail, problem: Problem) -> bool:
     return not tail.stretch or (problem.batches == 1 and tail.stretch % tilings.SHORTEST_TILE == 0)
-
-
-def _last_writer(writers: Mapping[Buffer, list[int]], stage: Stage, before: int) -> int:
-    refs = stage.inputs + stage.outputs
-    return max(at for ref in refs for at in writers.get(ref.buffer, ()) if at < before)

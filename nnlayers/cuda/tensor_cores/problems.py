@@ -26,7 +26,7 @@ FEWEST_FLOPS = 1 << 28
 _TYPES = ("bfloat16", "half", "tf32")
 _OLDEST_CAPABILITY = 80
 _LARGEST_EXTENT = 1 << 30
-#: Their table lies in constant memory.
+#: Tables of the taps, and of the offsets within a stride, lie in constant memory.
 _MOST_TAPS = 1024
 _LARGEST_SHIFT = 2**16 - 1
 
@@ -121,7 +121,10 @@ def large_problem(function: Any, inputs: Specs, result: Spec) -> Problem | None:
         problem = _matrix_product(*inputs) if result.has_order() else None
     elif isinstance(function, ConvolutionForward | ConvolutionInputGrad | ConvolutionWeightGrad):
         dense = all(x.has_order(channels_last(x.ndim)) for x in (*inputs, result))
-        fits = len(function.windows.kernel) <= 3 and function.windows.taps <= _MOST_TAPS
+        windows = function.windows
+        fits = (
+            len(windows.kernel) <= 3 and max(windows.taps, math.prod(windows.stride)) <= _MOST_TAPS
+        )
         if dense and fits and function.groups == 1:
             problem = _convolution(function, *function.roles_of(inputs, (result,)))
     if problem is None or any(x.dtype != result.dtype for x in inputs):
@@ -205,20 +208,16 @@ def _forward_windows(windows: Windows) -> tuple[Gather, Images]:
 
 
 def _backward_windows(windows: Windows) -> tuple[Gather, Images]:
-    """Input `j * stride + offset` meets output `j + move` through a tap, if the move is whole."""
-    moves: list[list[int]] = []
-    taps = []
-    for offsets in itertools.product(*map(range, windows.stride)):
-        own = []
-        for tap, place in enumerate(itertools.product(*map(range, windows.kernel))):
-            axes = zip(offsets, place, windows.pad, windows.dilation, windows.stride, strict=True)
-            parts = [divmod(offset + p - k * d, s) for offset, k, p, d, s in axes]
-            if not any(rest for _, rest in parts):
-                own.append(tap)
-                moves.append([move for move, _ in parts])
-        taps.append(tuple(own))
-    start = tuple(map(min, zip(*moves, strict=True)))
-    shifts = tuple(tuple(a - b for a, b in zip(move, start, strict=True)) for move in moves)
+    """Input `j * stride + offset` meets output `j + move` through the taps of that offset."""
+    cell = itertools.product(*map(range, windows.stride))
+    moves: dict[Shape, dict[int, Shape]] = {offsets: {} for offsets in cell}
+    for tap, place in enumerate(itertools.product(*map(range, windows.kernel))):
+        axes = zip(place, windows.dilation, windows.pad, windows.stride, strict=True)
+        back, offsets = zip(*(divmod(k * d - p, s) for k, d, p, s in axes), strict=True)
+        moves[offsets][tap] = tuple(-n for n in back)
+    in_turn = [move for own in moves.values() for move in own.values()]
+    start = tuple(map(min, zip(*in_turn, strict=True)))
+    shifts = tuple(tuple(a - b for a, b in zip(move, start, strict=True)) for move in in_turn)
     grid = tuple(map(ceil_div, windows.input, windows.stride))
     gather = Gather(windows.output, grid, start, (1, 1, 1), shifts)
-    return gather, Images(windows.input, windows.stride, tuple(taps))
+    return gather, Images(windows.input, windows.stride, tuple(map(tuple, moves.values())))

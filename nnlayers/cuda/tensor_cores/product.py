@@ -58,13 +58,14 @@ class TensorCoresCuda(TensorCores, extension="cuda"):
                 "LANES": tail.lanes,
                 "BATCH": _batch(tail, tiling),
                 "STRETCH": tail.stretch,
+                "STAGED_BYTES": tiling.staged_bytes(problem),
             }
         else:
             strides = (1, self.size // problem.n) if problem.is_transposed else (problem.n, 1)
             constants |= {"SHARE": self.size, "RESULT_STRIDE": strides}
         self.kernel = Kernel(
             self.context,
-            self.source(),
+            self._source(),
             "product",
             tiling.blocks(problem, self._gpu.processors, reduces),
             constants["THREADS"],
@@ -79,7 +80,7 @@ class TensorCoresCuda(TensorCores, extension="cuda"):
         )
         return ()
 
-    def source(self) -> str:
+    def _source(self) -> str:
         problem, tail = self.problem, self.tail
         forms = {
             "GATHERS": problem.gather,
@@ -120,7 +121,7 @@ def stages_for(product: Stage, problem: Problem, tiling: Tiling, tail: Tail) -> 
         arrays = operands + loads, stores
         return Stage(function, "cuda", *arrays, product.phase, product.origins, len(loads))
 
-    if not tiling.tail_warps:
+    if tiling.in_shares:
         buffer = Buffer(tiling.splits * result.size, context.wide_dtype, result.buffer.memory)
         shares = Ref(buffer, (tiling.splits, result.size), (result.size, 1))
         whole = result._replace(shape=(1, result.size), strides=(0, 1))
@@ -190,7 +191,7 @@ def _thread_constants(problem: Problem, tiling: Tiling) -> dict[str, Any]:
     threads = _MULTIPLYING_THREADS + others
     each = min(_REGISTERS // threads, _MOST_REGISTERS) // 8 * 8
     sums = tiling.m * tiling.n // _MULTIPLYING_THREADS
-    multiplying = sums + _SPARE_REGISTERS if tiling.tail_warps else each
+    multiplying = each if tiling.in_shares else sums + _SPARE_REGISTERS
     left = (each * threads - multiplying * _MULTIPLYING_THREADS) // others // 8 * 8
     return {
         "THREADS": threads,

@@ -25,6 +25,8 @@ _FEWEST_STAGES, _MOST_STAGES = 3, 8
 _FEWEST_SPLIT_STEPS, _MOST_WAVES = 8, 3
 # What one processor of an H100 does in a cycle.
 _PRODUCT_BYTES, _CACHE_BYTES, _MEMORY_BYTES = 4096, 58, 14
+#: What a tail's first warp does in a cycle, beside the products. Further warps add less.
+_WARP_OPERATIONS = 36
 _TILE_CYCLES, _LAUNCH_CYCLES = 500, 8000
 #: With the fewest stages, Hopper's kernel waits for its loads.
 _SHALLOW = 1.15
@@ -42,9 +44,13 @@ class Tiling(NamedTuple):
     m: int
     n: int
     stages: int
-    #: With none, each split stores its share of the sums as float32.
     tail_warps: int
     splits: int = 1
+
+    @property
+    def in_shares(self) -> bool:
+        """Whether it runs no tail, and each split stores its share of the sums as float32."""
+        return not self.tail_warps
 
     @property
     def resident_blocks(self) -> int:
@@ -66,10 +72,14 @@ class Tiling(NamedTuple):
         n = self.n if problem.b.along_k else ceil_div(self.n, problem.depth) * problem.depth
         return (self.m + n) * LINE_BYTES
 
+    def staged_bytes(self, problem: Problem) -> int:
+        """Room for a tile's sums. Except on Hopper, they take the place of the stages."""
+        sums = 0 if self.in_shares else self.m * (self.n + 8) * problem.dtype.itemsize
+        return sums if self.hopper else max(sums, self.stages * self.stage_bytes(problem))
+
     def shared_bytes(self, problem: Problem) -> int:
-        staged = self.m * (self.n + 8) * problem.dtype.itemsize if self.tail_warps else 0
-        stages = self.stages * self.stage_bytes(problem)
-        return stages + staged + BARRIER_BYTES if self.hopper else max(stages, staged)
+        beside = self.stages * self.stage_bytes(problem) + BARRIER_BYTES if self.hopper else 0
+        return self.staged_bytes(problem) + beside
 
 
 class TailCost(NamedTuple):
@@ -124,12 +134,12 @@ def _cycles(tiling: Tiling, problem: Problem, machine: Machine, tail: TailCost) 
     step *= _SHALLOW if tiling.hopper and tiling.stages == _FEWEST_STAGES else 1
     cycles = step * ceil_div(problem.steps, tiling.splits) + _TILE_CYCLES
     blocks = tiling.blocks(
-        problem, machine.processors, tail.reduces_all_rows and tiling.tail_warps > 0
+        problem, machine.processors, tail.reduces_all_rows and not tiling.in_shares
     )
     turns = ceil_div(down * across, blocks) * ceil_div(blocks, machine.processors)
-    if not tiling.tail_warps:
+    if tiling.in_shares:
         moved = problem.batches * problem.m * problem.n * (8 * tiling.splits + tail.moved_bytes)
         return turns * cycles + moved / _MEMORY_BYTES / machine.processors + _LAUNCH_CYCLES
-    arithmetic = area * tail.operations / (36 * math.sqrt(tiling.tail_warps))
+    arithmetic = area * tail.operations / (_WARP_OPERATIONS * math.sqrt(tiling.tail_warps))
     finishing = max(arithmetic, area * tail.moved_bytes / _MEMORY_BYTES)
     return turns * max(cycles, finishing) + min(cycles, finishing)
