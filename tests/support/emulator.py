@@ -23,24 +23,42 @@ from nnlayers.runtime import cache, plans
 HEADER = Path(__file__).with_name("emulator.h").read_text()
 WARP_MMA = Path(__file__).with_name("emulated_warp_mma.h").read_text()
 # A misaligned vector access traps, as it does on a GPU.
-FLAGS = "-std=c++17 -shared -fPIC -w -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+FLAGS = "-std=c++17 -fPIC -w -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+
+
+def compile_text(text, *options):
+    command = ["g++", *FLAGS.split(), *options]
+    result = subprocess.run(command, input=text, text=True, capture_output=True)
+    assert result.returncode == 0, result.stderr[:3000]
+
+
+@functools.cache
+def precompiled_header():
+    """A folder with emulator.h, whose parsing would otherwise take longer than most kernels'."""
+    folder = tempfile.TemporaryDirectory()
+    header = Path(folder.name, "emulator.h")
+    header.write_text(HEADER)
+    compile_text("", "-xc++-header", header, "-o", f"{header}.gch")
+    return folder
 
 
 @functools.cache
 def build(source, name):
     source = source.replace(read_source("warp_mma.cuh"), WARP_MMA)
-    text = HEADER + source.replace(read_source("intrinsics.cuh"), "") + f"\nEMULATE({name})\n"
+    text = source.replace(read_source("intrinsics.cuh"), "") + f"\nEMULATE({name})\n"
 
     def compile_library():
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder, "kernel.so")
-            command = ["g++", *FLAGS.split(), "-xc++", "-", "-o", library]
-            result = subprocess.run(command, input=text, text=True, capture_output=True)
-            assert result.returncode == 0, result.stderr[:3000]
+            header = Path(precompiled_header().name, "emulator.h")
+            # The C++ library is slow to link, and few kernels need it.
+            needed = ["-lstdc++"] * ("std::" in text) + ["-lm", "-lc", "-lgcc"]
+            options = ["-shared", "-nodefaultlibs", "-include", header, "-o", library]
+            compile_text(text, *options, "-xc++", "-", *needed)
             return library.read_bytes()
 
-    cache.cached(compile_library, text, FLAGS)
-    return ctypes.CDLL(str(cache.entry_path(text, FLAGS)))
+    cache.cached(compile_library, HEADER + text, FLAGS)
+    return ctypes.CDLL(str(cache.entry_path(HEADER + text, FLAGS)))
 
 
 class EmulatedGpu(Memory):
