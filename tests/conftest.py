@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # Or else every full collection would walk the thousands of tests.
+    gc.set_threshold(10_000)  # Graphs are many small objects, and the default walks them often.
 
 
 @functools.cache

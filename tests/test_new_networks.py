@@ -114,7 +114,8 @@ def critic(image):
 
 
 @on(FLOAT + BFLOAT16)
-@both_loops
+# The test of Poisson's equation also takes higher derivatives through the plain loop.
+@pytest.mark.parametrize("make_step", [compiled, pytest.param(plain_loop, marks=pytest.mark.slow)])
 def test_gan_with_a_gradient_penalty_draws_discs(device, make_step):
     rng = np.random.default_rng(0)
     real = nn.Variable((16, 1, 8, 8))

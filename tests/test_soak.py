@@ -1,6 +1,7 @@
 """Long runs leave memory flat, and neither threads nor processes disturb each other."""
 
 import contextlib
+import gc
 import json
 import os
 import subprocess
@@ -111,6 +112,8 @@ def test_a_library_is_unloaded_once_no_step_needs_it(monkeypatch):
         assert y.d == size
         return step, y
 
+    gc.collect()
+    gc.freeze()  # Or else each measurement would walk all that earlier tests have left.
     monkeypatch.setattr(library, "_RECENT_UNITS", 2)
     nn.set_default_context(get_extension_context("cpu", fallback=False))
     kept, total = step_of(100)

@@ -18,9 +18,22 @@ def accuracy(output):
     return float(re.search(r"test accuracy ([\d.]+)%", output)[1])
 
 
+def checked_layers(output):
+    return re.findall(r"(\w+): gradients of orders 1 and 2 agree", output)
+
+
+def test_the_loss_falls_on_the_smallest_images(tmp_path):
+    write_blanks(tmp_path, train=(4, 16, 16), test=(4, 16, 16), label=9)
+    output = run_example("--context", "numpy", "--data", tmp_path)
+    assert checked_layers(output) == ["snake", "adder"]
+    losses = re.findall(r"epoch \d: loss ([\d.]+)", output)
+    assert float(losses[3]) < float(losses[0]) - 0.1
+
+
+@pytest.mark.slow
 def test_it_checks_and_trains_both_layers():
     output = run_example("--epochs", "2")
-    assert re.findall(r"(\w+): gradients of orders 1 and 2 agree", output) == ["snake", "adder"]
+    assert checked_layers(output) == ["snake", "adder"]
     assert accuracy(output) >= 90
 
 

@@ -16,7 +16,7 @@ from tests.support.emulator import CollectingGpu, standing_in
 
 PUBLIC = [f for name, f in vars(F).items() if callable(f) and not name.startswith("_")]
 SHAPED_BY_DATA = (F.bool_gather, F.nonzero, F.unique, F.onnx_non_max_suppression)
-SLOW_TO_COMPILE = ("random", "recurrent")
+SLOW_TO_COMPILE = ("multihead", "random", "recurrent")
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

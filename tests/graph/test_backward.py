@@ -280,7 +280,6 @@ class TwiceInPython(PythonFunction):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_dropped_graph_is_freed_without_the_cycle_collector(compiled, layer, context):
     nn.set_default_context(context.replace(fallback=True))
-    gc.collect()
     gc.disable()
     try:
         x, custom = leaf(np.ones((2, 2))), layer()
