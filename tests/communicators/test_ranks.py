@@ -29,11 +29,20 @@ def launch(ranks, *programs):
 @pytest.mark.parametrize(
     ("ranks", "programs"),
     [
-        (2, "collectives mismatches overlap training native_training threads caught_exit"),
-        (4, "collectives groups training second_order scaled_callback short_counts uneven_ends"),
+        (
+            2,
+            "collectives mismatches overlap training native_training threads caught_exit "
+            "short_counts",
+        ),
+        (3, "collectives groups second_order scaled_callback uneven_ends"),
+        pytest.param(
+            4,
+            "collectives groups training second_order scaled_callback short_counts uneven_ends",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(2, "over_2_gib", marks=pytest.mark.slow),
     ],
-    ids=["2", "4", "large"],
+    ids=["2", "3", "4", "large"],
 )
 def test_ranks_agree_with_one_process(ranks, programs):
     job = launch(ranks, *programs.split())

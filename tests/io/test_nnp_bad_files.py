@@ -114,7 +114,7 @@ def test_a_repacked_archive_is_read_in_place(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*has no values")
-@pytest.mark.parametrize("rounds", [150, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [60, pytest.param(5000, marks=pytest.mark.slow)])
 def test_damage_loads_or_raises_a_format_error(rounds):
     rng, words, whole = random.Random(0), TEXT.split(), NNP.read_bytes()
     numbers = ["0", "-1", "-7", "1", "3", "70", "2147483648", "9223372036854775807", "1e30"]

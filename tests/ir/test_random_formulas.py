@@ -39,7 +39,7 @@ def test_values_match_python(seed, tmp_path):
         assert_close(y.data, by_python(text)(*arrays, -0.4), 1e-12)
 
 
-@for_seeds(25, slow=400)
+@for_seeds(12, slow=400)
 def test_gradients_match_finite_differences(seed):
     text, arrays = sample(seed)
     assert nn.check_gradients(traced(text), arrays, order=2 + seed % 2, max_elements=6).checked

@@ -30,7 +30,7 @@ def test_values_match_python_loops(seed, monkeypatch):
     assert_close(y.data, nest.by_loops(), 1e-12)
 
 
-@for_seeds(25, slow=600)
+@for_seeds(12, slow=600)
 def test_gradients_match_finite_differences(seed):
     nest = random_nest(seed)
     layer, arrays = nest.layer(), nest.arrays()

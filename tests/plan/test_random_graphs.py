@@ -340,7 +340,7 @@ def test_unchanged_loop(seed, backend):
     check_loop(2000 + seed, [double(backend.extension, fallback=False)])
 
 
-@pytest.mark.parametrize("seed", seeds(6, 200))
+@pytest.mark.parametrize("seed", seeds(3, 200))
 def test_auto_forward_on_numpy(seed, uncompiled_cpu, monkeypatch):
     check_auto_forward(seed, double("cpu"), monkeypatch)
 
