@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -53,7 +54,7 @@ class _Kernel(WritesAnywhere, Native):
         return output.strides[-1] == 1
 
     def launches(self, inputs: Arrays, outputs: Arrays) -> Iterator[Launch]:
-        yield self.kernel.launch((self._sizes, *inputs, *outputs))
+        yield self.kernel.launch((np.array(self._words, np.uint64), *inputs, *outputs))
 
     def _input_orders(self, inputs: Specs) -> list[Order | None]:
         """Reads slices of a packed QKV where they lie, and operands under any strides."""
@@ -86,9 +87,9 @@ class _Kernel(WritesAnywhere, Native):
         arrays = [*inputs, *laid]
         # Each array's first stride is that between the parts of a gradient.
         strides = [broadcast_strides(x.shape, x.strides, len(shape) + 1) for x in arrays]
-        words = [*shape, self._parts, *np.ravel(strides), *(x.dtype.itemsize for x in arrays)]
-        numbers = np.array(number_words(formulas.numbers, real), np.uint64).view(np.int64)
-        self._sizes = np.concatenate([np.array(words, np.int64), numbers])
+        words = [*shape, self._parts, *itertools.chain(*strides)]
+        words += [x.dtype.itemsize for x in arrays]
+        self._words = [n % 2**64 for n in words] + number_words(formulas.numbers, real)
         self.kernel = CpuKernel(
             file,
             {"attend": task_count(items, work // 8)},

@@ -30,15 +30,15 @@ class AppliesEpilogue(Native, TakesEpilogue):
         return epilogue.stores[0].dtype == epilogue.real == epilogue.loads[0].dtype
 
     def launches(self, inputs: Arrays, outputs: Arrays) -> Iterator[Launch]:
-        yield self.kernel.launch((*inputs, self._numbers, *outputs))
+        yield self.kernel.launch((*inputs, np.array(self._numbers, np.uint64), *outputs))
 
     def _finish(self, inputs: int, shape: Shape, order: Order) -> str:
         """The kernel's preamble, for this many `inputs` and an output that lies in `order`."""
         if (epilogue := self.epilogue) is None:
-            self._numbers = np.empty(0, np.uint64)
+            self._numbers = []
             return f'#include "task.h"\n#define OUTPUT {inputs + 1}\n{_SIGNATURE} {{}}\n'
         epilogue = generalised(epilogue)
-        self._numbers = np.array(number_words(epilogue.numbers, epilogue.real), np.uint64)
+        self._numbers = number_words(epilogue.numbers, epilogue.real)
         out, (*outer, inner), operands = Emitter(epilogue, C), order, len(epilogue.loads) - 1
         out.line('#include "scalar.h"', f"#define OUTPUT {inputs + operands + 1}")
         with out.block(_SIGNATURE):

@@ -24,6 +24,7 @@ from nnlayers.ir.emit import number_words
 from nnlayers.ir.kernel import Axis, KernelIR
 from nnlayers.ir.sizes import varies
 from nnlayers.ir.split import split
+from nnlayers.ir.symbols import as_int
 from nnlayers.notation.run_nest import RunNest
 from nnlayers.plan.family import generalised
 from nnlayers.plan.kernel_call import KernelCall
@@ -41,7 +42,7 @@ class _CFunction(NamedTuple):
     unit: Unit
     tasks: int
     work: int
-    numbers: np.ndarray
+    numbers: list[int]
 
 
 #: The equal kernels of a plan are one object, and so are scheduled once.
@@ -67,9 +68,9 @@ def _compiled(schedule: Schedule, optimised: bool) -> _CFunction:
     source, sizes = schedule.source()
     return _CFunction(
         Unit(source, flags, preamble),
-        int(task_count(schedule.passes(schedule.kept) * kernel.parts, kernel.work)),
-        int(kernel.work),
-        np.array(number_words(kernel.numbers, kernel.real) + extents + sizes, np.uint64),
+        as_int(task_count(schedule.passes(schedule.kept) * kernel.parts, kernel.work)),
+        as_int(kernel.work),
+        number_words(kernel.numbers, kernel.real) + extents + sizes,
     )
 
 
@@ -83,7 +84,7 @@ def _scheduled(kernel: KernelIR) -> tuple[list[_CFunction], int]:
             schedules = [type(whole)(partial), _schedule(merge)]
         _known_kernels[kernel] = (
             [_compiled(s, kernel.work >= _TINY_WORK) for s in schedules],
-            int(nbytes),
+            as_int(nbytes),
         )
     return _known_kernels[kernel]
 
@@ -102,7 +103,8 @@ class KernelCallCpu(Native, KernelCall, extension="cpu"):
         scratch = outputs[len(outputs) - len(self._scratch) :]
         for functions, arrays in zip(self._functions, self.arrays(inputs, outputs), strict=True):
             for unit, tasks, work, numbers in functions:
-                yield Launch(unit, {"run": tasks}, work, (numbers, *arrays, *scratch))
+                words = np.array(numbers, np.uint64)
+                yield Launch(unit, {"run": tasks}, work, (words, *arrays, *scratch))
 
 
 class RunNestCpu(RunNest, extension="cpu"):

@@ -15,7 +15,9 @@ from nnlayers.cpu.machine import instruction_set, thread_count
 from nnlayers.cpu.macros import with_launch_sizes
 from nnlayers.graph.function import Arrays
 from nnlayers.graph.spec import DType
-from nnlayers.ir.sizes import Size
+from nnlayers.ir.sizes import varies
+from nnlayers.ir.symbols import of_numbers
+from nnlayers.plan.stage import ReplaysSetup
 
 FLOATS = (np.float32, np.float64)
 #: Operations that are worth handing to another thread.
@@ -59,6 +61,7 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
+@of_numbers
 def task_count(items: int, work: int) -> int:
     """How many tasks should share `items` independent items that take `work` operations in all."""
     wanted = max(_TASKS_PER_THREAD * thread_count(), work // _LONGEST_TASK_WORK)
@@ -72,7 +75,7 @@ def defines(constants: Mapping[str, Any]) -> str:
 def _c_text(value: Any) -> str:
     if isinstance(value, np.dtype):
         return c_type(value)
-    if isinstance(value, (int, np.integer)) and not isinstance(value, Size):
+    if isinstance(value, (int, np.integer)) and not varies(value):
         return f"{int(value)}L"
     return str(value)
 
@@ -111,14 +114,14 @@ class CpuKernel:
         flags = (level, "-ftree-vectorize", self.contraction, *instruction_set().flags)
         body, sizes = with_launch_sizes(file, base_constants(real) | constants, source, flags)
         self.unit = Unit(body, flags + LINK_FLAGS)
-        self._sizes = (np.array(sizes, np.int64),) if sizes else ()
-        self.phases, self.work = dict(phases), work
+        self._sizes, self.phases, self.work = sizes, dict(phases), work
 
     def launch(self, arrays: Sequence[np.ndarray]) -> Launch:
-        return Launch(self.unit, self.phases, self.work, (*self._sizes, *arrays))
+        sizes = [np.array(self._sizes, np.int64)] if self._sizes else []
+        return Launch(self.unit, self.phases, self.work, (*sizes, *arrays))
 
 
-class Native:
+class Native(ReplaysSetup):
     """The first base of a `cpu` subclass whose `setup` makes `self.kernel`.
 
     The kernel's `arrays` are the inputs, the outputs and the scratch.

@@ -14,6 +14,7 @@ import numpy as np
 
 from nnlayers.cpu import compiler
 from nnlayers.ir.sizes import Size, lifted
+from nnlayers.ir.symbols import as_int
 from nnlayers.plan.family import varying
 
 #: Makes a kernel's source from its macros.
@@ -26,7 +27,7 @@ def with_launch_sizes(
     file: str | None, macros: Mapping[str, Any], source: Source, flags: tuple[str, ...]
 ) -> tuple[str, list[int]]:
     """A kernel's source, and the values that it reads as `launch_sizes`: see task.h."""
-    integers = {name: int(value) for name, value in macros.items() if _is_integer(value)}
+    integers = {name: as_int(value) for name, value in macros.items() if _is_integer(value)}
     others = tuple((name, name in integers or str(value)) for name, value in macros.items())
     divisors = varying((file, others), list(integers.values()))
     changing = [name for name, divisor in zip(integers, divisors, strict=True) if divisor]

@@ -17,6 +17,7 @@ from nnlayers.functions.linalg.products import MatMul, leading_stride
 from nnlayers.graph.function import Specs
 from nnlayers.graph.precision import is_narrow
 from nnlayers.graph.spec import Shape, Spec
+from nnlayers.ir.symbols import of_numbers
 from nnlayers.plan.family import shares_kernels
 from nnlayers.plan.layout import Layouts
 
@@ -154,6 +155,7 @@ def _strides(x: Spec) -> tuple[int, int]:
     return (1, step) if transposed else (step, 1)
 
 
+@of_numbers
 def _row_blocks(rows: int, panels: int, work: int) -> int:
     """Into how many blocks to cut the rows, so that all threads finish together."""
     threads, fewest = task_count(thread_count(), work // 8), ceil_div(rows, _MOST_BLOCK_ROWS)

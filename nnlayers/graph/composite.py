@@ -28,6 +28,7 @@ from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias
 from nnlayers.ir.expression import walk
+from nnlayers.ir.symbols import cache_by_sizes
 
 
 def overwrite(target: Variable, value: Variable) -> None:
@@ -158,7 +159,7 @@ class _Traceable:
         return isinstance(other, _Traceable) and other.key == self.key
 
 
-@functools.lru_cache(maxsize=2048)
+@cache_by_sizes(2048)
 def _cached_trace(traceable: _Traceable, inputs: Specs, context: Context) -> _Expansion:
     return traceable.function._trace(inputs)
 

@@ -20,7 +20,7 @@ from nnlayers.graph.function import (
     takes_missing_grads,
 )
 from nnlayers.graph.generated import Generated, broadcasting_kernel
-from nnlayers.graph.spec import DType, Shape, Spec, is_float
+from nnlayers.graph.spec import DType, Shape, Spec, broadcast_shapes, is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import broadcast, reshape
 from nnlayers.ir import derivatives
@@ -89,7 +89,7 @@ class Elementwise(Generated):
     def setup(self, inputs: Specs) -> Specs:
         shapes = {x.shape for x in inputs}
         try:
-            shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+            shape = shapes.pop() if len(shapes) == 1 else broadcast_shapes(*shapes)
         except ValueError:
             listed = " and ".join(str(x.shape) for x in inputs)
             raise ValueError(f"{self.name}: inputs of shapes {listed} do not broadcast") from None

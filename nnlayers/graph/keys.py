@@ -12,6 +12,7 @@ import numpy as np
 from nnlayers.graph.context import Context
 from nnlayers.graph.spec import Spec
 from nnlayers.ir.expression import Expr
+from nnlayers.ir.symbols import Symbol
 
 _COMMONEST = frozenset((int, str, type(None), type))
 _PLAIN = (int, str, bytes, type(None), type, enum.Enum, range, Spec, Context)
@@ -60,6 +61,8 @@ class Key:
             return tuple(parts)
         if type(value) is Expr:
             return Identity(value)
+        if isinstance(value, Symbol):
+            return value if isinstance(value, int) else (float, value)
         if isinstance(value, np.dtype):
             return value
         if isinstance(value, (float, bool, np.generic)):

@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from nnlayers.ir.symbols import as_int
+
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
 # Axes from the outermost in memory to the innermost: (0, 2, 3, 1) is channels-last.
@@ -77,6 +79,18 @@ def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
     return tuple(strides)
 
 
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """As NumPy's, which would fix the sizes that are Symbols."""
+    sizes = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, n in enumerate(shape, len(sizes) - len(shape)):
+            if sizes[axis] == 1:
+                sizes[axis] = n
+            elif n not in (1, sizes[axis]):
+                raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(sizes)
+
+
 def order_of(strides: Shape) -> Order:
     return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
 
@@ -92,8 +106,8 @@ def is_float(dtype: DType) -> bool:
 def as_shape(sizes: Any, name: str = "shape") -> Shape:
     """A tuple of sizes from a number or a sequence. Floats truncate, as in nnabla."""
     is_sequence = type(sizes) is tuple or (type(sizes) is not int and np.iterable(sizes))
-    shape = tuple(map(int, sizes if is_sequence else (sizes,)))
-    if shape and min(shape) < 0:
+    shape = tuple(map(as_int, sizes if is_sequence else (sizes,)))
+    if any(n < 0 for n in shape):
         raise ValueError(f"{name} must not be negative, got {shape}")
     return shape
 

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from nnlayers.graph.function import INDEX_DTYPE, Function, Gradients, Role, Specs, Variables
 from nnlayers.graph.spec import Order, Shape, Spec, as_axis, is_float
 from nnlayers.graph.variable import Variable
+from nnlayers.ir.spans import length, sliced, span
+from nnlayers.ir.symbols import as_int
 
 
 class View(Function):
@@ -42,13 +44,13 @@ class Reshape(View):
     """
 
     def __init__(self, shape: Sequence[int]) -> None:
-        self.shape = tuple(int(n) for n in shape)
+        self.shape = tuple(map(as_int, shape))
 
     def setup(self, inputs: Specs) -> Specs:
         (x,) = inputs
         known = math.prod(n for n in self.shape if n != -1)
         shape = tuple(x.size // max(known, 1) if n == -1 else n for n in self.shape)
-        if self.shape.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != x.size:
+        if self.shape.count(-1) > 1 or any(n < 0 for n in shape) or math.prod(shape) != x.size:
             raise ValueError(f"reshape: x of shape {x.shape} cannot take shape {self.shape}")
         self.shape = shape
         return (Spec(shape, x.dtype),)
@@ -97,7 +99,7 @@ class Broadcast(View):
     """Repeat axes of size 1, and add leading axes, as NumPy does."""
 
     def __init__(self, shape: Sequence[int]) -> None:
-        self.shape = tuple(int(n) for n in shape)
+        self.shape = tuple(map(as_int, shape))
 
     def setup(self, inputs: Specs) -> Specs:
         (x,) = inputs
@@ -128,7 +130,7 @@ class Window(View):
         self.region = region
 
     def setup(self, inputs: Specs) -> Specs:
-        return (Spec(map(len, self.region), inputs[0].dtype),)
+        return (Spec(map(length, self.region), inputs[0].dtype),)
 
     def restride(self, x: Spec) -> tuple[Shape, int]:
         return region_strides(self.region, x.strides)
@@ -187,7 +189,7 @@ def broadcast(x: Variable, shape: Sequence[int]) -> Variable:
 def window(x: Variable, *slices: slice) -> Variable:
     """`x[slices]`; the axes after those stay whole."""
     slices += (slice(None),) * (x.ndim - len(slices))
-    result: Variable = Window(tuple(range(n)[s] for n, s in zip(x.shape, slices, strict=True)))(x)
+    result: Variable = Window(tuple(sliced(n, s) for n, s in zip(x.shape, slices, strict=True)))(x)
     return result
 
 
@@ -197,7 +199,7 @@ def concatenate(parts: Sequence[Variable], axis: int) -> Variable:
     ends = list(itertools.accumulate(x.shape[axis] for x in parts))
     shape = (*parts[0].shape[:axis], ends[-1], *parts[0].shape[axis + 1 :])
     regions = [
-        tuple(range(start, end) if i == axis else range(n) for i, n in enumerate(shape))
+        tuple(span(start, end) if i == axis else span(0, n) for i, n in enumerate(shape))
         for start, end in itertools.pairwise([0, *ends])
     ]
     result: Variable = Assemble(shape, regions)(*parts)

@@ -19,6 +19,7 @@ from nnlayers.ir.expression import Expr, Kind, node, substitute, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position, Sweep
 from nnlayers.ir.operators import OPERATORS
 from nnlayers.ir.reducers import parts_of, start_of
+from nnlayers.ir.symbols import of_numbers
 
 C_TYPES = {Kind.BOOL: "bool", Kind.INT: "long long", Kind.FLOAT: "real"}
 Names = dict[Expr, str]
@@ -71,8 +72,12 @@ def _operation(e: Expr, operands: list[str]) -> str:
 
 def number_words(numbers: Iterable[Expr], real: np.dtype[Any]) -> list[int]:
     """Launch arguments as 64-bit words, from which `Language.number` reads them back."""
-    values = (np.array(e.payload, real if e.kind is Kind.FLOAT else np.int64) for e in numbers)
-    return [int.from_bytes(value.tobytes(), "little") for value in values]
+    return [_word(e.payload, real if e.kind is Kind.FLOAT else np.int64) for e in numbers]
+
+
+@of_numbers
+def _word(value: float, dtype: Any) -> int:
+    return int.from_bytes(np.array(value, dtype).tobytes(), "little")
 
 
 class Writer:

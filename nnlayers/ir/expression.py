@@ -17,6 +17,7 @@ from nnlayers import forks
 from nnlayers.ir.limits import MAX_DEPTH, MAX_NODES, note_new_node, too_large
 from nnlayers.ir.limits import FormulaError as FormulaError
 from nnlayers.ir.operators import OPERATORS, Signature
+from nnlayers.ir.symbols import Symbol, as_float, as_int, of_numbers
 
 _LARGEST_UNROLLED_POWER = 4
 #: A large graph repeats a few formulas many times over.
@@ -185,16 +186,18 @@ _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictio
 _interning = forks.lock()
 _PYTHON_TYPES: dict[Kind, Callable[[Any], Any]] = {
     Kind.BOOL: bool,
-    Kind.INT: int,
-    Kind.FLOAT: float,
-    Kind.ANY: lambda value: int(value) if _is_int64(value) else float(value),
+    Kind.INT: as_int,
+    Kind.FLOAT: as_float,
+    Kind.ANY: lambda value: as_int(value) if _is_int64(value) else as_float(value),
 }
 
 
 def node(op: str, args: tuple[Expr, ...], kind: Kind, payload: Hashable = None) -> Expr:
     """The one node with these fields, with no conversion or simplification."""
     label = payload
-    if isinstance(payload, float):
+    if isinstance(payload, Symbol):
+        label = (payload.recording, payload.__class__, payload)
+    elif isinstance(payload, float):
         label = payload.hex()  # This tells -0.0 from 0.0, and makes NaN equal to itself.
     elif op == "stated":
         label = id(payload)  # A rule may hold this very node, which the key must not keep alive.
@@ -223,7 +226,7 @@ def number(value: float, kind: Kind = Kind.FLOAT) -> Expr:
 
 
 def _is_int64(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**63
+    return isinstance(value, numbers.Integral) and -(2**63) <= as_int(value) < 2**63
 
 
 def _kind_of_number(value: object) -> Kind:
@@ -298,11 +301,15 @@ def apply(op: str, *operands: Scalar, payload: Hashable = None) -> Expr:
         args = [convert(arg, taken) for arg in args]
         kind = Kind.BOOL if signature is Signature.COMPARISON else taken
     if payload is None and all(arg.op == "constant" for arg in args):
-        with np.errstate(all="ignore"):
-            folded = OPERATORS[op].numpy(*(np.asarray(arg.payload) for arg in args))
-        return constant(_PYTHON_TYPES[kind](folded))
+        return constant(_folded(op, kind, *(arg.payload for arg in args)))
     simpler = _without_identity(op, args)
     return node(op, tuple(args), kind, payload) if simpler is None else simpler
+
+
+@of_numbers
+def _folded(op: str, kind: int, *values: float) -> Any:
+    with np.errstate(all="ignore"):
+        return _PYTHON_TYPES[Kind(kind)](OPERATORS[op].numpy(*map(np.asarray, values)))
 
 
 _FIXED_KINDS = {Signature.FLOAT: Kind.FLOAT, Signature.INT: Kind.INT, Signature.LOGIC: Kind.BOOL}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -81,6 +81,9 @@ class KernelIR:
     launch_axes: tuple[int, ...] = ()
     #: In the first half of a split reduction, how many parts share the reduce axes.
     parts: int = 1
+
+    def _identity(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in fields(self))
 
     @property
     def size(self) -> int:

@@ -11,9 +11,12 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-_MARK = re.compile(r"«(\d+):(-?\d+)»")
+from nnlayers.ir.symbols import Symbol, gcd, symbol_named
+
+_MARK = re.compile(r"«(\d+):([-v]?\d+)»")
+_LARGEST_ACCESS = 16
 _serials = itertools.count()
 
 
@@ -31,6 +34,8 @@ class Size(int):
     _serial: int
 
     def __new__(cls, value: int, divisor: int | None = None) -> Size:
+        if isinstance(value, Symbol):
+            return cast(Size, _SymbolicSize(value, divisor))
         size = super().__new__(cls, value)
         size.divisor, size._serial = divisor or int(value), next(_serials)
         return size
@@ -41,6 +46,10 @@ class Size(int):
     def __format__(self, spec: str) -> str:
         return str(self)
 
+    @staticmethod
+    def spread(value: int) -> Size:
+        return Size(value)
+
     __add__ = __radd__ = _giving_a_size(int.__add__)
     __mul__ = __rmul__ = _giving_a_size(int.__mul__)
     __sub__, __rsub__ = map(_giving_a_size, (int.__sub__, int.__rsub__))
@@ -49,8 +58,26 @@ class Size(int):
     __rshift__, __neg__, __abs__ = map(_giving_a_size, (int.__rshift__, int.__neg__, int.__abs__))
 
 
+class _SymbolicSize(Symbol):
+    """The Size of a Symbol."""
+
+    __slots__ = ("_divisor", "_serial")
+    spread = Size.spread
+
+    def __init__(self, symbol: Symbol, divisor: int | None) -> None:
+        super().__init__(symbol.recording, symbol.name, symbol.value, symbol.others)
+        self._divisor, self._serial = divisor or _LARGEST_ACCESS, next(_serials)
+
+    @property
+    def divisor(self) -> int:
+        return int(gcd(self._divisor, self))
+
+    def __format__(self, spec: str) -> str:
+        return f"«{self._serial}:{self.name}»"
+
+
 def varies(*values: int) -> bool:
-    return any(isinstance(value, Size) for value in values)
+    return any(isinstance(value, (Size, _SymbolicSize)) for value in values)
 
 
 def may_leave_rest(total: int, step: int) -> bool:
@@ -60,18 +87,18 @@ def may_leave_rest(total: int, step: int) -> bool:
 
 def common_divisor(value: int) -> int:
     """A divisor of `value` that its other values have had too."""
-    return value.divisor if isinstance(value, Size) else value
+    return value.divisor if isinstance(value, (Size, _SymbolicSize)) else value
 
 
 def lifted(source: str, argument: Callable[[int, int], str]) -> tuple[str, list[int]]:
     """`source` with `argument(position, value)` in place of each Size, and the Sizes' values."""
     found: dict[str, int] = {}
-    values: list[int] = []
+    values: list[Any] = []
 
     def replacement(mark: re.Match[str]) -> str:
         if mark[1] not in found:
             found[mark[1]] = len(values)
-            values.append(int(mark[2]))
-        return argument(found[mark[1]], int(mark[2]))
+            values.append(symbol_named(mark[2]) if mark[2][0] == "v" else int(mark[2]))
+        return argument(found[mark[1]], values[found[mark[1]]])
 
     return _MARK.sub(replacement, source), values

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from nnlayers.graph.spec import Shape
 from nnlayers.ir.kernel import Access, Axis, Position
+from nnlayers.ir.symbols import cache_by_sizes
 
 
 class AxisMap(NamedTuple):
@@ -34,7 +35,7 @@ class AxisMap(NamedTuple):
 _Part = tuple[int, tuple[int, int], tuple[int, int] | None]
 
 
-@functools.lru_cache(1024)
+@cache_by_sizes(1024)
 def align(a: Shape, a_strides: Shape, b: Shape, b_strides: Shape) -> tuple[AxisMap, AxisMap] | None:
     """One domain, in `a`'s order, on which two dense accesses to a buffer are the same access.
 

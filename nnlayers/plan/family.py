@@ -19,12 +19,15 @@ from nnlayers.ir.expression import Expr, Kind, number, substitute, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position
 from nnlayers.ir.sizes import Size
 from nnlayers.ir.stream import Stream
+from nnlayers.ir.symbols import Symbol
 from nnlayers.plan.trace import Trace
 
 #: A shape gets constants of its own after this many runs, if they are a quarter of its family's.
 _SETTLING_RUNS = 256
 #: One pass through a network may make the same call this often.
 _REPEATED_CALLS = 64
+#: After so many shapes on NumPy, not even the first to be compiled gets constants.
+_MANY_SHAPES = 3
 _MOST_PATTERNS = 256
 _ALIGNED = 16
 
@@ -38,14 +41,20 @@ _Pattern = tuple[Hashable, ...]
 
 
 class Family:
-    def __init__(self, first: Hashable) -> None:
+    def __init__(self) -> None:
         #: The shapes that are compiled as constants.
-        self.fixed = {first}
+        self.fixed: set[Hashable] = set()
+        #: Some of the shapes that have run on NumPy, before any was compiled.
+        self.warmed_up: set[Hashable] = set()
         #: The shapes whose job has run more than once.
         self.recurring: set[Hashable] = set()
         self.runs = 0
         #: For each kind of kernel, its patterns and the shapes at which each was first seen.
         self.patterns: dict[Hashable, dict[_Pattern, Hashable]] = {}
+
+    def note_warm_up(self, shapes: Hashable) -> None:
+        if len(self.warmed_up) < _MANY_SHAPES:
+            self.warmed_up.add(shapes)
 
 
 class Member:
@@ -53,6 +62,8 @@ class Member:
 
     def __init__(self, family: Family, shapes: Hashable) -> None:
         self._family, self._shapes, self._runs = family, shapes, 0
+        if not family.fixed and len(family.warmed_up) < _MANY_SHAPES:
+            family.fixed.add(shapes)
         self.shares_kernels = shapes not in family.fixed
         self.is_recurring = shapes in family.recurring
         self._owes_tuning = False
@@ -86,7 +97,9 @@ class Member:
                 # Two layers of one plan are not two shapes of one layer.
                 others = [p for p, seen in known.items() if seen != self._shapes or _breadth(p)]
                 ready = [pattern for pattern in others if all(map(_admits, pattern, values))]
-                widened = (_covering(pattern, values) for pattern in ready or others)
+                # Symbols have told already what varies.
+                covered = ready or ([] if _breadth(values) else others)
+                widened = (_covering(pattern, values) for pattern in covered)
                 best = min(widened, key=_narrowness, default=values)
             if len(known) < _MOST_PATTERNS:
                 known.setdefault(best, self._shapes)
@@ -101,7 +114,7 @@ def _covering(pattern: _Pattern, values: _Pattern) -> _Pattern:
     def cover(old: Hashable, new: Hashable) -> Hashable:
         if old == new:
             return old
-        both = (old.divisor if isinstance(old, _Varying) else old, new)
+        both = (x.divisor if isinstance(x, _Varying) else x for x in (old, new))
         return _Varying(math.gcd(_ALIGNED, *(n if isinstance(n, int) else 1 for n in both)))
 
     return tuple(map(cover, pattern, values))
@@ -145,8 +158,14 @@ def shares_kernels() -> bool:
 def varying(kind: Hashable, values: Sequence[Hashable]) -> list[int]:
     """For each number of a kernel of this `kind`, 0 if it stays a constant, or else a divisor."""
     member = MEMBER.get()
-    pattern = values if member is None else member.pattern((kind, len(values)), tuple(values))
+    pattern = tuple(_seen_varying(x) if isinstance(x, Symbol) else x for x in values)
+    pattern = pattern if member is None else member.pattern((kind, len(values)), pattern)
     return [x.divisor if isinstance(x, _Varying) else 0 for x in pattern]
+
+
+def _seen_varying(symbol: Symbol) -> _Varying:
+    is_whole = isinstance(symbol, int)
+    return _Varying(math.gcd(_ALIGNED, symbol.value, *symbol.others) if is_whole else 1)
 
 
 def generalised(kernel: KernelIR) -> KernelIR:
@@ -159,7 +178,8 @@ def generalised(kernel: KernelIR) -> KernelIR:
     integers = _integers_of(functools.partial(_with_integers, kernel))
     constants = [e for e in kernel.nodes if e.op == "constant" and e.kind is not Kind.BOOL]
     kind = (kernel.axes, _layout(integers), tuple(e.op for e in kernel.nodes), len(kernel.loads))
-    divisors = varying(kind, [*integers, *(repr(e.payload) for e in constants)])
+    payloads = (e.payload if isinstance(e.payload, Symbol) else repr(e.payload) for e in constants)
+    divisors = varying(kind, [*integers, *payloads])
     if not any(divisors):
         return kernel
     remaining = iter(divisors)
@@ -189,7 +209,7 @@ def _integers_of(with_integers: Callable[[Callable[[int], int]], object]) -> lis
 
 def _layout(integers: Sequence[int]) -> tuple[int, ...]:
     """Schedules treat 0 and 1 apart, and those say how the operands lie."""
-    return tuple(max(-2, min(n, 2)) for n in integers)
+    return tuple(2 if n > 1 else -2 if n < -1 else int(n) for n in integers)
 
 
 def _with_integers(kernel: KernelIR, change: Callable[[int], int]) -> KernelIR:

@@ -8,9 +8,10 @@ from nnlayers.graph.context import Context
 from nnlayers.graph.function import Arrays, Function, Specs
 from nnlayers.ir.evaluate import evaluate
 from nnlayers.ir.kernel import KernelIR
+from nnlayers.plan.stage import ReplaysSetup
 
 
-class KernelCall(Function):
+class KernelCall(ReplaysSetup, Function):
     """Independent kernels. The inputs are their loads, and the outputs their stores, in turn."""
 
     def __init__(self, kernels: Iterable[KernelIR], context: Context) -> None:

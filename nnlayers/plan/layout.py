@@ -15,6 +15,7 @@ from nnlayers.graph.generated import Generated
 from nnlayers.graph.spec import Order, dense_strides, order_of
 from nnlayers.graph.views import Assemble, Region, Reshape, View, region_strides
 from nnlayers.ir.expression import kind_of, number
+from nnlayers.ir.spans import length
 from nnlayers.plan.choose import generating_extension
 from nnlayers.plan.domain import align
 from nnlayers.plan.ops import Graph, Op, Origin, Phase, Value
@@ -181,7 +182,7 @@ class _Layout:
 
 def _window(whole: Ref, region: Region) -> Ref:
     strides, offset = region_strides(region, whole.strides)
-    return Ref(whole.buffer, tuple(map(len, region)), strides, whole.offset + offset)
+    return Ref(whole.buffer, tuple(map(length, region)), strides, whole.offset + offset)
 
 
 def _moved(whole: Ref, view: Ref, target: Ref) -> Ref | None:

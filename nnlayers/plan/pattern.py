@@ -27,11 +27,12 @@ from nnlayers.ir.expression import (
     walk,
 )
 from nnlayers.ir.kernel import Access, Axis, KernelIR, Position
+from nnlayers.ir.symbols import cache_by_sizes
 from nnlayers.plan.domain import AxisMap, collapse
 
 T = TypeVar("T")
 
-remembered = functools.lru_cache(2048)
+remembered = cache_by_sizes(2048)
 _made = remembered(operator.call)
 
 

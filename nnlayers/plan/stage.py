@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function
@@ -71,6 +71,17 @@ class Collective:
 
 class ComputeBound:
     """A base for a Function that keeps a whole GPU busy, so that two at once gain nothing."""
+
+
+class ReplaysSetup:
+    """A base for a Function whose `setup` only computes, and keeps what it finds on `self`.
+
+    For a family's further shapes it runs once for all equal stages, on `ir.symbols`.
+    """
+
+    def for_stage(self) -> Self:
+        """The function for one stage: a copy, if its launches change some state of its own."""
+        return self
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -10,8 +10,8 @@ from nnlayers.graph.extension import KernelsUnavailable
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.storage import Storage
 from nnlayers.plan.allocate import Allocation, allocate
-from nnlayers.plan.decline import until_accepted
-from nnlayers.plan.family import MEMBER, Family, Member, family_key, shapes_key
+from nnlayers.plan.decline import Declined, until_accepted
+from nnlayers.plan.family import MEMBER, Family, Member, family_key, shapes_key, shares_kernels
 from nnlayers.plan.ops import Phase
 from nnlayers.plan.pipeline import Observer, run_passes
 from nnlayers.plan.stage import Stage
@@ -20,7 +20,9 @@ from nnlayers.runtime import cache
 from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.executable import Executable, executables
 from nnlayers.runtime.guard import Guard
-from nnlayers.runtime.prepare import set_up_kernels
+from nnlayers.runtime.prepare import build, set_up_kernels
+from nnlayers.runtime.family_plan import FamilyPlan
+from nnlayers.runtime.skeleton import split_job
 from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.warm_up import name_of
 
@@ -57,19 +59,41 @@ def make_plan(trace: Trace, native: bool, show: Observer | None = None) -> Plan:
     return _plan(trace, False, show)
 
 
-def make_plan_in_family(trace: Trace, native: bool) -> Plan:
+def make_plan_in_family(trace: Trace, guard: Guard, native: bool) -> Plan:
     """It may share kernels with other shapes. Count its runs on its `member`."""
-    member = _member(trace) if native else None
+    member = _member(trace, native)
     with MEMBER.scope(member):
-        return replace(make_plan(trace, native), member=member)
+        plan = _replayed(trace, guard) or make_plan(trace, native)
+    return replace(plan, member=member)
+
+
+@collector_paused()
+def _replayed(trace: Trace, guard: Guard) -> Plan | None:
+    """Without running the passes, if the plan of its family holds for it."""
+    if not trace.shareable or trace.overlaps or not trace.nodes:
+        return None
+    skeleton, numbers = split_job(trace, guard)
+    family = _family_plans.get(skeleton, FamilyPlan)
+    if not shares_kernels():
+        family.note(numbers)
+        return None
+    try:
+        found = family.stages(trace, numbers)
+        return found and _allocated(trace, *found)
+    except (Declined, KernelsUnavailable):
+        return None
 
 
 _families: Recent[Family] = Recent(1024)
+_family_plans: Recent[FamilyPlan] = Recent(256)
 
 
-def _member(trace: Trace) -> Member:
-    shapes = shapes_key(trace)
-    member = Member(_families.get(hash(family_key(trace)), lambda: Family(shapes)), shapes)
+def _member(trace: Trace, native: bool) -> Member | None:
+    family, shapes = _families.get(hash(family_key(trace)), Family), shapes_key(trace)
+    if not native:
+        family.note_warm_up(shapes)
+        return None
+    member = Member(family, shapes)
     if not member.shares_kernels and any(node.context.memory is not HOST for node in trace.nodes):
         # A job that has recurred in an earlier process finds its timings in the cache.
         entry = cache.entry_path("recurring", name_of(trace))
@@ -82,7 +106,13 @@ def _member(trace: Trace) -> Member:
 @collector_paused()
 def _plan(trace: Trace, native: bool, show: Observer | None) -> Plan:
     stages, constants, computed_nodes = run_passes(trace, native, show)
-    stages = set_up_kernels(stages)
+    return _allocated(trace, set_up_kernels(stages), constants, computed_nodes)
+
+
+def _allocated(
+    trace: Trace, stages: list[Stage], constants: list[Storage], computed_nodes: frozenset[int]
+) -> Plan:
+    build(stages)
     options = trace.job.options
     allocation = allocate(stages, "reuse" not in options.skip)
     parts = executables(stages, allocation, options.split)
@@ -100,7 +130,7 @@ _plans: Recent[Plan] = Recent(1024, _weight)
 
 
 def plan_for(trace: Trace, guard: Guard, native: bool) -> Plan:
-    make = functools.partial(make_plan_in_family, trace, native)
+    make = functools.partial(make_plan_in_family, trace, guard, native)
     if not trace.shareable:
         return make()
     plans = (_plans.get((guard.key, native, edition), make) for edition in itertools.count())

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from nnlayers.graph.extension import load_extension
-from nnlayers.graph.function import Specs
+from nnlayers.graph.function import Function, Specs
 from nnlayers.plan.decline import Call, Declined, call_of
 from nnlayers.plan.fallback import report_fallback
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Buffer, Ref, Stage
+
+
+class Prepared(NamedTuple):
+    function: Function
+    extension: str
+    scratch: Specs
 
 
 def set_up_kernels(stages: Sequence[Stage]) -> list[Stage]:
@@ -22,22 +29,29 @@ def set_up_kernels(stages: Sequence[Stage]) -> list[Stage]:
         try:
             ready[stage] = set_up(stage)
         except Declined as error:
-            declined += error.calls or [call_of(type(stage.function), _input_specs(stage))]
+            declined += error.calls or [call_of(type(stage.function), input_specs(stage))]
             reason = str(error)
     if declined:
         raise Declined(reason, declined)
-    stages = [ready[stage] for stage in stages]
+    return [ready[stage] for stage in stages]
+
+
+def build(stages: Sequence[Stage]) -> None:
     for name in dict.fromkeys(stage.extension for stage in stages):
         load_extension(name).build([stage.function for stage in stages if stage.extension == name])
-    return stages
 
 
-def _input_specs(stage: Stage) -> Specs:
+def input_specs(stage: Stage) -> Specs:
     return tuple(ref.spec for ref in stage.inputs[: len(stage.inputs) - stage.absorbed])
 
 
 def set_up(stage: Stage) -> Stage:
-    function, specs = stage.function, _input_specs(stage)
+    function, extension, scratch = prepared(stage)
+    return with_scratch(replace(stage, function=function, extension=extension), scratch)
+
+
+def prepared(stage: Stage) -> Prepared:
+    function, specs = stage.function, input_specs(stage)
     is_generated = isinstance(function, KernelCall)
     if is_generated:
         candidates = function._candidates([stage.extension])
@@ -45,7 +59,14 @@ def set_up(stage: Stage) -> Stage:
         stage = replace(stage, function=function, extension=function.extension)
         report_fallback(stage)
     if function.extension == "numpy":
-        return stage
+        return Prepared(function, stage.extension, ())
     scratch = function.setup(specs)[0 if is_generated else len(stage.outputs) :]
-    refs = (Ref(Buffer(s.size, s.dtype, stage.memory), s.shape, s.strides) for s in scratch)
+    return Prepared(function, stage.extension, scratch)
+
+
+def with_scratch(stage: Stage, scratch: Specs) -> Stage:
+    if not scratch:
+        return stage
+    memory = stage.memory
+    refs = (Ref(Buffer(s.size, s.dtype, memory), s.shape, s.strides) for s in scratch)
     return replace(stage, outputs=(*stage.outputs, *refs), scratch=len(scratch))

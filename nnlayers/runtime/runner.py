@@ -120,7 +120,7 @@ class Runner:
             elif self._shares_plans:
                 plan = plan_for(trace, guard, native)
             else:
-                plan = make_plan_in_family(trace, native)
+                plan = make_plan_in_family(trace, guard, native)
             self.binding = Binding(plan, trace, self._arena)
             self.snapshot = None if job.since else _snapshot(trace, self.binding)
         if self.snapshot:

@@ -11,6 +11,7 @@ from nnlayers.graph.elementwise import cast
 from nnlayers.graph.function import Arrays, Function, Gradients, Specs, Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Order, Spec, as_axis
+from nnlayers.graph.spec import broadcast_shapes
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.choose import ZeroOnEmpty
 from nnlayers.plan.layout import Layouts
@@ -45,7 +46,7 @@ class MatMul(Product, ZeroOnEmpty, Function):
 def leading_stride(x: Spec) -> tuple[bool, int] | None:
     """How BLAS reads `x`: whether it is transposed, and the step between its contiguous lines."""
     (rows, columns), (row_step, column_step) = x.shape[-2:], x.strides[-2:]
-    if min(x.strides) < 0:
+    if any(step < 0 for step in x.strides):
         return None
     if (column_step == 1 or columns == 1) and (row_step >= columns or rows == 1):
         return False, row_step if rows > 1 else columns
@@ -63,7 +64,7 @@ def matmul(a: Variable, b: Variable) -> Variable:
     if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
         raise ValueError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied")
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     count = math.prod(batch)
     if math.prod(b.shape[:-2]) == 1:
         a, b = views.reshape(a, (count * rows, depth)), views.reshape(b, (depth, columns))

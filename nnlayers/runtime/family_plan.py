@@ -1,0 +1,96 @@
+"""FamilyPlan: the stages of one job at any sizes, from one run of the passes on Symbols."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from nnlayers.graph.function import Function, Specs
+from nnlayers.graph.keys import Key
+from nnlayers.graph.storage import Storage
+from nnlayers.plan.ops import Origin, Phase
+from nnlayers.plan.pipeline import run_passes
+from nnlayers.plan.stage import Ref, ReplaysSetup, Stage
+from nnlayers.plan.trace import Trace
+from nnlayers.runtime.prepare import Prepared, input_specs, prepared, with_scratch
+from nnlayers.runtime.recordings import Numbers, Recordings
+from nnlayers.runtime.skeleton import with_numbers
+from nnlayers.runtime.stencil import Opaque, Stencil
+
+
+class _Setup(Opaque):
+    """The setup of some equal stages. Its guards are its own, so that a miss repeats only it."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stencil = Stencil(stage)
+        self._replays = isinstance(stage.function, ReplaysSetup) or not self._stencil.symbols
+        samples = zip(*(symbol.others for symbol in self._stencil.symbols), strict=True)
+        self._recordings: Recordings[Prepared] = Recordings(dict.fromkeys(samples))
+
+    def _run(self, numbers: Numbers) -> Prepared:
+        stage = self._stencil.fill(numbers)
+        return prepared(replace(stage, function=stage.function._copy()))
+
+    def result(self, numbers: Numbers) -> Prepared:
+        replayed = self._recordings.result(numbers, self._run) if self._replays else None
+        return replayed or self._run(numbers)
+
+
+class _Call(NamedTuple):
+    """A stage without its function."""
+
+    setup: int
+    inputs: tuple[Ref, ...]
+    outputs: tuple[Ref, ...]
+    phase: Phase
+    origins: tuple[Origin, ...]
+    absorbed: int
+
+
+class _Outline(NamedTuple):
+    setups: list[tuple[_Setup, Numbers]]
+    calls: list[_Call]
+    constants: list[Storage]
+    computed_nodes: frozenset[int]
+
+
+def _outline(trace: Trace, numbers: Numbers) -> _Outline:
+    stages, constants, computed_nodes = run_passes(with_numbers(trace, numbers), native=True)
+    outline = _Outline([], [], constants, computed_nodes)
+    known: dict[Hashable, int] = {}
+    for stage in stages:
+        kind: Hashable = stage
+        if isinstance(stage.function, ReplaysSetup):
+            kind = Key((stage.function, stage.extension, input_specs(stage)))
+        if kind not in known:
+            known[kind], setup = len(known), _Setup(stage)
+            outline.setups.append((setup, tuple(setup._stencil.symbols)))
+        place = stage.inputs, stage.outputs, stage.phase, stage.origins, stage.absorbed
+        outline.calls.append(_Call(known[kind], *place))
+    return outline
+
+
+class FamilyPlan:
+    def __init__(self) -> None:
+        self._outlines: Recordings[_Outline] = Recordings()
+
+    def note(self, numbers: Numbers) -> None:
+        self._outlines.note(numbers)
+
+    def stages(
+        self, trace: Trace, numbers: Numbers
+    ) -> tuple[list[Stage], list[Storage], frozenset[int]] | None:
+        """As `run_passes` and then `set_up_kernels` give them, or None if no recording holds."""
+        outline = self._outlines.result(numbers, functools.partial(_outline, trace))
+        if outline is None:
+            return None
+        ready = [setup.result(own) for setup, own in outline.setups]
+        stages = []
+        for setup, *place in outline.calls:
+            function, extension, scratch = ready[setup]
+            if isinstance(function, ReplaysSetup):
+                function = function.for_stage()
+            stages.append(with_scratch(Stage(function, extension, *place), scratch))
+        return stages, outline.constants, outline.computed_nodes
