@@ -17,7 +17,7 @@ from nnlayers.graph.function import Arrays
 from nnlayers.graph.spec import DType
 from nnlayers.ir.sizes import varies
 from nnlayers.ir.symbols import of_numbers
-from nnlayers.plan.stage import ReplaysSetup
+from nnlayers.plan.stage import ReplaysSetup, takes_addresses
 
 FLOATS = (np.float32, np.float64)
 #: Operations that are worth handing to another thread.
@@ -135,5 +135,6 @@ class Native(ReplaysSetup):
     def launches(self, inputs: Arrays, outputs: Arrays) -> Iterator[Launch]:
         yield self.kernel.launch(inputs + outputs)
 
+    @takes_addresses
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         LaunchList([self.launches(inputs, outputs)])()

@@ -25,7 +25,8 @@ class Launch(NamedTuple):
     unit: Unit
     phases: Mapping[str, int]
     work: int
-    arrays: Sequence[np.ndarray]
+    #: Arrays, or their addresses.
+    arrays: Sequence[np.ndarray | int]
 
 
 @functools.cache
@@ -41,14 +42,16 @@ class LaunchList:
     """The launches of several stages. After an index fault, no further stage runs."""
 
     def __init__(self, stages: Iterable[Iterable[Launch]]) -> None:
-        self._arrays: list[np.ndarray] = []
-        self._libraries: set[ctypes.CDLL] = set()
+        self._arrays: list[Any] = []
+        self._functions: dict[tuple[Unit, str], tuple[ctypes.CDLL, int]] = {}
         self._calls = array.array("q")  # Rows of `struct call`.
         for launches in stages:
             for launch in launches:
                 self._add(launch)
             self._calls[-1] = True
-        self._pointers = array.array("Q", [x.ctypes.data for x in self._arrays])
+        pointers = [x if type(x) is int else x.ctypes.data for x in self._arrays]
+        self._pointers = array.array("Q", pointers)
+        self._arrays = [x for x in self._arrays if type(x) is not int]
         self._fault = array.array("q", [0] * faults.RECORD_LENGTH)
         self._count = len(self._calls) // _CALL_FIELDS
         tables = (table.buffer_info()[0] for table in (self._calls, self._pointers, self._fault))
@@ -56,9 +59,12 @@ class LaunchList:
 
     def _add(self, launch: Launch) -> None:
         for name, tasks in launch.phases.items():
-            library, address = locate(launch.unit, name)
-            self._libraries.add(library)
-            head = (address, len(self._arrays), tasks)
+            if (found := self._functions.get((launch.unit, name))) is None:
+                found = self._functions[launch.unit, name] = locate(launch.unit, name)
+            head = (found[1], len(self._arrays), tasks)
+            if launch.work < _SLICE_WORK:
+                self._calls.extend((*head, 0, tasks, False))
+                continue
             slices = max(1, min(launch.work // _SLICE_WORK, tasks) // thread_count())
             for first, end in itertools.pairwise(tasks * i // slices for i in range(slices + 1)):
                 self._calls.extend((*head, first, end, end < tasks))

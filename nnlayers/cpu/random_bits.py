@@ -48,12 +48,11 @@ class RandomBitsCpu(Native, RandomBits, extension="cpu"):
     def setup(self, inputs: Specs) -> Specs:
         (y,) = super().setup(inputs)
         work = _OPERATIONS_PER_DRAW * y.size
-        self._range = np.array([self.first, self.count], np.int64)
         self.kernel = CpuKernel("philox.c", {"draw": task_count(y.size, work)}, y.dtype, work)
         return (y,)
 
     def launches(self, inputs: Arrays, outputs: Arrays) -> Iterator[Launch]:
-        yield self.kernel.launch((self._range, *inputs, *outputs))
+        yield self.kernel.launch((np.array([self.first, self.count], np.int64), *inputs, *outputs))
 
 
 def draw_apart(graph: Graph) -> Graph:

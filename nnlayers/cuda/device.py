@@ -137,7 +137,7 @@ class Gpu(Memory):
         return int(self._cupy.cuda.get_current_stream().ptr)
 
     def address(self, array: Array) -> int:
-        return int(array.data.ptr)
+        return array if type(array) is int else int(array.data.ptr)
 
     def holds(self, array: object) -> bool:
         return isinstance(array, self._cupy.ndarray) and array.device.id == self._id

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import textwrap
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -22,8 +22,10 @@ from nnlayers.ir.emit import number_words
 from nnlayers.ir.kernel import KernelIR
 from nnlayers.ir.sizes import lifted, varies
 from nnlayers.ir.split import split
+from nnlayers.ir.symbols import as_int, is_recording
 from nnlayers.plan.family import generalised
 from nnlayers.plan.kernel_call import KernelCall
+from nnlayers.plan.stage import takes_addresses
 
 _SIGNATURE = (
     "__device__ __forceinline__ void body{}(const unsigned long long* arrays,\n"
@@ -53,7 +55,7 @@ def _with_sizes_lifted(kernel: KernelIR, body: Body) -> tuple[str, list[int]]:
         return f"(({'int' if abs(value) < 2**31 else 'long long'})arrays[{first + i}])"
 
     text, sizes = lifted(body.text, argument)
-    extents = [int(kernel.shape[axis]) for axis in kernel.launch_axes]
+    extents = [as_int(kernel.shape[axis]) for axis in kernel.launch_axes]
     return text, extents + [size % 2**64 for size in sizes]
 
 
@@ -94,11 +96,22 @@ class KernelCallCuda(KernelCall, extension="cuda"):
         self._split = {
             i: body for group in groups for i, body in group.items() if body.scratch_bytes
         }
-        # The counters must start at zero, so they cannot live in the arena.
-        count = sum(int(body.counters) for body in self._split.values())
-        self._counters = self._gpu.allocate(count, np.dtype(np.uint32))
+        self._counter_count = sum(as_int(body.counters) for body in self._split.values())
+        if not is_recording():
+            self._make_counters()
+        return tuple(Spec((as_int(x.scratch_bytes),), np.uint8) for x in self._split.values())
+
+    def _make_counters(self) -> None:
+        """They must start at zero, so they cannot live in the arena."""
+        self._counters = self._gpu.allocate(self._counter_count, np.dtype(np.uint32))
         self._gpu.fill(self._counters, 0)
-        return tuple(Spec((int(body.scratch_bytes),), np.uint8) for body in self._split.values())
+
+    def for_stage(self) -> Self:
+        if not self._split:
+            return self
+        own = self._copy()
+        own._make_counters()
+        return own
 
     def _groups(self, kernels: Sequence[KernelIR]) -> list[dict[int, Body]]:
         """The bodies of each launch, by the positions of their kernels."""
@@ -128,7 +141,7 @@ class KernelCallCuda(KernelCall, extension="cuda"):
             starts[numbers], end = end, end + len(numbers)
         first_block = list(itertools.accumulate((b.blocks for b in bodies.values()), initial=0))
         passes_blocks = len(bodies) > 1 and varies(*first_block)
-        first_block = list(map(int, first_block))
+        first_block = list(map(as_int, first_block))
         last_words = [word for numbers in starts for word in numbers]
         if passes_blocks:
             last_words += first_block
@@ -167,10 +180,11 @@ class KernelCallCuda(KernelCall, extension="cuda"):
         kernel = Kernel(self.context, "\n".join(source), "generated", *size, real=real)
         return _Launch(kernel, dict(zip(bodies, sizes, strict=True)), last_words)
 
+    @takes_addresses
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         address = self._gpu.address
         words = [list(map(address, arrays)) for arrays in self.arrays(inputs, outputs)]
-        counters = address(self._counters)
+        counters = address(self._counters) if self._split else 0
         scratch = outputs[len(outputs) - len(self._split) :]
         for (i, body), array in zip(self._split.items(), scratch, strict=True):
             words[i] += (address(array), counters)

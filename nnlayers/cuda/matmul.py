@@ -11,6 +11,7 @@ from nnlayers.graph.spec import Spec
 from nnlayers.ir.expression import argument
 from nnlayers.ir.kernel import KernelIR, plain_store
 from nnlayers.plan.epilogue import TakesEpilogue
+from nnlayers.plan.stage import takes_addresses
 
 #: Up to here a launch's overhead outweighs what tensor cores gain.
 SMALL_FLOPS = 1 << 24
@@ -74,6 +75,7 @@ class MatMulCuda(HasRival, TakesEpilogue, MatMul, extension="cuda", priority=1):
         self._product = product(self.context, *inputs, stored, has_bias)
         return y, Spec((max(self._product.workspace_bytes, 1),), "uint8")
 
+    @takes_addresses
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         self._product.run(list(map(device.gpu_of(self.context).address, inputs + outputs)))
 

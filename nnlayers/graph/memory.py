@@ -70,7 +70,8 @@ class Memory:
         ctypes.memmove(target, source, nbytes)
 
     def address(self, array: Array) -> int:
-        return int(array.ctypes.data)
+        """Where `array` starts. One that is given as its address stays that."""
+        return array if type(array) is int else int(array.ctypes.data)
 
     def join_streams(self) -> None:
         """Make the default stream and the thread's current one wait for each other's work."""

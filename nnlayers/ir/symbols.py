@@ -310,6 +310,10 @@ def estimate(size: int) -> int:
     return value
 
 
+def is_recording() -> bool:
+    return _active.get() is not None
+
+
 def symbol_named(name: str) -> Symbol:
     recording = _active.get()
     assert recording is not None

@@ -79,55 +79,71 @@ class _Arena:
         return {buffer for buffer in previous if buffer is not None}
 
 
-def _padded(buffer: Buffer) -> int:
-    return max(-(-buffer.nbytes // ALIGNMENT), 1) * ALIGNMENT
+def room_for(buffer: Buffer) -> int:
+    return (-(-buffer.size * buffer.dtype.itemsize // ALIGNMENT) or 1) * ALIGNMENT
 
 
 _Region = tuple[Memory | None, bool]
 
 
-def _region(buffer: Buffer) -> _Region:
-    """Large buffers lie apart, since small ones that live long would split their holes."""
-    return buffer.memory, buffer.nbytes > _SMALL_BYTES
-
-
-def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
+def temporaries(stages: Sequence[Stage]) -> dict[Buffer, list[int]]:
+    """The buffers in the arena, each with the positions of the stages that use it."""
     users: dict[Buffer, list[int]] = defaultdict(list)
     for position, stage in enumerate(stages):
         for ref in stage.inputs + stage.outputs:
             if ref.buffer.slot is None:
                 users[ref.buffer].append(position)
+    return users
 
+
+def overwrites(stages: Sequence[Stage], users: dict[Buffer, list[int]]) -> dict[Buffer, Buffer]:
+    """The temporaries that can lie on top of one that their stage is the last to read."""
+    found: dict[Buffer, Buffer] = {}
+    taken: set[Buffer] = set()
+    for position, stage in enumerate(stages):
+        for ref in stage.outputs[: len(stage.outputs) - stage.scratch]:
+            is_new = ref.buffer.slot is None and users[ref.buffer][0] == position
+            if is_new and (dying := _dying_input(stage, position, ref, users, taken)):
+                found[ref.buffer] = dying
+                taken.add(dying)
+    return found
+
+
+def allocate(stages: Sequence[Stage], reuse: bool, rooms: Sequence[int] | None = None) -> Allocation:
+    """`rooms` may give each of the `temporaries` more bytes than it needs."""
+    users = temporaries(stages)
+    room = dict(zip(users, map(room_for, users) if rooms is None else rooms, strict=True))
+    # Large buffers lie apart, since small ones that live long would split their holes.
+    regions = {buffer: (buffer.memory, room[buffer] > _SMALL_BYTES) for buffer in users}
+    on_top_of = overwrites(stages, users) if reuse else {}
     # Whatever took over the space of a collective's operand would wait for the other ranks.
     exchanged = {r.buffer for s in stages if s.is_collective for r in s.inputs + s.outputs}
 
     arenas: dict[_Region, _Arena] = defaultdict(_Arena)
     offsets: dict[Buffer, int] = {}
     releases: dict[int, list[tuple[Buffer, int]]] = defaultdict(list)
-    taken_over: set[Buffer] = set()
+    taken_over = set(on_top_of.values())
     allowance = _SMALL_ALLOWANCE
     after = hazards(stages)
     for position, stage in enumerate(stages):
         for buffer, rest in releases.pop(position, ()):
             if buffer not in taken_over:
-                stretch = position + rest, offsets[buffer], _padded(buffer)
-                heapq.heappush(arenas[_region(buffer)].resting, stretch)
+                stretch = position + rest, offsets[buffer], room[buffer]
+                heapq.heappush(arenas[regions[buffer]].resting, stretch)
         overlaps = load_extension(stage.extension).overlaps
         for ref in stage.outputs + stage.inputs:
             buffer = ref.buffer
             if buffer.slot is not None or buffer in offsets:
                 continue
-            arena = arenas[_region(buffer)]
-            dying = _dying_input(stage, position, ref, users, taken_over) if reuse else None
-            if dying is None:
-                offsets[buffer] = arena.take(_padded(buffer), position)
+            arena = arenas[regions[buffer]]
+            if buffer in on_top_of:
+                offsets[buffer] = offsets[on_top_of[buffer]]
             else:
-                offsets[buffer] = offsets[dying]
-                taken_over.add(dying)
-            for previous in arena.hand_over(offsets[buffer], _padded(buffer), buffer):
+                offsets[buffer] = arena.take(room[buffer], position)
+            for previous in arena.hand_over(offsets[buffer], room[buffer], buffer):
                 after[position].update(user for user in users[previous] if user != position)
-            if overlaps and buffer.nbytes <= min(_SMALL_BYTES, allowance):
-                allowance -= _padded(buffer)
+            if overlaps and room[buffer] <= min(_SMALL_BYTES, allowance):
+                allowance -= room[buffer]
             elif reuse and not (overlaps and buffer in exchanged):
                 late = any(stages[user].is_compute_bound for user in users[buffer])
                 rest = _LONG_REST_STAGES if late else _REST_STAGES
@@ -138,7 +154,7 @@ def allocate(stages: Sequence[Stage], reuse: bool) -> Allocation:
         if memory is not None:
             sizes[memory] += arena.size
     for buffer in offsets:
-        memory, large = _region(buffer)
+        memory, large = regions[buffer]
         if large:
             offsets[buffer] += small.get(memory, 0)
     return Allocation(offsets, dict(sizes), after)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function
 from nnlayers.graph.memory import Memory
 from nnlayers.graph.spec import ALIGNMENT, DType, Shape, Spec
 from nnlayers.plan.ops import Origin, Phase
+
+Forward = TypeVar("Forward", bound=Callable[..., None])
 
 
 @dataclass(eq=False, slots=True)
@@ -71,6 +73,16 @@ class Collective:
 
 class ComputeBound:
     """A base for a Function that keeps a whole GPU busy, so that two at once gain nothing."""
+
+
+def takes_addresses(forward: Forward) -> Forward:
+    """Marks a `forward` that can be given each array as its address, which is quicker to make."""
+    vars(forward)["takes_addresses"] = True
+    return forward
+
+
+def wants_addresses(forward: Callable[..., None]) -> bool:
+    return hasattr(forward, "takes_addresses")
 
 
 class ReplaysSetup:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -22,6 +23,9 @@ class Arena:
     def __init__(self) -> None:
         self.blocks: dict[Memory, Array] = {}
         self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+
+    def holds(self, sizes: Mapping[Memory, int]) -> bool:
+        return all(m in self.blocks and self.blocks[m].size >= n for m, n in sizes.items())
 
     def reserve(self, memory: Memory, nbytes: int, tenant: Tenant) -> Array:
         """The block in `memory`. If it has to grow, its contents are lost."""

@@ -14,7 +14,7 @@ from nnlayers.graph.spec import Array
 from nnlayers.graph.storage import ClearedError, Storage, tick
 from nnlayers.plan.job import Keep
 from nnlayers.plan.ops import Phase
-from nnlayers.plan.stage import Stage
+from nnlayers.plan.stage import Stage, wants_addresses
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.collector import collector_paused
@@ -273,26 +273,42 @@ class Part:
 
     def _inspect(self, inspector: Inspector) -> None:
         calls = [call for segment in self.executable.segments for call in segment.calls]
-        for (stage, *_), task in zip(calls, self._tasks_of(calls), strict=True):
+        for call, task in zip(calls, self._tasks_of(calls), strict=True):
+            stage = call.stage
             if stage.phase is Phase.UPDATE:
                 deferral.begin()
             runner = _unrecorded if stage.is_collective else _recorded
-            forward: Any = task.run
-            inspector(stage, runner(stage, [Task(forward, ())]), forward.args[1])
+            outputs = self._views(call)[len(stage.inputs) :]
+            inspector(stage, runner(stage, [Task(task.run, ())]), outputs)
 
     def _tasks_of(self, calls: Sequence[StageCall]) -> list[Task]:
-        tasks = []
-        for stage, operands, after, compute_bound in calls:
-            arrays, count = self._views(operands), len(stage.inputs)
-            run = functools.partial(stage.function.forward, arrays[:count], arrays[count:])
+        tasks, addresses = [], functools.cache(self._address_of)
+        for call in calls:
+            stage, operands, after, compute_bound = call
+            forward, count = stage.function.forward, len(stage.inputs)
+            if wants_addresses(forward):
+                arrays = tuple([addresses(base) + start for base, start in operands])
+            else:
+                arrays = self._views(call)
+            run = functools.partial(forward, arrays[:count], arrays[count:])
             tasks.append(Task(run, after, compute_bound))
         return tasks
 
-    def _views(self, operands: Sequence[Location]) -> tuple[Array, ...]:
+    def _array_at(self, base: Memory | int) -> tuple[Memory, Array]:
+        if isinstance(base, int):
+            return self.executable.memories[base], self._arrays[base]
+        return base, self._arena.blocks[base]
+
+    def _address_of(self, base: Memory | int) -> int:
+        memory, flat = self._array_at(base)
+        return memory.address(flat)
+
+    def _views(self, call: StageCall) -> tuple[Array, ...]:
         views = []
-        for memory, position, start, spec, _ in operands:
-            flat = self._arena.blocks[memory] if position is None else self._arrays[position]
-            views.append(memory.view(flat, start, spec))
+        refs = call.stage.inputs + call.stage.outputs
+        for ref, (base, start) in zip(refs, call.operands, strict=True):
+            memory, flat = self._array_at(base)
+            views.append(memory.view(flat, start, ref.spec))
         return tuple(views)
 
 

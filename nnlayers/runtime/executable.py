@@ -7,19 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nnlayers.graph.memory import HOST, Memory
-from nnlayers.graph.spec import Spec
 from nnlayers.plan.allocate import Allocation
 from nnlayers.plan.ops import Phase
 from nnlayers.plan.stage import Buffer, Ref, Stage
 
 
-class Location(NamedTuple):
-    memory: Memory
-    #: Which of the executable's reads and then writes it lies in, or None for the arena.
-    position: int | None
-    start: int  # In bytes.
-    spec: Spec
-    buffer: Buffer
+#: An array, and how many bytes into it. The array is the arena in a Memory, or the one at a
+#: position among the executable's reads and then writes.
+Location = tuple[Memory | int, int]
 
 
 class StageCall(NamedTuple):
@@ -49,11 +44,16 @@ class Executable:
         #: The slots of the buffers that it only reads, and of those that it writes.
         self.reads = {buffer: buffer.slot for buffer in read if buffer.slot is not None}
         self.writes = {buffer: buffer.slot for buffer in written if buffer.slot is not None}
-        self._positions = {buffer: i for i, buffer in enumerate(self.reads | self.writes)}
+        temporaries = [buffer for buffer in read | written if buffer.slot is None]
+        self._locations: dict[Buffer, Location] = {
+            **{b: (_memory_of(b), allocation.offsets[b]) for b in temporaries},
+            **{b: (position, 0) for position, b in enumerate(self.reads | self.writes)},
+        }
         self.read_memories = list(map(_memory_of, self.reads))
         self.write_memories = list(map(_memory_of, self.writes))
+        self.memories = self.read_memories + self.write_memories
         self.write_dtypes = [buffer.dtype for buffer in self.writes]
-        self.arena_memories = {_memory_of(b) for b in read | written if b.slot is None}
+        self.arena_memories = set(map(_memory_of, temporaries))
         groups = itertools.groupby(span, key=lambda i: _recorder(stages[i]))
         self.segments = [self._segment(stages, list(group)) for _, group in groups]
 
@@ -62,16 +62,13 @@ class Executable:
         for i in positions:
             stage = stages[i]
             operands = list(map(self._operand, stage.inputs + stage.outputs))
-            after = tuple(sorted(j - first for j in self.allocation.after[i] if j >= first))
+            after = tuple(sorted([j - first for j in self.allocation.after[i] if j >= first]))
             calls.append(StageCall(stage, operands, after, stage.is_compute_bound))
         return Segment(stages[first], calls, stages[first].memory is HOST)
 
     def _operand(self, ref: Ref) -> Location:
-        buffer = ref.buffer
-        start = ref.offset * buffer.dtype.itemsize
-        if buffer.slot is None:
-            start += self.allocation.offsets[buffer]
-        return Location(_memory_of(buffer), self._positions.get(buffer), start, ref.spec, buffer)
+        whole = self._locations[ref.buffer]
+        return (whole[0], whole[1] + ref.offset * ref.buffer.dtype.itemsize) if ref.offset else whole
 
 
 def executables(stages: Sequence[Stage], allocation: Allocation, split: bool) -> list[Executable]:

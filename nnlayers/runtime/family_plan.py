@@ -10,6 +10,8 @@ from typing import NamedTuple
 from nnlayers.graph.function import Function, Specs
 from nnlayers.graph.keys import Key
 from nnlayers.graph.storage import Storage
+from nnlayers.plan.allocate import Allocation, allocate, overwrites, room_for, temporaries
+from nnlayers.runtime.arena import Arena
 from nnlayers.plan.ops import Origin, Phase
 from nnlayers.plan.pipeline import run_passes
 from nnlayers.plan.stage import Ref, ReplaysSetup, Stage
@@ -49,7 +51,36 @@ class _Call(NamedTuple):
     absorbed: int
 
 
+class _Placement(Opaque):
+    """One allocation for many shapes, in which each buffer has room for its largest size so far."""
+
+    def __init__(self) -> None:
+        self._last: tuple[list[int], list[int], list[int], Allocation] | None = None
+
+    def allocation(self, stages: list[Stage], reuse: bool, arena: Arena | None) -> Allocation:
+        """It spends more than the stages need only if `arena` has that much already."""
+        buffers, scratch = list(temporaries(stages)), [stage.scratch for stage in stages]
+        rooms = list(map(room_for, buffers))
+        if self._last is not None and arena is not None:
+            old_scratch, old_rooms, offsets, old = self._last
+            if scratch == old_scratch and arena.holds(old.sizes):
+                rooms = list(map(max, rooms, old_rooms))
+                if rooms == old_rooms:
+                    return old._replace(offsets=dict(zip(buffers, offsets, strict=True)))
+        new = allocate(stages, reuse, rooms)
+        self._last = scratch, rooms, [new.offsets[b] for b in buffers], new._replace(offsets={})
+        return new
+
+
+class Replayed(NamedTuple):
+    stages: list[Stage]
+    allocation: Allocation
+    constants: list[Storage]
+    computed_nodes: frozenset[int]
+
+
 class _Outline(NamedTuple):
+    placement: _Placement
     setups: list[tuple[_Setup, Numbers]]
     calls: list[_Call]
     constants: list[Storage]
@@ -58,7 +89,8 @@ class _Outline(NamedTuple):
 
 def _outline(trace: Trace, numbers: Numbers) -> _Outline:
     stages, constants, computed_nodes = run_passes(with_numbers(trace, numbers), native=True)
-    outline = _Outline([], [], constants, computed_nodes)
+    overwrites(stages, temporaries(stages))  # Its guards keep the placement right.
+    outline = _Outline(_Placement(), [], [], constants, computed_nodes)
     known: dict[Hashable, int] = {}
     for stage in stages:
         kind: Hashable = stage
@@ -79,10 +111,8 @@ class FamilyPlan:
     def note(self, numbers: Numbers) -> None:
         self._outlines.note(numbers)
 
-    def stages(
-        self, trace: Trace, numbers: Numbers
-    ) -> tuple[list[Stage], list[Storage], frozenset[int]] | None:
-        """As `run_passes` and then `set_up_kernels` give them, or None if no recording holds."""
+    def replay(self, trace: Trace, numbers: Numbers, arena: Arena | None) -> Replayed | None:
+        """The stages, set up and placed for `arena`, or None if no recording holds."""
         outline = self._outlines.result(numbers, functools.partial(_outline, trace))
         if outline is None:
             return None
@@ -93,4 +123,6 @@ class FamilyPlan:
             if isinstance(function, ReplaysSetup):
                 function = function.for_stage()
             stages.append(with_scratch(Stage(function, extension, *place), scratch))
-        return stages, outline.constants, outline.computed_nodes
+        reuse = "reuse" not in trace.job.options.skip
+        allocation = outline.placement.allocation(stages, reuse, arena)
+        return Replayed(stages, allocation, outline.constants, outline.computed_nodes)

@@ -17,6 +17,7 @@ from nnlayers.plan.pipeline import Observer, run_passes
 from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime import cache
+from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.executable import Executable, executables
 from nnlayers.runtime.guard import Guard
@@ -59,16 +60,16 @@ def make_plan(trace: Trace, native: bool, show: Observer | None = None) -> Plan:
     return _plan(trace, False, show)
 
 
-def make_plan_in_family(trace: Trace, guard: Guard, native: bool) -> Plan:
+def make_plan_in_family(trace: Trace, guard: Guard, native: bool, arena: Arena | None) -> Plan:
     """It may share kernels with other shapes. Count its runs on its `member`."""
     member = _member(trace, native)
     with MEMBER.scope(member):
-        plan = _replayed(trace, guard) or make_plan(trace, native)
+        plan = _replayed(trace, guard, arena) or make_plan(trace, native)
     return replace(plan, member=member)
 
 
 @collector_paused()
-def _replayed(trace: Trace, guard: Guard) -> Plan | None:
+def _replayed(trace: Trace, guard: Guard, arena: Arena | None) -> Plan | None:
     """Without running the passes, if the plan of its family holds for it."""
     if not trace.shareable or trace.overlaps or not trace.nodes:
         return None
@@ -78,8 +79,8 @@ def _replayed(trace: Trace, guard: Guard) -> Plan | None:
         family.note(numbers)
         return None
     try:
-        found = family.stages(trace, numbers)
-        return found and _allocated(trace, *found)
+        found = family.replay(trace, numbers, arena)
+        return found and _finished(trace, *found)
     except (Declined, KernelsUnavailable):
         return None
 
@@ -106,16 +107,16 @@ def _member(trace: Trace, native: bool) -> Member | None:
 @collector_paused()
 def _plan(trace: Trace, native: bool, show: Observer | None) -> Plan:
     stages, constants, computed_nodes = run_passes(trace, native, show)
-    return _allocated(trace, set_up_kernels(stages), constants, computed_nodes)
+    stages = set_up_kernels(stages)
+    allocation = allocate(stages, "reuse" not in trace.job.options.skip)
+    return _finished(trace, stages, allocation, constants, computed_nodes)
 
 
-def _allocated(
-    trace: Trace, stages: list[Stage], constants: list[Storage], computed_nodes: frozenset[int]
+def _finished(
+    trace: Trace, stages: list[Stage], allocation: Allocation, constants: list[Storage], computed_nodes: frozenset[int]
 ) -> Plan:
     build(stages)
-    options = trace.job.options
-    allocation = allocate(stages, "reuse" not in options.skip)
-    parts = executables(stages, allocation, options.split)
+    parts = executables(stages, allocation, trace.job.options.split)
     read = {ref.buffer.slot for s in stages if s.phase is Phase.FORWARD for ref in s.inputs}
     slots = {slot for slot in read if slot is not None}
     return Plan(stages, allocation, constants, computed_nodes, parts, slots)
@@ -129,8 +130,8 @@ def _weight(plan: Plan) -> int:
 _plans: Recent[Plan] = Recent(1024, _weight)
 
 
-def plan_for(trace: Trace, guard: Guard, native: bool) -> Plan:
-    make = functools.partial(make_plan_in_family, trace, guard, native)
+def plan_for(trace: Trace, guard: Guard, native: bool, arena: Arena | None) -> Plan:
+    make = functools.partial(make_plan_in_family, trace, guard, native, arena)
     if not trace.shareable:
         return make()
     plans = (_plans.get((guard.key, native, edition), make) for edition in itertools.count())

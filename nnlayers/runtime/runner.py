@@ -118,9 +118,9 @@ class Runner:
             if debugging:  # A shared plan would name the lines of the first graph that it served.
                 plan = make_plan(trace, native)
             elif self._shares_plans:
-                plan = plan_for(trace, guard, native)
+                plan = plan_for(trace, guard, native, self._arena)
             else:
-                plan = make_plan_in_family(trace, guard, native)
+                plan = make_plan_in_family(trace, guard, native, self._arena)
             self.binding = Binding(plan, trace, self._arena)
             self.snapshot = None if job.since else _snapshot(trace, self.binding)
         if self.snapshot:

@@ -74,7 +74,7 @@ class EmulatedGpu(Memory):
         self.fault_address = self.address(self._fault)
 
     def address(self, array):
-        return array.__array_interface__["data"][0]
+        return array if type(array) is int else array.__array_interface__["data"][0]
 
     def allocate(self, size, dtype):
         array = super().allocate(size, dtype)

@@ -11,6 +11,7 @@ import numpy as np
 from nnlayers.cuda.device import Gpu
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.spec import ALIGNMENT
+from nnlayers.runtime import binding
 from nnlayers.runtime.binding import Part
 
 libc = ctypes.CDLL(None)
@@ -36,18 +37,20 @@ def in_turn(gpu, tasks):
     return lambda: [task.run() for task in tasks]
 
 
-def views(part, operands):
+def views(part, call):
     own = part._arena.blocks.setdefault("own", {})
 
-    def view(memory, position, start, spec, buffer):
-        if position is not None:
-            return memory.view(part._arrays[position], start, spec)
+    def view(ref, base, start):
+        buffer = ref.buffer
+        if buffer.slot is not None:
+            return buffer.memory.view(part._arrays[base], start, ref.spec)
         if buffer not in own:
-            own[buffer] = memory.allocate(buffer.size, buffer.dtype)
-        return memory.view(own[buffer], start - part.executable.allocation.offsets[buffer], spec)
+            own[buffer] = buffer.memory.allocate(buffer.size, buffer.dtype)
+        return buffer.memory.view(own[buffer], ref.offset * buffer.dtype.itemsize, ref.spec)
 
-    return tuple(view(*operand) for operand in operands)
+    refs = call.stage.inputs + call.stage.outputs
+    return tuple(view(ref, *place) for ref, place in zip(refs, call.operands, strict=True))
 
 
-HOST.allocate, Part._views = allocate, views
+HOST.allocate, Part._views, binding.wants_addresses = allocate, views, lambda forward: False
 Gpu.allocate, Gpu.capture = allocate_on_gpu, in_turn

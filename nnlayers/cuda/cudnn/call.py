@@ -12,6 +12,7 @@ from nnlayers.graph.context import COMPUTE_TYPES
 from nnlayers.graph.function import Arrays, Function, Specs
 from nnlayers.graph.keys import Key
 from nnlayers.graph.spec import Spec
+from nnlayers.plan.stage import takes_addresses
 from nnlayers.runtime.recent import Recent
 
 if TYPE_CHECKING:
@@ -42,5 +43,6 @@ class CudnnCall(Function):
         self._operation = _operations.get(key, make)
         return Spec((max(self._operation.workspace_bytes, 1),), "uint8")
 
+    @takes_addresses
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         self._operation.run(list(map(device.gpu_of(self.context).address, inputs + outputs)))
