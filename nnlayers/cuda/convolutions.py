@@ -19,6 +19,8 @@ from nnlayers.graph.spec import Spec, channels_last, dense_strides
 from nnlayers.ir.kernel import plain_store
 from nnlayers.plan.epilogue import TakesEpilogue
 from nnlayers.plan.layout import Layouts
+from nnlayers.plan.stage import ReplaysSetup
+from nnlayers.plan.family import generalised
 from nnlayers.transforms.sample_gradients import SampleWeightGrads
 
 _PIXEL = "Index image, Index channel, Point p"
@@ -26,7 +28,7 @@ _PIXEL = "Index image, Index channel, Point p"
 _WIDE_GROUP = 32
 
 
-class _Tiled(convolution.ConvolutionPart):
+class _Tiled(ReplaysSetup, convolution.ConvolutionPart):
     part: ClassVar[int]
 
     def accepts(self, inputs: Specs) -> bool:
@@ -62,9 +64,8 @@ class _Tiled(convolution.ConvolutionPart):
             GROUPS=self.groups,
             LANES=tuple(tiles.fetch_lanes(*operand) for operand in fetched[self.part]),
             **index_constants(*specs),
-            **tiling.constants(),
+            **tiling.constants(f"convolution {self.part}", **strides),
             **window_constants(self.windows),
-            **strides,
         )
 
 
@@ -73,9 +74,8 @@ class _TiledImages(HasRival, TakesEpilogue, _Tiled):
 
     def setup(self, inputs: Specs) -> Specs:
         (result,) = super().setup(inputs)
-        self._finish = self.epilogue or plain_store(
-            result.shape, result.dtype, self.context.wide_dtype
-        )
+        plain = plain_store(result.shape, result.dtype, self.context.wide_dtype)
+        self._finish = generalised(self.epilogue) if self.epilogue else plain
         channels = result.shape[1]
         tiling = tiles.tiling(
             result.size // channels,

@@ -13,6 +13,9 @@ import numpy as np
 from nnlayers.cuda import device
 from nnlayers.graph.context import COMPUTE_TYPES, Context
 from nnlayers.graph.spec import DType, Spec
+from nnlayers.ir.sizes import Size, lifted, varies
+from nnlayers.ir.symbols import gcd, most, of_numbers
+from nnlayers.plan.family import varying
 
 VECTOR_BYTES = 16
 WARP = 32
@@ -52,20 +55,25 @@ def power_of_two_above(n: int) -> int:
 
 def launch_size(elements: int) -> tuple[int, int]:
     """Blocks and threads for one thread an element. Small jobs get small blocks, to spread out."""
-    threads = min(256, max(WARP, power_of_two_above(ceil_div(elements, 128))))
+    threads = _block_threads(elements)
     return ceil_div(elements, threads), threads
+
+
+@of_numbers
+def _block_threads(elements: int) -> int:
+    return min(256, max(WARP, power_of_two_above(ceil_div(elements, 128))))
 
 
 def index_type(*specs: Spec) -> DType:
     """int32 if it reaches every element of every array with room to spare, and else int64."""
     spans = (sum(n * abs(step) for n, step in zip(s.shape, s.strides, strict=True)) for s in specs)
-    reach = max(*spans, *(spec.size for spec in specs))
+    reach = most(*spans, *(spec.size for spec in specs))
     return np.dtype(np.int32 if reach < _LARGEST_INT // 2 else np.int64)
 
 
 def vector_width(length: int, dtype: DType) -> int:
     """How many elements of a contiguous, aligned line of `length` one access can move."""
-    return math.gcd(length, VECTOR_BYTES // dtype.itemsize)
+    return int(gcd(length, VECTOR_BYTES // dtype.itemsize))
 
 
 def _declaration(name: str, value: Any) -> str:
@@ -73,13 +81,15 @@ def _declaration(name: str, value: Any) -> str:
         return f"using {name} = {C_NAMES[value]};"
     if isinstance(value, (bool, np.bool_)):
         return f"constexpr bool {name} = {str(bool(value)).lower()};"
+    if varies(value):
+        return f"#define {name} {value}"
     if isinstance(value, (int, np.integer)):
         kind = "int" if abs(int(value)) <= _LARGEST_INT else "long long"
         return f"constexpr {kind} {name} = {value};"
     if isinstance(value, float) and math.isfinite(value):
         return f"constexpr double {name} = {float(value)!r};"
     if isinstance(value, tuple):
-        return " ".join(_declaration(f"{name}_{i}", item) for i, item in enumerate(value))
+        return ("\n" if varies(*value) else " ").join(_declaration(f"{name}_{i}", item) for i, item in enumerate(value))
     raise TypeError(f"kernel constant {name} must be a dtype, finite number or tuple: {value!r}")
 
 
@@ -92,6 +102,21 @@ def full_source(body: str, real: DType, **constants: Any) -> str:
         read_source("prelude.cuh"),
     )
     return "\n".join((*prelude, *declarations, body))
+
+
+def family_sizes(kernel: str, **sizes: int | tuple[int, ...]) -> dict[str, Any]:
+    """Constants for a Kernel, of which those that vary in its family become launch arguments.
+
+    Its source must not need them at compile time, and must use the macros of `launch_sizes.cuh`.
+    """
+    rows = {name: x if isinstance(x, tuple) else (x,) for name, x in sizes.items()}
+    divisors = iter(varying((kernel, *rows), [n for row in rows.values() for n in row]))
+    rows = {k: tuple(Size(n) if next(divisors) else n for n in row) for k, row in rows.items()}
+    return {name: row if isinstance(sizes[name], tuple) else row[0] for name, row in rows.items()}
+
+
+def _launch_argument(position: int, value: int) -> str:
+    return f"(({'int' if abs(value) <= _LARGEST_INT else 'long long'})launch_sizes[{position}])"
 
 
 class Kernel:
@@ -113,7 +138,13 @@ class Kernel:
         **constants: Any,
     ) -> None:
         shared_bytes = constants.pop("shared_bytes", 0)
-        self.source = full_source(source, constants.pop("real", context.wide_dtype), **constants)
+        real, self._sizes = constants.pop("real", context.wide_dtype), []
+        if "LOAD_SIZES" in source:
+            head = "".join(f"{_declaration(name, value)}\n" for name, value in constants.items())
+            text, self._sizes = lifted(head + source, _launch_argument)
+            source = f"#define SIZES {len(self._sizes)}\n{read_source('launch_sizes.cuh')}{text}"
+            constants = {}
+        self.source = full_source(source, real, **constants)
         self.grid, self.block = _dim3(grid), _dim3(block)
         self._launch = device.gpu_of(context).load(self.source, name, shared_bytes)
 
@@ -131,6 +162,8 @@ class Kernel:
         return cls(context, read_source(file), name, grid, block, **constants)
 
     def __call__(self, *arguments: Any) -> None:
+        if self._sizes:
+            arguments += (by_value([n % 2**64 for n in self._sizes]),)
         if all(self.grid):
             self._launch(self.grid, self.block, arguments)
 

@@ -11,7 +11,9 @@ from nnlayers.graph.spec import Spec
 from nnlayers.ir.expression import argument
 from nnlayers.ir.kernel import KernelIR, plain_store
 from nnlayers.plan.epilogue import TakesEpilogue
-from nnlayers.plan.stage import takes_addresses
+from nnlayers.plan.stage import ReplaysSetup, takes_addresses
+from nnlayers.plan.family import generalised
+from nnlayers.ir.symbols import estimate
 
 #: Up to here a launch's overhead outweighs what tensor cores gain.
 SMALL_FLOPS = 1 << 24
@@ -21,7 +23,8 @@ _SHORT_SUM = 1024
 class TiledMatMulCuda(HasRival, TakesEpilogue, MatMul, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         (a, b), (y,) = inputs, super().setup(inputs)
-        self._finish = self.epilogue or plain_store(y.shape, y.dtype, self.context.wide_dtype)
+        plain = plain_store(y.shape, y.dtype, self.context.wide_dtype)
+        self._finish = generalised(self.epilogue) if self.epilogue else plain
         batches, m, n = (1, *y.shape)[-3:]
         processors = device.gpu_of(self.context).processors
         tiling = tiles.tiling(m, n, a.shape[-1], batches, self.context.wide_dtype, processors)
@@ -36,11 +39,10 @@ class TiledMatMulCuda(HasRival, TakesEpilogue, MatMul, extension="cuda"):
             tiling.blocks,
             tiles.THREADS,
             T=a.dtype,
-            A=(0, *a.strides)[-3:],
-            B=(0, *b.strides)[-3:],
+            ALONG_K=(a.strides[-1] == 1, b.strides[-2] == 1),
             LANES=(_lanes(a, along=-1), _lanes(b, along=-2)),
             **index_constants(a, b, y),
-            **tiling.constants(),
+            **tiling.constants("matmul", A=(0, *a.strides)[-3:], B=(0, *b.strides)[-3:]),
         )
         return (y,)
 
@@ -54,7 +56,7 @@ class MatMulCuda(HasRival, TakesEpilogue, MatMul, extension="cuda", priority=1):
 
     def accepts(self, inputs: Specs) -> bool:
         a, b = inputs
-        small = 2 * a.size * b.shape[-1] <= SMALL_FLOPS and a.shape[-1] <= _SHORT_SUM
+        small = estimate(2 * a.size * b.shape[-1]) <= SMALL_FLOPS and estimate(a.shape[-1]) <= _SHORT_SUM
         return not small and device.gpu_of(self.context).has_libraries
 
     def can_apply(self, epilogue: KernelIR) -> bool:

@@ -7,22 +7,25 @@ from typing import ClassVar
 
 import numpy as np
 
-from nnlayers.cuda.kernel import Kernel, index_type, launch_size, read_source, vector_width
+from nnlayers.cuda.kernel import Kernel, family_sizes, index_type, launch_size, read_source, vector_width
 from nnlayers.functions.convolutions import pooling
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Shape, channels_last
 from nnlayers.plan.layout import Layouts
+from nnlayers.plan.stage import ReplaysSetup
+from nnlayers.ir.symbols import estimate
 
 _ENOUGH_THREADS = 1 << 15
 
 
 def window_constants(windows: Windows) -> dict[str, Shape]:
     """What `windows.cuh` needs."""
-    return {name.upper(): sizes for name, sizes in windows.in_3d()._asdict().items()}
+    own = {name.upper(): sizes for name, sizes in windows.in_3d()._asdict().items()}
+    return own | family_sizes("windows", INPUT=own["INPUT"], OUTPUT=own["OUTPUT"])
 
 
-class _PoolKernel(pooling.Pool):
+class _PoolKernel(ReplaysSetup, pooling.Pool):
     kernel_name: ClassVar[str]
 
     def layouts(self, inputs: Specs) -> Layouts:
@@ -37,7 +40,7 @@ class _PoolKernel(pooling.Pool):
         y = outputs[0]
         channels = 1 if self._planar else y.shape[1]
         lanes = vector_width(channels, y.dtype)
-        while lanes > 1 and y.size // lanes < _ENOUGH_THREADS:
+        while lanes > 1 and estimate(y.size) // lanes < _ENOUGH_THREADS:
             lanes //= 2
         taps = [spec.dtype for spec in inputs[1:] + outputs[1:]]
         self.kernel = Kernel(
@@ -48,9 +51,9 @@ class _PoolKernel(pooling.Pool):
             T=y.dtype,
             Tap=taps[0] if taps else np.dtype(np.uint8),
             Index=index_type(inputs[0], y),
-            SIZE=y.size,
             CHANNELS=channels,
             LANES=lanes,
+            **family_sizes("pooling", SIZE=y.size),
             **window_constants(self.windows),
         )
         return outputs

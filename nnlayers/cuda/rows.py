@@ -17,12 +17,14 @@ from nnlayers.graph.spec import is_float
 from nnlayers.graph.views import reshape
 from nnlayers.ir.expression import Expr, Int
 from nnlayers.ir.scalar import to_float
+from nnlayers.plan.stage import ReplaysSetup
+from nnlayers.ir.symbols import estimate
 
 _ROW_OWNERS = 256
 _FEW_ROWS = 1024
 
 
-class TakeRowsCuda(TakeRows, extension="cuda"):
+class TakeRowsCuda(ReplaysSetup, TakeRows, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         (y,) = super().setup(inputs)
         lanes = vector_width(y.shape[1], y.dtype)
@@ -41,7 +43,7 @@ class TakeRowsCuda(TakeRows, extension="cuda"):
         self.kernel(*inputs, *outputs, np.int64(inputs[1].size))
 
 
-class AddRowsCuda(AddRows, extension="cuda"):
+class AddRowsCuda(ReplaysSetup, AddRows, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         values, _ = inputs
         width = values.shape[1]
@@ -75,7 +77,7 @@ class AddRowsByProduct(AddRows, extension="cuda", priority=1):
 
     def accepts(self, inputs: Specs) -> bool:
         count, width = inputs[0].shape
-        crowded = self.rows <= min(_FEW_ROWS, width, count // 16)
+        crowded = self.rows <= min(_FEW_ROWS, width, estimate(count) // 16)
         return crowded and inputs[0].dtype.name == "bfloat16"
 
     def expand(self, inputs: Variables) -> Variables:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nnlayers.cuda.kernel import Kernel, launch_size
+from nnlayers.cuda.kernel import Kernel, family_sizes, launch_size
 from nnlayers.functions.indexing.gathering import LastWriter
 from nnlayers.functions.indexing.segments import WinningRows
 from nnlayers.graph.function import Arrays, Specs
@@ -13,7 +13,7 @@ from nnlayers.graph.spec import Spec
 
 class LastWriterCuda(LastWriter, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
-        sizes = {"ROWS": self.rows, "COUNT": inputs[0].size}
+        sizes = family_sizes("last_writer", ROWS=self.rows, COUNT=inputs[0].size)
         self.clear, self.mark = (
             Kernel.from_file(self.context, "last_writer.cu", name, *launch_size(threads), **sizes)
             for name, threads in (("no_writers", self.rows), ("last_writer", inputs[0].size))
@@ -33,7 +33,7 @@ class WinningRowsCuda(WinningRows, extension="cuda"):
             "LEAST": self.least,
             "WIDTH": values.shape[1],
         }
-        constants |= {"CELLS": winners.size, "TERMS": values.size}
+        constants |= family_sizes("winning_rows", CELLS=winners.size, TERMS=values.size)
         threads = {"start": winners.size, "find_best": values.size, "find_first": values.size}
         self.kernels = [
             Kernel.from_file(self.context, "winning_rows.cu", name, *launch_size(n), **constants)

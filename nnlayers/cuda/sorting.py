@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnlayers.cuda.kernel import Kernel, ceil_div, launch_size
+from nnlayers.cuda.kernel import Kernel, ceil_div, family_sizes, launch_size
 from nnlayers.functions.indexing.sorting import ArgSort, key_dtype
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Spec
@@ -24,10 +24,9 @@ class ArgSortCuda(ArgSort, extension="cuda"):
                 *launch_size(x.size),
                 T=x.dtype,
                 Key=keys.dtype,
-                SIZE=x.size,
-                LENGTH=x.shape[-1],
                 FIRST_RUN=_FIRST_RUN,
                 DESCENDING=self.descending,
+                **family_sizes("sort", SIZE=x.size, LENGTH=x.shape[-1]),
             )
             for name in ("sort_runs", "merge_runs")
         )

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from nnlayers.cuda.kernel import ceil_div, power_of_two_above
+from nnlayers.cuda.kernel import ceil_div, family_sizes, power_of_two_above
 from nnlayers.graph.spec import DType, Spec
+from nnlayers.ir.symbols import estimate, gcd, most
 
 THREADS = 256
 #: One block cannot hide the latency of its loads, so each processor should have several.
@@ -33,25 +34,29 @@ class Tiling(NamedTuple):
         tiles = ceil_div(self.m, self.tile_m) * ceil_div(self.n, self.tile_n)
         return tiles * self.batches * self.splits
 
-    def constants(self) -> dict[str, Any]:
-        return {"THREADS": THREADS, **{name.upper(): n for name, n in self._asdict().items()}}
+    def constants(self, kernel: str, **sizes: Any) -> dict[str, Any]:
+        """`sizes` are the kernel's others that may be passed at launch."""
+        own = {name.upper(): n for name, n in self._asdict().items()}
+        tile = {name: own.pop(name) for name in ("TILE_M", "TILE_N", "TILE_K")}
+        return {"THREADS": THREADS, **tile, **family_sizes(kernel, **own, **sizes)}
 
     def split(self, processors: int) -> Tiling:
         """Split over k until the GPU is full."""
-        wanted = max(1, 2 * processors // self.blocks)
+        wanted = most(1, 2 * processors // self.blocks)
         steps = ceil_div(self.k, self.tile_k)
         return self._replace(splits=ceil_div(steps, ceil_div(steps, wanted)))
 
 
 def fetch_lanes(x: Spec, *lengths: int) -> int:
     """How many neighbours one access takes, if `lengths` are multiples of every run and step."""
-    return math.gcd(4, x.alignment // x.dtype.itemsize, *lengths)
+    return int(gcd(4, x.alignment // x.dtype.itemsize, *lengths))
 
 
 def tiling(
     m: int, n: int, k: int, batches: int, real: DType, processors: int, can_split: bool = False
 ) -> Tiling:
     """A thread owns 4 by 4 results. A small tile leaves threads over, which take slices of k."""
+    sizes, (m, n, k, batches) = (m, n, k, batches), map(estimate, (m, n, k, batches))
     tile_n = min(64, max(8, power_of_two_above(n)))
     tile_m = min(4096 // tile_n, 128, max(16, power_of_two_above(m)))
     plan = Tiling(m, n, k, batches, tile_m, tile_n, 0)
@@ -69,4 +74,4 @@ def tiling(
         tile_k * (plan.tile_m + plan.tile_n + 8) * real.itemsize > _SHARED_BYTES or tile_k > THREADS
     ):
         tile_k //= 2
-    return plan._replace(tile_k=tile_k)
+    return Tiling(*sizes, plan.tile_m, plan.tile_n, tile_k)

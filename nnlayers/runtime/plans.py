@@ -73,6 +73,9 @@ def _replayed(trace: Trace, guard: Guard, arena: Arena | None) -> Plan | None:
     """Without running the passes, if the plan of its family holds for it."""
     if not trace.shareable or trace.overlaps or not trace.nodes:
         return None
+    # On a GPU, a replay may add in another order than the plan for one shape does.
+    if any(c.deterministic and c.memory is not HOST for c in {n.context for n in trace.nodes}):
+        return None
     skeleton, numbers = split_job(trace, guard)
     family = _family_plans.get(skeleton, FamilyPlan)
     if not shares_kernels():

@@ -15,6 +15,7 @@ from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.context import Context
 from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import Shape, Spec, channels_last, dense_strides
+from nnlayers.ir.symbols import estimate, most
 from nnlayers.plan.decline import Declined
 from nnlayers.plan.layout import Layouts
 from nnlayers.plan.stage import ComputeBound
@@ -30,8 +31,8 @@ class CudnnConvolution(HasRival, ComputeBound, CudnnCall, convolution.Convolutio
     @staticmethod
     def suits(part: convolution.ConvolutionPart, inputs: Specs) -> bool:
         x, w, y = part.roles_of(inputs, part._definition.setup(part, inputs))
-        large = y.size * math.prod(w.shape[1:]) >= _SMALL_PRODUCTS or part.groups > 1
-        fits = max(x.size, y.size) <= _LARGEST_ARRAY and len(part.windows.kernel) <= 3
+        large = estimate(y.size) * math.prod(w.shape[1:]) >= _SMALL_PRODUCTS or part.groups > 1
+        fits = most(x.size, y.size) <= _LARGEST_ARRAY and len(part.windows.kernel) <= 3
         return large and fits and _has_type(part.context) and _is_whole(part.windows)
 
     def accepts(self, inputs: Specs) -> bool:

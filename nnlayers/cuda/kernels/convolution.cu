@@ -20,7 +20,8 @@ __device__ inline Element in_window(Count group, Count pixel, Count element) {
 #if PART == 0
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    convolve(const T* x, const T* w, Out* y, const __grid_constant__ Operands operands) {
+    convolve(const T* x, const T* w, Out* y, const __grid_constant__ Operands operands AND_SIZES) {
+  LOAD_SIZES;
   tiled_product<true, true>(
       x, [](Count group, Count m, Count k) { return in_window(group, m, k); },
       w, [](Count group, Count n, Count k) { return Element{Index((group * OUT + n) * K + k), true}; },
@@ -34,7 +35,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #elif PART == 1
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    convolve(const T* dy, const T* w, Out* dx, const __grid_constant__ Operands operands) {
+    convolve(const T* dy, const T* w, Out* dx, const __grid_constant__ Operands operands AND_SIZES) {
+  LOAD_SIZES;
   tiled_product<true, false>(
       dy,
       [](Count group, Count m, Count k) {
@@ -63,7 +65,8 @@ __device__ inline Count group_of(Count batch) { return BATCHES > GROUPS ? batch 
 
 // Each split writes its own share, as (split, batch, tap, input channel, output channel).
 extern "C" __global__ void __launch_bounds__(THREADS)
-    convolve(const T* x, const T* dy, real* shares) {
+    convolve(const T* x, const T* dy, real* shares AND_SIZES) {
+  LOAD_SIZES;
   tiled_product<false, false>(
       x,
       [](Count batch, Count m, Count k) {

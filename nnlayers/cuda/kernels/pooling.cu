@@ -24,7 +24,7 @@ __device__ inline void each_output(Index at, Visit visit) {
   constexpr int WIDTH = (KERNEL_2 + STRIDE_2 - 1) / STRIDE_2;
 #pragma unroll(DEPTH * HEIGHT * WIDTH <= 27 ? DEPTH * HEIGHT * WIDTH : 1)
   for (int nth = 0; nth < DEPTH * HEIGHT * WIDTH; ++nth) {
-    const Point back = unravel<DEPTH, HEIGHT, WIDTH>(nth);
+    const Point back = unravel(nth, DEPTH, HEIGHT, WIDTH);
     const Point k = {(i.z + PAD_0) % STRIDE_0 + back.z * STRIDE_0,
                      (i.y + PAD_1) % STRIDE_1 + back.y * STRIDE_1,
                      (i.x + PAD_2) % STRIDE_2 + back.x * STRIDE_2};
@@ -37,7 +37,8 @@ __device__ inline void each_output(Index at, Visit visit) {
 #define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
 
 extern "C" __global__ void max_pool(const T* __restrict__ x, T* __restrict__ y,
-                                    Tap* __restrict__ taps) {
+                                    Tap* __restrict__ taps AND_SIZES) {
+  LOAD_SIZES;
   const Index at = own_element();
   if (at >= SIZE) return;
   real best[LANES];
@@ -58,7 +59,8 @@ extern "C" __global__ void max_pool(const T* __restrict__ x, T* __restrict__ y,
 }
 
 extern "C" __global__ void spread_to_taps(const T* __restrict__ dy, const Tap* __restrict__ taps,
-                                          T* __restrict__ dx) {
+                                          T* __restrict__ dx AND_SIZES) {
+  LOAD_SIZES;
   const Index at = own_element();
   if (at >= SIZE) return;
   real total[LANES] = {};
@@ -71,7 +73,8 @@ extern "C" __global__ void spread_to_taps(const T* __restrict__ dy, const Tap* _
 }
 
 extern "C" __global__ void pick_taps(const T* __restrict__ x, const Tap* __restrict__ taps,
-                                     T* __restrict__ y) {
+                                     T* __restrict__ y AND_SIZES) {
+  LOAD_SIZES;
   const Index at = own_element();
   if (at >= SIZE) return;
   const auto winners = load_pack<LANES>(taps + at);
@@ -82,7 +85,8 @@ extern "C" __global__ void pick_taps(const T* __restrict__ x, const Tap* __restr
   store_pack(y + at, picked);
 }
 
-extern "C" __global__ void sum_pool(const T* __restrict__ x, T* __restrict__ y) {
+extern "C" __global__ void sum_pool(const T* __restrict__ x, T* __restrict__ y AND_SIZES) {
+  LOAD_SIZES;
   const Index at = own_element();
   if (at >= SIZE) return;
   real total[LANES] = {};
@@ -93,7 +97,8 @@ extern "C" __global__ void sum_pool(const T* __restrict__ x, T* __restrict__ y) 
   store_pack(y + at, total);
 }
 
-extern "C" __global__ void spread_to_windows(const T* __restrict__ dy, T* __restrict__ dx) {
+extern "C" __global__ void spread_to_windows(const T* __restrict__ dy, T* __restrict__ dx AND_SIZES) {
+  LOAD_SIZES;
   const Index at = own_element();
   if (at >= SIZE) return;
   real total[LANES] = {};

@@ -9,7 +9,8 @@ __device__ inline bool before(Key a, Key b) {
 
 // Sorts each run of FIRST_RUN elements.
 extern "C" __global__ void sort_runs(const T* __restrict__ x, Key* __restrict__ keys,
-                                     long long* __restrict__ order) {
+                                     long long* __restrict__ order AND_SIZES) {
+  LOAD_SIZES;
   const long long at = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   if (at >= SIZE) return;
   const long long column = at % LENGTH, start = at - column % FIRST_RUN;
@@ -25,7 +26,8 @@ extern "C" __global__ void sort_runs(const T* __restrict__ x, Key* __restrict__ 
 extern "C" __global__ void merge_runs(const Key* __restrict__ keys,
                                       const long long* __restrict__ order,
                                       Key* __restrict__ merged_keys,
-                                      long long* __restrict__ merged_order, long long run) {
+                                      long long* __restrict__ merged_order, long long run AND_SIZES) {
+  LOAD_SIZES;
   const long long at = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   if (at >= SIZE) return;
   const long long column = at % LENGTH, row = at - column, length = LENGTH;

@@ -59,8 +59,8 @@ __device__ inline void tiled_product(const T* a, A in_a, const T* b, B in_b, Sto
   constexpr int A_SIZE = TILE_K * (TILE_M + PADDING), B_SIZE = TILE_K * (TILE_N + PADDING);
   constexpr int RESULTS = THREADS * 16;
   __shared__ __align__(16) real shared[A_SIZE + B_SIZE > RESULTS ? A_SIZE + B_SIZE : RESULTS];
-  constexpr Count TILES_M = (M + TILE_M - 1) / TILE_M, TILES_N = (N + TILE_N - 1) / TILE_N;
-  constexpr Count RANGE = ((K + TILE_K - 1) / TILE_K + SPLITS - 1) / SPLITS * TILE_K;
+  const Count TILES_M = (M + TILE_M - 1) / TILE_M, TILES_N = (N + TILE_N - 1) / TILE_N;
+  const Count RANGE = ((K + TILE_K - 1) / TILE_K + SPLITS - 1) / SPLITS * TILE_K;
 
   const Count first_n = blockIdx.x % TILES_N * TILE_N;
   const Count first_m = blockIdx.x / TILES_N % TILES_M * TILE_M;

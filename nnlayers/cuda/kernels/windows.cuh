@@ -5,22 +5,22 @@ struct Point {
 };
 
 constexpr int TAPS = KERNEL_0 * KERNEL_1 * KERNEL_2;
-constexpr Index INPUTS = Index(INPUT_0) * INPUT_1 * INPUT_2;
-constexpr Index OUTPUTS = Index(OUTPUT_0) * OUTPUT_1 * OUTPUT_2;
+#define INPUTS (Index(INPUT_0) * INPUT_1 * INPUT_2)
+#define OUTPUTS (Index(OUTPUT_0) * OUTPUT_1 * OUTPUT_2)
 
-template <int DEPTH, int HEIGHT, int WIDTH, typename Flat>
-__device__ inline Point unravel(Flat flat) {
-  return {int(flat / WIDTH / HEIGHT % DEPTH), int(flat / WIDTH % HEIGHT), int(flat % WIDTH)};
+template <typename Flat>
+__device__ __forceinline__ Point unravel(Flat flat, int depth, int height, int width) {
+  return {int(flat / width / height % depth), int(flat / width % height), int(flat % width)};
 }
 
 template <typename Flat>
-__device__ inline Point input_point(Flat flat) { return unravel<INPUT_0, INPUT_1, INPUT_2>(flat); }
+__device__ inline Point input_point(Flat flat) { return unravel(flat, INPUT_0, INPUT_1, INPUT_2); }
 template <typename Flat>
 __device__ inline Point output_point(Flat flat) {
-  return unravel<OUTPUT_0, OUTPUT_1, OUTPUT_2>(flat);
+  return unravel(flat, OUTPUT_0, OUTPUT_1, OUTPUT_2);
 }
 __device__ inline Point tap_point(unsigned flat) {
-  return unravel<KERNEL_0, KERNEL_1, KERNEL_2>(flat);
+  return unravel(flat, KERNEL_0, KERNEL_1, KERNEL_2);
 }
 
 // The input that an output meets through a tap; false where that is padding.

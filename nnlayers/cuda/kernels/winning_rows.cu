@@ -13,16 +13,19 @@ __device__ inline long long key(double value) {
 
 __device__ inline long long thread() { return (long long)blockIdx.x * blockDim.x + threadIdx.x; }
 
-extern "C" __global__ void start(OPERANDS) {
+extern "C" __global__ void start(OPERANDS AND_SIZES) {
+  LOAD_SIZES;
   if (thread() < CELLS) winners[thread()] = ~0ull, best[thread()] = ~LARGEST;
 }
 
-extern "C" __global__ void find_best(OPERANDS) {
+extern "C" __global__ void find_best(OPERANDS AND_SIZES) {
+  LOAD_SIZES;
   const long long at = thread();
   if (at < TERMS) atomicMax(best + index[at / WIDTH] * WIDTH + at % WIDTH, key(values[at]));
 }
 
-extern "C" __global__ void find_first(OPERANDS) {
+extern "C" __global__ void find_first(OPERANDS AND_SIZES) {
+  LOAD_SIZES;
   const long long at = thread();
   if (at >= TERMS) return;
   const long long cell = index[at / WIDTH] * WIDTH + at % WIDTH;
