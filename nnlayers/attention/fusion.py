@@ -47,6 +47,7 @@ from nnlayers.graph.spec import Spec
 from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.ir.expression import Expr, arguments_of, walk
+from nnlayers.ir.symbols import most
 from nnlayers.notation.run_nest import RunNest
 from nnlayers.plan.choose import Chooser
 from nnlayers.plan.decline import has_declined
@@ -297,7 +298,7 @@ def _may_be_weighted_sum(function: RunNest, inputs: Variables) -> bool:
 
 def _may_pay(first: Node, weights: Variable, values: Variable) -> bool:
     """Without a softmax: rules out most pairs of dense layers before their formulas are read."""
-    largest = max(x.size for x in (*first._sources, values))
+    largest = most(*(x.size for x in (*first._sources, values)))
     is_plain = weights.ndim == 2 and weights.shape[0] != weights.shape[1]
     return weights.size >= largest * (LEAST_SAVING if is_plain else 1)
 

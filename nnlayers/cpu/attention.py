@@ -24,6 +24,7 @@ from nnlayers.graph.reduce import sum_to
 from nnlayers.graph.spec import Order, Shape, Spec, dense_strides
 from nnlayers.graph.views import broadcast_strides
 from nnlayers.ir.emit import number_words
+from nnlayers.ir.symbols import least, most
 from nnlayers.plan.epilogue import WritesAnywhere
 from nnlayers.plan.layout import Layouts
 from nnlayers.runtime.recent import Recent
@@ -153,9 +154,9 @@ class _PartialGradients(AttentionGradient):
         scores, (q, k, v) = scores_shape(inputs), inputs[:3]
         operands = [_partial_shape(inputs[i].shape, q) for i in self.wanted[3:]]
         groups = math.prod(map(min, zip(*(x[:-2] for x in (k.shape, *operands)), strict=True)))
-        most = min(math.prod(scores) // groups // _FEWEST_SCORES_PER_PART, scores[-2] // 32)
+        room = least(math.prod(scores) // groups // _FEWEST_SCORES_PER_PART, scores[-2] // 32)
         parts = (
-            1 if groups >= _ENOUGH_GROUPS else max(1, min(ceil_div(_WANTED_ITEMS, groups), most))
+            1 if groups >= _ENOUGH_GROUPS else most(1, least(ceil_div(_WANTED_ITEMS, groups), room))
         )
         # Parts have no queries in common, so a gradient with an axis of those needs no sum.
         shapes = [(1, *q.shape), (parts, *k.shape), (parts, *v.shape)]

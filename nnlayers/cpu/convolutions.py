@@ -19,6 +19,7 @@ from nnlayers.functions.convolutions.patches import ProductOfPatches
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import Order, Spec, channels_last
+from nnlayers.ir.symbols import estimate, least, most, of_numbers
 from nnlayers.plan.layout import Layouts
 
 #: With this few channels, x is put in order while it is padded.
@@ -58,6 +59,7 @@ def order_of_x(x: Spec) -> Order | None:
     return None if x.shape[1] <= _FEW_CHANNELS else channels_last(x.ndim)
 
 
+@of_numbers
 def _block_count(pixels: int, panels: int, work: int) -> int:
     """Blocks of pixels that are small enough, and give every thread as many panels."""
     threads = task_count(thread_count(), work // 8)
@@ -77,7 +79,7 @@ class ConvolutionForwardCpu(
         pixels, filters = y.size // y.shape[1], y.shape[1] // self.groups
         tile, work = choose_tile(pixels, filters, y.dtype), self.flops(inputs, (y,))
         if tile.vectors == 1:  # Rows within one line share a pointer.
-            tile = tile._replace(rows=_divisor(y.shape[-1], tile.rows))
+            tile = tile._replace(rows=_divisor(estimate(y.shape[-1]), tile.rows))
         panels = self.groups * ceil_div(filters, tile.panel)
         block = ceil_div(pixels, _block_count(pixels, panels, work) * tile.rows) * tile.rows
         phases, padding, padded = self._padding(x)
@@ -117,7 +119,7 @@ class ConvolutionInputGradCpu(
         tile = choose_tile(pixels, w.shape[1], dx.dtype)
         panels = self.groups * ceil_div(w.shape[1], tile.panel)
         lines = dx.size // (dx.shape[1] * dx.shape[-1])
-        bands = min(lines, _block_count(pixels, panels, work))
+        bands = least(lines, _block_count(pixels, panels, work))
         phases = {
             "pack": task_count(panels * w.shape[0] // self.groups, w.size),
             "convolve": task_count(bands * panels, work // 8),
@@ -151,8 +153,8 @@ class ConvolutionWeightGradCpu(
         # Parts of the pixels share no work but need their own sums; blocks of rows the reverse.
         wanted = ceil_div(task_count(pixels * rows, work // 8), panels)
         affordable = MOST_PARTIAL_SUMS // (panels * rows * tile.panel)
-        parts = max(1, min(wanted, affordable, pixels // _BLOCK_PIXELS))
-        blocks = min(ceil_div(wanted, parts), ceil_div(rows, 4 * tile.rows))
+        parts = most(1, least(wanted, affordable, pixels // _BLOCK_PIXELS))
+        blocks = least(ceil_div(wanted, parts), ceil_div(rows, 4 * tile.rows))
         phases, padding, padded = self._padding(x)
         phases["convolve"] = task_count(parts * panels * blocks, work // 8)
         phases["unpack"] = task_count(dw.size, parts * dw.size)

@@ -17,7 +17,7 @@ from nnlayers.functions.linalg.products import MatMul, leading_stride
 from nnlayers.graph.function import Specs
 from nnlayers.graph.precision import is_narrow
 from nnlayers.graph.spec import Shape, Spec
-from nnlayers.ir.symbols import of_numbers
+from nnlayers.ir.symbols import estimate, least, most, of_numbers
 from nnlayers.plan.family import shares_kernels
 from nnlayers.plan.layout import Layouts
 
@@ -98,21 +98,21 @@ def _dots(kernel: Callable[..., CpuKernel], a: Spec, y: Spec) -> tuple[CpuKernel
 def _tiles(kernel: Callable[..., CpuKernel], a: Spec, y: Spec) -> tuple[CpuKernel, Specs]:
     batch, (rows, columns), depth = math.prod(y.shape[:-2]), y.shape[-2:], a.shape[-1]
     # The shapes of a family take one tile, though another might leave a smaller rest.
-    height = _MANY_ROWS if shares_kernels() and rows >= _FEWEST_SHARED_ROWS else rows
+    height = _MANY_ROWS if shares_kernels() and estimate(rows) >= _FEWEST_SHARED_ROWS else rows
     tile, work = choose_tile(height, columns, y.dtype), 2 * y.size * depth
     panels, tiles = ceil_div(columns, tile.panel), ceil_div(rows, tile.rows)
-    packs_a = _strides(a)[1] * y.dtype.itemsize > _NEAR_BYTES and panels > 1
+    packs_a = estimate(_strides(a)[1]) * y.dtype.itemsize > _NEAR_BYTES and panels > 1
     limit = _LARGE_PACKED_BYTES if packs_a else _LARGE_BYTES
     is_large = rows * depth * y.dtype.itemsize > limit and panels > 1
     grouped = _grouped_panels(batch, rows, columns, depth, tile) if is_large else None
-    blocks, groups = grouped or (min(tiles, _row_blocks(rows, batch * panels, work)), panels)
+    blocks, groups = grouped or (least(tiles, _row_blocks(rows, batch * panels, work)), panels)
     block_rows, packs_slabs = ceil_div(tiles, blocks) * tile.rows, packs_a and bool(grouped)
     slabs = ceil_div(depth * tile.panel * y.dtype.itemsize, _PANEL_BYTES)
     if grouped:
-        slabs = max(slabs, ceil_div(depth * block_rows * y.dtype.itemsize, _SHARED_SLAB_BYTES))
+        slabs = most(slabs, ceil_div(depth * block_rows * y.dtype.itemsize, _SHARED_SLAB_BYTES))
         if block_rows * columns * y.dtype.itemsize <= _PANEL_BYTES * groups:
-            slabs = max(slabs, ceil_div(depth, _SHALLOW_SLAB))
-    slab = min(depth, round_up(ceil_div(depth, slabs), _STRETCH))
+            slabs = most(slabs, ceil_div(depth, _SHALLOW_SLAB))
+    slab = least(depth, round_up(ceil_div(depth, slabs), _STRETCH))
 
     phases, packed_a = {}, packs_slabs * thread_count() * block_rows * slab
     if packs_a and not packs_slabs:

@@ -26,6 +26,7 @@ from nnlayers.functions.convolutions.convolution import ConvolutionPart
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.function import Function, Specs
 from nnlayers.graph.spec import Shape, Spec, channels_last
+from nnlayers.ir.symbols import least, most
 from nnlayers.plan.layout import Layouts
 
 #: At most one gradient in this many may be other than zero.
@@ -119,8 +120,8 @@ class PooledWeightGradCpu(Native, PooledWeightGrad, extension="cpu"):
 
         wanted = task_count(dy.size // _CHUNK, work)
         chunks = ceil_div(dy.size // filters, _CHUNK)
-        parts = max(1, min(wanted, MOST_PARTIAL_SUMS // sums.size, chunks // 8))
-        blocks = min(filters, ceil_div(wanted, parts))
+        parts = most(1, least(wanted, MOST_PARTIAL_SUMS // sums.size, chunks // 8))
+        blocks = least(filters, ceil_div(wanted, parts))
         phases, padding, padded = self._padding(x)
         phases |= {"convolve": parts * blocks, "unpack": task_count(filters, parts * dw.size)}
         self.kernel = CpuKernel(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from nnlayers.cpu.kernel import ceil_div
 from nnlayers.cpu.machine import instruction_set
 from nnlayers.graph.spec import DType
+from nnlayers.ir.symbols import estimate
 
 #: Each row needs a general register for its pointer.
 _MOST_ROWS = 12
@@ -30,6 +31,7 @@ class Tile(NamedTuple):
 def choose_tile(rows: int, columns: int, real: DType, most_vectors: int = _MOST_VECTORS) -> Tile:
     """The tile that covers a result of `rows` by `columns` in the fewest issue slots."""
     machine = instruction_set()
+    rows, columns = estimate(rows), estimate(columns)
     return _best_tile(rows, columns, most_vectors, machine.registers, machine.lanes(real))
 
 

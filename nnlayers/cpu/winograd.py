@@ -19,6 +19,7 @@ from nnlayers.functions.convolutions.convolution import (
 )
 from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import Spec, channels_last
+from nnlayers.ir.symbols import estimate, least, most
 from nnlayers.plan.layout import Layouts
 
 _POINTS = 36
@@ -40,7 +41,7 @@ def _accepts(part: ConvolutionPart, inputs: Specs) -> bool:
         and plain
         and part.groups == 1
         and min(x.shape[1], y.shape[1]) >= _FEWEST_CHANNELS
-        and pixels >= max(_FEWEST_PIXELS, 8 * _tiles(y))
+        and pixels >= most(_FEWEST_PIXELS, 8 * _tiles(y))
     )
 
 
@@ -58,9 +59,9 @@ def _points(count: int, height: int, width: int) -> Spec:
     return Spec((count, _POINTS, height * width + 16), np.float32)
 
 
-def _even(total: int, most: int, step: int) -> int:
-    """The size, a multiple of `step`, of even parts of `total` that are about `most` or less."""
-    return round_up(ceil_div(total, ceil_div(total, most)), step)
+def _even(total: int, largest: int, step: int) -> int:
+    """The size, a multiple of `step`, of even parts of `total` that are about `largest` or less."""
+    return round_up(ceil_div(total, ceil_div(total, largest)), step)
 
 
 class _ForwardOrInputGrad(AppliesEpilogue):
@@ -76,10 +77,10 @@ class _ForwardOrInputGrad(AppliesEpilogue):
         tiles, channels, filters = _tiles(target), source.shape[1], target.shape[1]
         lanes, work = instruction_set().lanes(w.dtype), self.flops(inputs, (target,))
 
-        shares_filters = filters <= tiles
+        shares_filters = filters <= estimate(tiles)
         if shares_filters:
             tile = choose_tile(_SMALL_BLOCK, filters, w.dtype, most_vectors=4)
-            block = _even(tiles, min(_SMALL_BLOCK, ceil_div(tiles, threads)), tile.rows)
+            block = _even(tiles, least(_SMALL_BLOCK, ceil_div(tiles, threads)), tile.rows)
             chunk = _even(channels, 128, lanes)
         else:
             block = _even(tiles, _LARGE_BLOCK, 1)
@@ -100,6 +101,7 @@ class _ForwardOrInputGrad(AppliesEpilogue):
             FLIPPED=flipped,
             SHARES_FILTERS=shares_filters,
             BLOCK=block,
+            LARGEST_BLOCK=_LARGE_BLOCK,
             CHUNK=chunk,
             **(_constants(source, target, pads) | tile.constants),
         )
@@ -137,7 +139,7 @@ class WinogradWeightGrad(
         lanes, work = instruction_set().lanes(dw.dtype), self.flops(inputs, (dw,))
         # Whichever keeps fewer points in memory.
         in_parts = 2 * threads * channels * filters <= tiles * (channels + filters)
-        parts = min(threads, tiles) if in_parts else 0
+        parts = least(threads, tiles) if in_parts else 0
         block = _SUMMED_BLOCK if in_parts else tiles
         chunk = _even(channels, 32, lanes)
         tile = choose_tile(min(chunk, channels), filters, dw.dtype, most_vectors=4)

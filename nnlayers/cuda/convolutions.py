@@ -18,9 +18,9 @@ from nnlayers.graph.reduce import reduce
 from nnlayers.graph.spec import Spec, channels_last, dense_strides
 from nnlayers.ir.kernel import plain_store
 from nnlayers.plan.epilogue import TakesEpilogue
+from nnlayers.plan.family import generalised
 from nnlayers.plan.layout import Layouts
 from nnlayers.plan.stage import ReplaysSetup
-from nnlayers.plan.family import generalised
 from nnlayers.transforms.sample_gradients import SampleWeightGrads
 
 _PIXEL = "Index image, Index channel, Point p"

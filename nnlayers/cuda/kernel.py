@@ -14,7 +14,7 @@ from nnlayers.cuda import device
 from nnlayers.graph.context import COMPUTE_TYPES, Context
 from nnlayers.graph.spec import DType, Spec
 from nnlayers.ir.sizes import Size, lifted, varies
-from nnlayers.ir.symbols import gcd, most, of_numbers
+from nnlayers.ir.symbols import divisor, most, of_numbers
 from nnlayers.plan.family import varying
 
 VECTOR_BYTES = 16
@@ -73,7 +73,7 @@ def index_type(*specs: Spec) -> DType:
 
 def vector_width(length: int, dtype: DType) -> int:
     """How many elements of a contiguous, aligned line of `length` one access can move."""
-    return int(gcd(length, VECTOR_BYTES // dtype.itemsize))
+    return divisor(length, VECTOR_BYTES // dtype.itemsize)
 
 
 def _declaration(name: str, value: Any) -> str:
@@ -89,7 +89,9 @@ def _declaration(name: str, value: Any) -> str:
     if isinstance(value, float) and math.isfinite(value):
         return f"constexpr double {name} = {float(value)!r};"
     if isinstance(value, tuple):
-        return ("\n" if varies(*value) else " ").join(_declaration(f"{name}_{i}", item) for i, item in enumerate(value))
+        return ("\n" if varies(*value) else " ").join(
+            _declaration(f"{name}_{i}", item) for i, item in enumerate(value)
+        )
     raise TypeError(f"kernel constant {name} must be a dtype, finite number or tuple: {value!r}")
 
 

@@ -10,10 +10,10 @@ from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Spec
 from nnlayers.ir.expression import argument
 from nnlayers.ir.kernel import KernelIR, plain_store
-from nnlayers.plan.epilogue import TakesEpilogue
-from nnlayers.plan.stage import ReplaysSetup, takes_addresses
-from nnlayers.plan.family import generalised
 from nnlayers.ir.symbols import estimate
+from nnlayers.plan.epilogue import TakesEpilogue
+from nnlayers.plan.family import generalised
+from nnlayers.plan.stage import ReplaysSetup, takes_addresses
 
 #: Up to here a launch's overhead outweighs what tensor cores gain.
 SMALL_FLOPS = 1 << 24
@@ -56,7 +56,10 @@ class MatMulCuda(HasRival, TakesEpilogue, MatMul, extension="cuda", priority=1):
 
     def accepts(self, inputs: Specs) -> bool:
         a, b = inputs
-        small = estimate(2 * a.size * b.shape[-1]) <= SMALL_FLOPS and estimate(a.shape[-1]) <= _SHORT_SUM
+        small = (
+            estimate(2 * a.size * b.shape[-1]) <= SMALL_FLOPS
+            and estimate(a.shape[-1]) <= _SHORT_SUM
+        )
         return not small and device.gpu_of(self.context).has_libraries
 
     def can_apply(self, epilogue: KernelIR) -> bool:

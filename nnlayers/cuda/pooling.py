@@ -7,14 +7,21 @@ from typing import ClassVar
 
 import numpy as np
 
-from nnlayers.cuda.kernel import Kernel, family_sizes, index_type, launch_size, read_source, vector_width
+from nnlayers.cuda.kernel import (
+    Kernel,
+    family_sizes,
+    index_type,
+    launch_size,
+    read_source,
+    vector_width,
+)
 from nnlayers.functions.convolutions import pooling
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Shape, channels_last
+from nnlayers.ir.symbols import estimate
 from nnlayers.plan.layout import Layouts
 from nnlayers.plan.stage import ReplaysSetup
-from nnlayers.ir.symbols import estimate
 
 _ENOUGH_THREADS = 1 << 15
 

@@ -17,8 +17,8 @@ from nnlayers.graph.spec import is_float
 from nnlayers.graph.views import reshape
 from nnlayers.ir.expression import Expr, Int
 from nnlayers.ir.scalar import to_float
-from nnlayers.plan.stage import ReplaysSetup
 from nnlayers.ir.symbols import estimate
+from nnlayers.plan.stage import ReplaysSetup
 
 _ROW_OWNERS = 256
 _FEW_ROWS = 1024

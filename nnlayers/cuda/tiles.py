@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nnlayers.cuda.kernel import ceil_div, family_sizes, power_of_two_above
 from nnlayers.graph.spec import DType, Spec
-from nnlayers.ir.symbols import estimate, gcd, most
+from nnlayers.ir.symbols import divisor, estimate, most
 
 THREADS = 256
 #: One block cannot hide the latency of its loads, so each processor should have several.
@@ -49,7 +49,7 @@ class Tiling(NamedTuple):
 
 def fetch_lanes(x: Spec, *lengths: int) -> int:
     """How many neighbours one access takes, if `lengths` are multiples of every run and step."""
-    return int(gcd(4, x.alignment // x.dtype.itemsize, *lengths))
+    return math.gcd(x.alignment // x.dtype.itemsize, *(divisor(n, 4) for n in lengths), 4)
 
 
 def tiling(

@@ -65,7 +65,7 @@ def reduce(op: str, x: Variable, axes: tuple[int, ...]) -> Variable:
 
 def sum_to(x: Variable, shape: Shape) -> Variable:
     """Undo the broadcast of `shape` to `x.shape`."""
-    if x.shape == shape:
+    if x.ndim == len(shape) and x.shape == shape:
         return x
     padded = (1,) * (x.ndim - len(shape)) + shape
     axes = tuple(axis for axis, n in enumerate(padded) if n != x.shape[axis])

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnlayers.ir.expression import Expr, Kind, argument, walk
+from nnlayers.ir.symbols import least
 
 
 class Axis(enum.Enum):
@@ -176,7 +177,9 @@ class KernelIR:
         return bool(self.guards or (shared and all(shared) and self.only_reduces))
 
     def _footprint(self, strides: Sequence[int]) -> int:
-        return min(self.count(a for a, step in enumerate(strides) if step), self.reach(strides) + 1)
+        return least(
+            self.count(a for a, step in enumerate(strides) if step), self.reach(strides) + 1
+        )
 
     def reach(self, strides: Sequence[int]) -> int:
         """The distance from the first element that `strides` lead to, to the last."""

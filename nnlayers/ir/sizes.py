@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable
 from typing import Any, cast
 
-from nnlayers.ir.symbols import Symbol, gcd, symbol_named
+from nnlayers.ir.symbols import Symbol, divisor, symbol_named
 
 _MARK = re.compile(r"«(\d+):([-v]?\d+)»")
 _LARGEST_ACCESS = 16
@@ -70,7 +70,7 @@ class _SymbolicSize(Symbol):
 
     @property
     def divisor(self) -> int:
-        return int(gcd(self._divisor, self))
+        return divisor(self, self._divisor)
 
     def __format__(self, spec: str) -> str:
         return f"«{self._serial}:{self.name}»"

@@ -26,8 +26,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 #: From the variables' values to those of some Symbols, or to None if a guard fails.
 Formulas = Callable[..., tuple[Any, ...] | None]
 
-#: An estimate serves for values up to so many times larger or smaller.
-_ESTIMATE_RANGE = 16
+#: An estimate serves for values up to so many times larger, and so many times smaller.
+_MOST_GROWTH, _MOST_SHRINKING = 4, 32
+_LARGEST_DIVISOR = 16
+_NEUTRAL = {"+": 0, "-": 0, "*": 1, "//": 1}
 
 _active: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
@@ -69,7 +71,7 @@ class Recording:
             if value.recording is not self:
                 raise StaleSymbolError
             return value.name
-        if isinstance(value, int) and not isinstance(value, bool):
+        if type(value) is int or (isinstance(value, int) and not isinstance(value, bool)):
             return f"({int(value)})"
         self._objects[f"o{id(value)}"] = value
         return f"o{id(value)}"
@@ -128,6 +130,8 @@ class StaleSymbolError(RuntimeError):
 
 def _operands(a: Any, b: Any) -> tuple[Any, Any] | None:
     """Both, if they are Python's numbers or can stand for those."""
+    if type(a) in _COMMONEST and type(b) in _COMMONEST:
+        return a, b
     a, b = (int(x) if isinstance(x, (bool, np.integer)) else x for x in (a, b))
     plain = all(isinstance(x, (int, float)) and not isinstance(x, np.generic) for x in (a, b))
     return (a, b) if plain else None
@@ -145,10 +149,16 @@ def _arithmetic(function: Callable[..., Any], sign: str) -> tuple[Any, Any]:
         if (operands := _operands(a, b)) is None:
             return _on_values(function, a, b)
         recording = (a if isinstance(a, Symbol) else b).live_recording()
-        code = f" {sign} ".join(map(recording.text, operands))
-        if sign == "*" and any(type(x) is int and x == 0 for x in operands):
-            return function(*map(_value_of, operands))
-        return _like(operands, recording.result(code, function, operands))
+        a, b = operands
+        if type(a) is int and type(b) is Symbol and sign in ("+", "*"):
+            a, b = b, a
+        if type(a) is Symbol and type(b) is int and type(a.value) is int:
+            if b == _NEUTRAL.get(sign):
+                return a
+            if b == 0 and sign == "*":
+                return 0
+        code = f"{recording.text(a)} {sign} {recording.text(b)}"
+        return _like(operands, recording.result(code, function, (a, b)))
 
     return method, lambda b, a: method(a, b)
 
@@ -157,14 +167,13 @@ def _comparison(function: Callable[..., Any], sign: str) -> Any:
     def method(a: Symbol, b: Any) -> Any:
         if (operands := _operands(a, b)) is None:
             return NotImplemented if isinstance(b, Sequence) else _on_values(function, a, b)
-        recording = _active.get()
-        if sign in ("==", "!=") and any(
-            isinstance(x, Symbol) and x.recording is not recording for x in operands
-        ):
+        recording = a.recording
+        if recording is not _active.get() or getattr(b, "recording", recording) is not recording:
+            if sign not in ("==", "!="):
+                raise StaleSymbolError
             return function(id(a), id(b))  # So no cache gives out what another recording made.
-        recording = a.live_recording()
-        holds = function(*map(_value_of, operands))
-        left, right = map(recording.text, operands)
+        holds = function(a.value, _value_of(operands[1]))
+        left, right = a.name, recording.text(operands[1])
         if left != right:
             recording.guard(f"{left} {sign} {right}", holds)
         return holds
@@ -188,7 +197,9 @@ def of_numbers(function: F) -> F:
         recording = _active.get()
         if recording is None or not any(isinstance(x, Symbol) for x in operands):
             return function(*operands)
-        plain = [int(x) if type(x) is not bool and issubclass(type(x), int) else x for x in operands]
+        plain = [
+            int(x) if type(x) is not bool and issubclass(type(x), int) else x for x in operands
+        ]
         code = f"{recording.text(function)}({', '.join(map(recording.text, plain))})"
         return _like(operands, recording.result(code, function, plain))
 
@@ -284,11 +295,11 @@ class Symbol:
     is_integer: ClassVar[Any] = _called(lambda x: float(x).is_integer())
 
 
+_COMMONEST = frozenset((int, Symbol))
 _bit_length = of_numbers(int.bit_length)
-#: These three are `min`, `max` and `math.gcd`, but for guards. Each takes several numbers.
+#: These are `min` and `max` of several numbers, without a guard on which one that is.
 least: Callable[..., int] = of_numbers(min)
 most: Callable[..., int] = of_numbers(max)
-gcd: Callable[..., int] = of_numbers(math.gcd)
 as_float: Callable[[Any], float] = _called(float)
 _truncated = _called(int)
 
@@ -302,12 +313,24 @@ def as_int(value: Any) -> int:
 
 
 def estimate(size: int) -> int:
-    """About `size`, for a choice that changes speed and never a result."""
-    if isinstance(size, Symbol):
-        low, high = size.value // _ESTIMATE_RANGE, size.value * _ESTIMATE_RANGE
-        size.live_recording().guard(f"{low} <= {size.name} <= {high}")
-    value: int = _value_of(size)
-    return value
+    """About `size`, for a choice that any size may take. It leans to the larger samples."""
+    if not isinstance(size, Symbol):
+        return size
+    largest: int = max(
+        size.value, *(n for n in size.others if n <= size.value * _MOST_SHRINKING), 0
+    )
+    low, high = largest // _MOST_SHRINKING, largest * _MOST_GROWTH
+    size.live_recording().guard(f"{low} <= {size.name} <= {high}")
+    return largest
+
+
+def divisor(size: int, of: int) -> int:
+    """A divisor of `size` and of the power of two `of`: the largest, unless `size` is a Symbol."""
+    if not isinstance(size, Symbol):
+        return math.gcd(size, of)
+    found = math.gcd(of, _LARGEST_DIVISOR, size.value, *size.others)
+    size.live_recording().guard(f"{size.name} % {found} == 0")
+    return found
 
 
 def is_recording() -> bool:

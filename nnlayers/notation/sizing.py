@@ -9,6 +9,8 @@ from nnlayers.ir.affine import Affine
 from nnlayers.ir.expression import Expr, FormulaError, Kind, argument, constant, substitute, walk
 from nnlayers.ir.nest import Nest, Read, Shape
 from nnlayers.ir.printing import show
+from nnlayers.ir.spans import span
+from nnlayers.ir.symbols import as_int, most
 from nnlayers.notation.bounds import whole_axes
 from nnlayers.notation.recurrences import find_time
 from nnlayers.notation.statement import Bound, Bounds, Program, Statement, nodes
@@ -40,7 +42,7 @@ class Sizing:
         self.shape = shapes[statement.array] if self._adds else self._new_shape()
         self._check_whole_axes()
         self.operands: list[str] = []
-        if max(math.prod(self._extents), math.prod(self.shape)) > MAX_POINTS:
+        if most(math.prod(self._extents), math.prod(self.shape)) > MAX_POINTS:
             raise FormulaError(f"{show(statement.target)} takes more than 2**48 steps or elements")
 
     def padding(self, name: str) -> float | None:
@@ -55,7 +57,7 @@ class Sizing:
         sizes = zip(target.args, self.statement.shape or [None] * len(target.args), strict=True)
         self._check_divisors(f"a size of {target.payload}", self.statement.shape or ())
         shape = tuple(self._reach(at) if n is None else self._number(n) for at, n in sizes)
-        if min(shape, default=0) < 0:
+        if any(n < 0 for n in shape):
             raise FormulaError(f"shapes gives {target.payload} a negative size: {shape}")
         return shape
 
@@ -75,7 +77,7 @@ class Sizing:
         return axis, reverse
 
     def _number(self, value: Expr) -> int:
-        return int(self._with_sizes(value).payload)
+        return as_int(self._with_sizes(value).payload)
 
     def _with_sizes(self, value: Expr) -> Expr:
         known = {}
@@ -109,7 +111,7 @@ class Sizing:
             self._check_divisors(f"a bound of {i.payload}", bound)
             if stop < start:
                 raise FormulaError(f"the bounds of {i.payload} run backwards: {start} to {stop}")
-            return range(start, stop)
+            return span(start, stop)
         # Where nothing fits, one step is kept, so that the read which does not fit is reported.
         empty = any(0 in shape for shape in self._shapes.values())
         # After its start, a recurrence over a sequence of length 1 has no step to take.
@@ -117,7 +119,7 @@ class Sizing:
             st.own_reads for st, _ in self._program.statements if st.array == self.statement.array
         )
         may_be_empty = empty or (self._adds and stop == 0 and any(steps))
-        return range(start, max(stop, 0 if may_be_empty else 1))
+        return span(start, max(stop, 0 if may_be_empty else 1))
 
     def _affine(self, subscript: Expr) -> Affine:
         subscript = self._with_sizes(subscript)

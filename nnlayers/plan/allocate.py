@@ -109,7 +109,9 @@ def overwrites(stages: Sequence[Stage], users: dict[Buffer, list[int]]) -> dict[
     return found
 
 
-def allocate(stages: Sequence[Stage], reuse: bool, rooms: Sequence[int] | None = None) -> Allocation:
+def allocate(
+    stages: Sequence[Stage], reuse: bool, rooms: Sequence[int] | None = None
+) -> Allocation:
     """`rooms` may give each of the `temporaries` more bytes than it needs."""
     users = temporaries(stages)
     room = dict(zip(users, map(room_for, users) if rooms is None else rooms, strict=True))

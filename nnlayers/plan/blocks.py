@@ -18,6 +18,7 @@ from nnlayers.graph.elementwise import add, cast
 from nnlayers.graph.reduce import Reduce
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.variable import Variable
+from nnlayers.ir.symbols import least
 from nnlayers.plan.ops import Graph, Op, Phase, Value
 from nnlayers.plan.rewrite import (
     Rewrite,
@@ -57,7 +58,7 @@ def work_in_blocks(graph: Graph, native: bool) -> Graph:
 
 def _most_blocks(product: Op) -> int:
     (y,) = product.outputs
-    return min(y.shape[0] // _FEWEST_ROWS, _size(y) * y.dtype.itemsize // _FEWEST_BYTES)
+    return least(y.shape[0] // _FEWEST_ROWS, _size(y) * y.dtype.itemsize // _FEWEST_BYTES)
 
 
 def _size(x: Value) -> int:

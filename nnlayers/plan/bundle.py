@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from nnlayers.graph.extension import load_extension
 from nnlayers.ir.kernel import KernelIR
+from nnlayers.ir.symbols import estimate
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.ops import Phase
 from nnlayers.plan.stage import Stage, hazards, share_only_pieces
@@ -59,7 +60,7 @@ def _off_critical_path(stages: list[Stage]) -> list[list[Stage]]:
 
     Only the first layers' copies hold up the step's start, and only their updates its end.
     """
-    sizes = list(itertools.accumulate(_kernel(stage).size for stage in stages))
+    sizes = list(itertools.accumulate(estimate(_kernel(stage).size) for stage in stages))
     if sizes[-1] < _LARGE_BUNDLE or not load_extension(stages[0].extension).overlaps:
         return [stages]
     share = 1 - _URGENT_SHARE if stages[0].phase is Phase.UPDATE else _URGENT_SHARE
@@ -74,7 +75,7 @@ def _can_move_up(stage: Stage) -> bool:
     size = stage.function.kernels[0].size
     from_storage = any(ref.buffer.loaded and ref.size == size for ref in stage.inputs)
     early = stage.phase is Phase.FORWARD and from_storage
-    return early or stage.phase is Phase.UPDATE or size <= _SMALL_KERNEL
+    return early or stage.phase is Phase.UPDATE or estimate(size) <= _SMALL_KERNEL
 
 
 def _merged(stages: list[Stage]) -> list[Stage]:

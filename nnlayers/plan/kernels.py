@@ -180,7 +180,7 @@ def _collapsed(kernel: KernelIR, member: Member) -> Pattern:
     operands = member.reads + member.positions + member.writes
     mapping = collapse(kernel.shape, order, operands, kernel.axes)
     axes, row = mapping.kinds(kernel.axes), kernel.count(kernel.swept)
-    parallel = row <= _LONGEST_SINGLE_ROW or kernel.size // row >= _ENOUGH_ROWS
-    rowwise = axes[-1:] == (Axis.REDUCE,) and parallel and not sealed
+    rowwise = axes[-1:] == (Axis.REDUCE,) and not sealed
+    rowwise = rowwise and (row <= _LONGEST_SINGLE_ROW or kernel.size // row >= _ENOUGH_ROWS)
     members = (member.mapped(mapping),)
     return interned(Pattern, mapping.shape, axes, kernel.real, members, rowwise, sealed)

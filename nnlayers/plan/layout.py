@@ -16,6 +16,7 @@ from nnlayers.graph.spec import Order, dense_strides, order_of
 from nnlayers.graph.views import Assemble, Region, Reshape, View, region_strides
 from nnlayers.ir.expression import kind_of, number
 from nnlayers.ir.spans import length
+from nnlayers.ir.symbols import most
 from nnlayers.plan.choose import generating_extension
 from nnlayers.plan.domain import align
 from nnlayers.plan.ops import Graph, Op, Origin, Phase, Value
@@ -228,7 +229,8 @@ def _prevailing_order(inputs: Sequence[Ref], ndim: int) -> Order | None:
     if ndim < 2:
         return None
     whole = [ref for ref in inputs if len(ref.shape) == ndim and ref.size == math.prod(ref.shape)]
-    if not whole or max(ref.size for ref in whole) < max(ref.size for ref in inputs):
+    largest = most(0, 0, *(ref.size for ref in whole))
+    if not whole or any(ref.size > largest for ref in inputs):
         return None
     orders = {ref: [axis for axis in order_of(ref.strides) if ref.shape[axis] > 1] for ref in whole}
     ref = max(whole, key=lambda ref: (ref.size, orders[ref] != sorted(orders[ref])))

@@ -5,7 +5,6 @@ A large graph repeats a few patterns many times, so all that is worked out for o
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections import Counter

@@ -26,12 +26,13 @@ _LEFT, _RIGHT = 0, 1
 def merge_siblings(graph: Graph, native: bool) -> Graph:
     families: dict[Hashable, list[Op]] = defaultdict(list)
     for op in filter(is_matrix_product, graph.ops):
-        if op.inputs[_LEFT].shape[0] >= _FEWEST_ROWS:
-            families[op.inputs[_LEFT], op.phase, op.recompute, op.function.context].append(op)
-    if all(len(siblings) < 2 for siblings in families.values()):
+        families[op.inputs[_LEFT], op.phase, op.recompute, op.function.context].append(op)
+    several = (ops for ops in families.values() if len(ops) > 1)
+    large = [ops for ops in several if ops[0].inputs[_LEFT].shape[0] >= _FEWEST_ROWS]
+    if not large:
         return graph
     merger = _Merger(graph, native)
-    for siblings in families.values():
+    for siblings in large:
         merger.merge(siblings)
     return merger.rewrite.result()
 

@@ -11,6 +11,8 @@ import numpy as np
 from nnlayers.graph.elementwise import add, cast
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.views import Assemble, Region
+from nnlayers.ir.spans import span
+from nnlayers.ir.symbols import least, most
 from nnlayers.plan.ops import Graph, Op, Value
 from nnlayers.plan.rewrite import Rewrite
 
@@ -88,14 +90,14 @@ def _layered(
 
 def _hull(a: range, b: range) -> range:
     ends = a[0], a[-1], b[0], b[-1]
-    return range(min(ends), max(ends) + 1)
+    return span(least(*ends), most(*ends) + 1)
 
 
 def _are_apart(a: Region, b: Region) -> bool:
     """True only if they share no element: on some axis they lie apart, or interleave."""
     return any(
-        max(r[0], r[-1]) < min(s[0], s[-1])
-        or max(s[0], s[-1]) < min(r[0], r[-1])
+        most(r[0], r[-1]) < least(s[0], s[-1])
+        or most(s[0], s[-1]) < least(r[0], r[-1])
         or (r.start - s.start) % math.gcd(r.step, s.step)
         for r, s in zip(a, b, strict=True)
     )

@@ -13,6 +13,7 @@ from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function
 from nnlayers.graph.memory import Memory
 from nnlayers.graph.spec import ALIGNMENT, DType, Shape, Spec
+from nnlayers.ir.symbols import divisor
 from nnlayers.plan.ops import Origin, Phase
 
 Forward = TypeVar("Forward", bound=Callable[..., None])
@@ -52,7 +53,7 @@ class Ref(NamedTuple):
 
     @property
     def alignment(self) -> int:
-        return math.gcd(self.offset * self.buffer.dtype.itemsize, ALIGNMENT)
+        return divisor(self.offset * self.buffer.dtype.itemsize, ALIGNMENT)
 
     @property
     def spec(self) -> Spec:

@@ -6,7 +6,6 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from nnlayers.graph.extension import Task, load_extension
 from nnlayers.graph.memory import HOST, Memory
@@ -18,7 +17,7 @@ from nnlayers.plan.stage import Stage, wants_addresses
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.collector import collector_paused
-from nnlayers.runtime.executable import Executable, Location, StageCall
+from nnlayers.runtime.executable import Executable, StageCall
 from nnlayers.runtime.interrupts import deferral
 from nnlayers.runtime.lockstep import Lockstep
 from nnlayers.runtime.plans import Plan

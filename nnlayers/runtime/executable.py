@@ -11,7 +11,6 @@ from nnlayers.plan.allocate import Allocation
 from nnlayers.plan.ops import Phase
 from nnlayers.plan.stage import Buffer, Ref, Stage
 
-
 #: An array, and how many bytes into it. The array is the arena in a Memory, or the one at a
 #: position among the executable's reads and then writes.
 Location = tuple[Memory | int, int]
@@ -68,7 +67,9 @@ class Executable:
 
     def _operand(self, ref: Ref) -> Location:
         whole = self._locations[ref.buffer]
-        return (whole[0], whole[1] + ref.offset * ref.buffer.dtype.itemsize) if ref.offset else whole
+        return (
+            (whole[0], whole[1] + ref.offset * ref.buffer.dtype.itemsize) if ref.offset else whole
+        )
 
 
 def executables(stages: Sequence[Stage], allocation: Allocation, split: bool) -> list[Executable]:

@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-from nnlayers.graph.function import Function, Specs
 from nnlayers.graph.keys import Key
 from nnlayers.graph.storage import Storage
 from nnlayers.plan.allocate import Allocation, allocate, overwrites, room_for, temporaries
-from nnlayers.runtime.arena import Arena
 from nnlayers.plan.ops import Origin, Phase
 from nnlayers.plan.pipeline import run_passes
 from nnlayers.plan.stage import Ref, ReplaysSetup, Stage
 from nnlayers.plan.trace import Trace
+from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.prepare import Prepared, input_specs, prepared, with_scratch
+from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.recordings import Numbers, Recordings
 from nnlayers.runtime.skeleton import with_numbers
 from nnlayers.runtime.stencil import Opaque, Stencil
+
+#: No size is this large.
+_BLANK = 1 << 52
 
 
 class _Setup(Opaque):
     """The setup of some equal stages. Its guards are its own, so that a miss repeats only it."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stencil = Stencil(stage)
-        self._replays = isinstance(stage.function, ReplaysSetup) or not self._stencil.symbols
-        samples = zip(*(symbol.others for symbol in self._stencil.symbols), strict=True)
+    def __init__(self, stencil: Stencil[Stage], replays: bool) -> None:
+        self._stencil, self._replays = stencil, replays or not stencil.symbols
+        samples = zip(*(symbol.others for symbol in stencil.symbols), strict=True)
         self._recordings: Recordings[Prepared] = Recordings(dict.fromkeys(samples))
 
     def _run(self, numbers: Numbers) -> Prepared:
@@ -87,33 +89,22 @@ class _Outline(NamedTuple):
     computed_nodes: frozenset[int]
 
 
-def _outline(trace: Trace, numbers: Numbers) -> _Outline:
-    stages, constants, computed_nodes = run_passes(with_numbers(trace, numbers), native=True)
-    overwrites(stages, temporaries(stages))  # Its guards keep the placement right.
-    outline = _Outline(_Placement(), [], [], constants, computed_nodes)
-    known: dict[Hashable, int] = {}
-    for stage in stages:
-        kind: Hashable = stage
-        if isinstance(stage.function, ReplaysSetup):
-            kind = Key((stage.function, stage.extension, input_specs(stage)))
-        if kind not in known:
-            known[kind], setup = len(known), _Setup(stage)
-            outline.setups.append((setup, tuple(setup._stencil.symbols)))
-        place = stage.inputs, stage.outputs, stage.phase, stage.origins, stage.absorbed
-        outline.calls.append(_Call(known[kind], *place))
-    return outline
+def _kind(stage: Stage) -> Key:
+    """Equal for stages whose setups are."""
+    return Key((stage.function, stage.extension, input_specs(stage), len(stage.outputs)))
 
 
 class FamilyPlan:
     def __init__(self) -> None:
         self._outlines: Recordings[_Outline] = Recordings()
+        self._setups: Recent[_Setup] = Recent(1024)
 
     def note(self, numbers: Numbers) -> None:
         self._outlines.note(numbers)
 
     def replay(self, trace: Trace, numbers: Numbers, arena: Arena | None) -> Replayed | None:
         """The stages, set up and placed for `arena`, or None if no recording holds."""
-        outline = self._outlines.result(numbers, functools.partial(_outline, trace))
+        outline = self._outlines.result(numbers, functools.partial(self._outline, trace))
         if outline is None:
             return None
         ready = [setup.result(own) for setup, own in outline.setups]
@@ -126,3 +117,28 @@ class FamilyPlan:
         reuse = "reuse" not in trace.job.options.skip
         allocation = outline.placement.allocation(stages, reuse, arena)
         return Replayed(stages, allocation, outline.constants, outline.computed_nodes)
+
+    def _outline(self, trace: Trace, numbers: Numbers) -> _Outline:
+        stages, constants, computed_nodes = run_passes(with_numbers(trace, numbers), native=True)
+        overwrites(stages, temporaries(stages))  # Its guards keep the placement right.
+        outline = _Outline(_Placement(), [], [], constants, computed_nodes)
+        known: dict[Hashable, int] = {}
+        for stage in stages:
+            kind = _kind(stage) if isinstance(stage.function, ReplaysSetup) else stage
+            if kind not in known:
+                known[kind], stencil = len(known), Stencil(stage)
+                outline.setups.append((self._setup(stage, stencil), tuple(stencil.symbols)))
+            place = stage.inputs, stage.outputs, stage.phase, stage.origins, stage.absorbed
+            outline.calls.append(_Call(known[kind], *place))
+        return outline
+
+    def _setup(self, stage: Stage, stencil: Stencil[Stage]) -> _Setup:
+        """That of an earlier recording, if the stage is the same but for the numbers that vary."""
+        if not isinstance(stage.function, ReplaysSetup):
+            return _Setup(stencil, False)
+        blanks = [
+            x.value if set(x.others) == {x.value} else type(x.value)(_BLANK + i)
+            for i, x in enumerate(stencil.symbols)
+        ]
+        key = _kind(stencil.fill(blanks)), tuple(blanks)
+        return self._setups.get(key, lambda: _Setup(stencil, True))

@@ -20,11 +20,11 @@ from nnlayers.runtime import cache
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.executable import Executable, executables
+from nnlayers.runtime.family_plan import FamilyPlan
 from nnlayers.runtime.guard import Guard
 from nnlayers.runtime.prepare import build, set_up_kernels
-from nnlayers.runtime.family_plan import FamilyPlan
-from nnlayers.runtime.skeleton import split_job
 from nnlayers.runtime.recent import Recent
+from nnlayers.runtime.skeleton import split_job
 from nnlayers.runtime.warm_up import name_of
 
 _fallbacks = itertools.count()
@@ -116,7 +116,11 @@ def _plan(trace: Trace, native: bool, show: Observer | None) -> Plan:
 
 
 def _finished(
-    trace: Trace, stages: list[Stage], allocation: Allocation, constants: list[Storage], computed_nodes: frozenset[int]
+    trace: Trace,
+    stages: list[Stage],
+    allocation: Allocation,
+    constants: list[Storage],
+    computed_nodes: frozenset[int],
 ) -> Plan:
     build(stages)
     parts = executables(stages, allocation, trace.job.options.split)

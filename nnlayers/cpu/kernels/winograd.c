@@ -96,7 +96,7 @@ static void convolve_panel(void *const *arrays, const real *patches, long block,
                      weights + point * FILTER_PLANE, count, PANEL,
                      LEFT(CHANNELS, chunk * CHUNK, CHUNK), chunk > 0);
   }
-  vec checks[BLOCK], total = {0};
+  vec checks[LARGEST_BLOCK], total = {0};
   for (long i = 0; i < count; i++)
     total += checks[i] = store_target(arrays, sums + i * PANEL, block * BLOCK + i, panel, 0);
   if (is_finite(total)) return;

@@ -17,6 +17,7 @@ from nnlayers.ir.emit import Emitter, Names
 from nnlayers.ir.expression import Expr
 from nnlayers.ir.kernel import KernelIR, Sweep
 from nnlayers.ir.sizes import may_leave_rest, varies
+from nnlayers.ir.symbols import least, most
 
 _LONGEST_RUN, _LONGEST_COLUMN_RUN, _LONGEST_SCAN_RUN = 4096, 1024, 64
 #: A loop that strides across cache lines reads this many side by side.
@@ -52,7 +53,7 @@ class LoopSchedule(Schedule):
         self.kept = sorted(kernel.kept, key=lambda axis: axis == fastest)
 
         length = kernel.shape[-1]
-        even = min(length, round_up(ceil_div(length, ceil_div(length, longest)), 2 * lanes))
+        even = least(length, round_up(ceil_div(length, ceil_div(length, longest)), 2 * lanes))
         self._run = longest if self._inner in kernel.launch_axes else even
         #: A constant that is at least the run, for the lengths of arrays.
         self._room = longest if varies(self._run) else self._run
@@ -70,10 +71,10 @@ class LoopSchedule(Schedule):
         if len(kernel.sweeps) != 1 or not kernel.reductions or kernel.is_scan:
             return 1
         chain = kernel.count(kernel.swept) // (self._width if self._by_rows else 1)
-        for_threads = min(ENOUGH_ITEMS, kernel.work >> 16) // self.passes(self.kept)
+        for_threads = least(ENOUGH_ITEMS, kernel.work >> 16) // self.passes(self.kept)
         affordable = _MOST_PARTIAL_RESULTS // kernel.count(kernel.kept)
-        wanted = max(for_threads, chain // _LONGEST_CHAIN)
-        return max(1, min(wanted, affordable, self.passes(kernel.swept)))
+        wanted = most(for_threads, chain // _LONGEST_CHAIN)
+        return most(1, least(wanted, affordable, self.passes(kernel.swept)))
 
     def write_item(self) -> None:
         out, kernel = self.out, self.kernel

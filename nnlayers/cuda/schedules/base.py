@@ -13,6 +13,7 @@ from nnlayers.ir.emit import C_TYPES, Emitter, Language
 from nnlayers.ir.expression import Expr, Kind
 from nnlayers.ir.kernel import Access, KernelIR, Position
 from nnlayers.ir.reducers import parts_of
+from nnlayers.ir.symbols import most
 
 CUDA = Language(
     element_type=C_NAMES.__getitem__,
@@ -42,7 +43,7 @@ def declare_types(out: Emitter, threads: int = 0) -> None:
     reaches = (kernel.reach(x.strides) + abs(x.offset) for x in operands)
     counts = (kernel.count(kernel.kept), kernel.count(kernel.swept), threads)
     limits = (guard.limit or 0 for guard in kernel.guards)
-    name = "int" if max(*counts, *reaches, *limits) < _LARGEST_INT // 2 else "long long"
+    name = "int" if most(*counts, *reaches, *limits) < _LARGEST_INT // 2 else "long long"
     out.line(f"using Index = {name}; using Count = unsigned {name};")
 
 

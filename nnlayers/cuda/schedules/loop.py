@@ -157,7 +157,7 @@ class _LoopWriter:
             covered = (
                 ceil_div(plan.steps, plan.batch) * plan.batch * plan.splits * plan.sweep_threads
             )
-            may_pass = covered > plan.sweep_count or varies(covered)
+            may_pass = varies(covered) or covered > plan.sweep_count
             inside = f"along < {plan.sweep_count}" if may_pass else "true"
             if not reduces and may_leave_rest(plan.steps, plan.batch):
                 inside += f" && {first} + step < {plan.steps}"

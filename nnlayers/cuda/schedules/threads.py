@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from nnlayers.cuda.kernel import VECTOR_BYTES, WARP, ceil_div, power_of_two_above
 from nnlayers.ir.kernel import Access, Axis, KernelIR
 from nnlayers.ir.sizes import Size, common_divisor, varies
+from nnlayers.ir.symbols import estimate, least, most
 
 _LINE_BYTES = 128
 _LARGE_BYTES = 8 << 20
@@ -63,7 +64,7 @@ class Threads:
         Rows are left alone: a sum down the columns, as for a gain's gradient, reads them next.
         """
         kernel = self.kernel
-        large = all(load.strides) and kernel.size * load.dtype.itemsize >= _LARGE_BYTES
+        large = all(load.strides) and estimate(kernel.size) * load.dtype.itemsize >= _LARGE_BYTES
         once = len(kernel.sweeps) < 2 and not self.by_rows
         whole = self.lanes * load.dtype.itemsize == VECTOR_BYTES
         return large and once and whole and any(all(store.strides) for store in kernel.stores)
@@ -71,11 +72,12 @@ class Threads:
     @property
     def batch(self) -> int:
         swept = sum(self.is_streamed(load) and all(load.strides) for load in self.kernel.loads)
-        if swept == 1 and self.splits > 1 and self.kernel.only_reduces and self.steps > 4 * _BATCH:
+        steps = estimate(self.steps)
+        if swept == 1 and self.splits > 1 and self.kernel.only_reduces and steps > 4 * _BATCH:
             return 2 * _BATCH  # So few threads need more loads in flight.
-        fits = self.steps <= _BATCH and (len(self.kernel.sweeps) > 1 or swept <= 2)
-        most = _BATCH if fits or swept <= 2 else _BATCH // 2
-        return most if varies(self.sweep_count) else int(min(self.steps, most))
+        fits = steps <= _BATCH and (len(self.kernel.sweeps) > 1 or swept <= 2)
+        largest = _BATCH if fits or swept <= 2 else _BATCH // 2
+        return largest if varies(self.sweep_count) else int(min(self.steps, largest))
 
     @property
     def kept_blocks(self) -> int:
@@ -84,7 +86,7 @@ class Threads:
 
 def block_threads(kernels: Sequence[KernelIR]) -> int:
     """Large blocks leave a long reduction fewer partial results; small jobs spread out."""
-    size = sum(kernel.size for kernel in kernels)
+    size = sum(estimate(kernel.size) for kernel in kernels)
     reduces = any(kernel.swept for kernel in kernels)
     rows_alone = len(kernels) == 1 and kernels[0].axes[-1] is Axis.REDUCE
     return 256 if size > _SMALL_KERNEL or (reduces and not rows_alone) else 128
@@ -96,24 +98,25 @@ def deal(kernel: KernelIR, threads: int, processors: int) -> Threads:
     if not kernel.swept:
         return _map(kernel, lanes, threads, enough)
     plan = Threads(kernel, lanes, 1, threads)
+    kept_count, sweep_count = estimate(plan.kept_count), estimate(plan.sweep_count)
     if plan.by_rows:
-        sweep = power_of_two_above(ceil_div(plan.sweep_count, _BATCH))
-        sweep = max(sweep, min(_line_threads(kernel, lanes), power_of_two_above(plan.sweep_count)))
-        while sweep < plan.sweep_count and sweep * plan.kept_count < enough // 4:
+        sweep = power_of_two_above(ceil_div(sweep_count, _BATCH))
+        sweep = max(sweep, min(_line_threads(kernel, lanes), power_of_two_above(sweep_count)))
+        while sweep < sweep_count and sweep * kept_count < enough // 4:
             sweep *= 2
         sweep = min(sweep, threads)
     else:
-        large = kernel.size > _SMALL_KERNEL * 16
+        large = estimate(kernel.size) > _SMALL_KERNEL * 16
         line = _line_threads(kernel, lanes) if large else 8 // min(lanes, 4)
-        sweep = threads // min(line, power_of_two_above(plan.kept_count))
-        while sweep > 1 and (sweep >= 2 * plan.sweep_count or sweep * plan.kept_count > 2 * enough):
+        sweep = threads // min(line, power_of_two_above(kept_count))
+        while sweep > 1 and (sweep >= 2 * sweep_count or sweep * kept_count > 2 * enough):
             sweep //= 2
     plan = Threads(kernel, lanes, threads // sweep, sweep)
-    if len(kernel.sweeps) > 1 or plan.steps <= 2 * _BATCH:
+    if len(kernel.sweeps) > 1 or estimate(plan.steps) <= 2 * _BATCH:
         return plan
     # No more blocks than run at once, so that none waits for a second wave.
     resident = processors * SPLIT_THREADS // threads
-    splits = max(1, min(resident // plan.kept_blocks, plan.steps // _BATCH))
+    splits = most(1, least(resident // plan.kept_blocks, plan.steps // _BATCH))
     if splits == 1:
         return plan
     return replace(plan, splits=Size(splits) if varies(*kernel.shape) else splits)
@@ -124,13 +127,18 @@ def _map(kernel: KernelIR, lanes: int, threads: int, enough: int) -> Threads:
     plain = Threads(kernel, lanes, threads, 1)
     repeated = [x.strides for x in kernel.loads if x.strides[-1] and not all(x.strides)]
     axes = tuple(Axis.MAP if any(steps) else Axis.REDUCE for steps in zip(*repeated, strict=True))
-    if Axis.REDUCE not in axes or kernel.launch_axes or kernel.size < lanes * _BATCH * enough:
+    if (
+        Axis.REDUCE not in axes
+        or kernel.launch_axes
+        or estimate(kernel.size) < lanes * _BATCH * enough
+    ):
         return plain
     plan = replace(plain, kernel=replace(kernel, axes=axes))
-    kept = max(math.gcd(plan.kept_count, threads), min(WARP, power_of_two_above(plan.kept_count)))
-    if plan.kept_count % _line_threads(kernel, lanes) == 0:
-        kept = math.gcd(plan.kept_count, threads)
-    if threads // kept * _BATCH > plan.sweep_count:
+    kept_count = estimate(plan.kept_count)
+    kept = max(math.gcd(kept_count, threads), min(WARP, power_of_two_above(kept_count)))
+    if kept_count % _line_threads(kernel, lanes) == 0:
+        kept = math.gcd(kept_count, threads)
+    if threads // kept * _BATCH > estimate(plan.sweep_count):
         return plain
     splits = ceil_div(plan.sweep_count, threads // kept * _BATCH)
     return Threads(plan.kernel, lanes, kept, threads // kept, splits)
@@ -148,7 +156,7 @@ def _line_threads(kernel: KernelIR, lanes: int) -> int:
 
 def _lanes(kernel: KernelIR, enough: int) -> int:
     lanes = VECTOR_BYTES // _narrowest(kernel)
-    while lanes > 1 and kernel.size // lanes < enough // 8:
+    while lanes > 1 and estimate(kernel.size) // lanes < enough // 8:
         lanes //= 2
     # A flat map finishes an uneven end one element at a time.
     return (

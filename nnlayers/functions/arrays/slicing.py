@@ -15,6 +15,7 @@ from nnlayers.graph.function import as_variable
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Shape, as_axes, as_shape
 from nnlayers.graph.variable import Variable
+from nnlayers.ir.spans import span
 
 __all__ = [
     "broadcast_to",
@@ -66,7 +67,7 @@ def padded(x: Variable, widths: Sequence[tuple[int, int]], value: float = 0) -> 
     if not any(before or after for before, after in widths):
         return x
     axes = list(zip(x.shape, [(0, 0)] * (x.ndim - len(widths)) + list(widths), strict=True))
-    region = tuple(range(before, before + n) for n, (before, _) in axes)
+    region = tuple(span(before, before + n) for n, (before, _) in axes)
     result: Variable = views.Assemble(tuple(n + sum(w) for n, w in axes), [region], value)(x)
     return result
 

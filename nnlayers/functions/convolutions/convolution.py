@@ -20,6 +20,7 @@ from nnlayers.graph.function import Arrays, Function, Gradients, Specs, Variable
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Spec, as_axis
 from nnlayers.graph.variable import Variable
+from nnlayers.ir.symbols import as_int
 from nnlayers.plan.choose import ZeroOnEmpty
 
 __all__ = ["convolution"]
@@ -35,7 +36,7 @@ class ConvolutionPart(ZeroOnEmpty, Function):
 
     def flops(self, inputs: Specs, outputs: Specs) -> int:
         _, w, y = self.roles_of(inputs, outputs)
-        return int(2 * y.size * math.prod(w.shape[1:]))
+        return as_int(2 * y.size * math.prod(w.shape[1:]))
 
     def roles_of(self, inputs: Arrays, outputs: Arrays) -> Arrays:
         """The operands, of any kind, in the order x, w, y."""

@@ -10,8 +10,7 @@ from nnlayers.graph import views
 from nnlayers.graph.elementwise import cast
 from nnlayers.graph.function import Arrays, Function, Gradients, Specs, Variables
 from nnlayers.graph.operation import operation
-from nnlayers.graph.spec import Order, Spec, as_axis
-from nnlayers.graph.spec import broadcast_shapes
+from nnlayers.graph.spec import Order, Spec, as_axis, broadcast_shapes
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.choose import ZeroOnEmpty
 from nnlayers.plan.layout import Layouts

@@ -20,6 +20,7 @@ from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Kind, argument, kind_of
 from nnlayers.ir.kernel import Access, Axis, KernelIR
 from nnlayers.ir.reducers import SCANS, reduced
+from nnlayers.ir.spans import sliced, span
 
 __all__ = ["cumprod", "cumsum"]
 
@@ -68,8 +69,9 @@ class Scan(Generated):
 
 def _delayed(x: Variable, first: float, reverse: bool) -> Variable:
     """`x` one step later in a scan, which now starts with `first`."""
-    outer, length, inner = map(range, x.shape)
-    source, target = (length[1:], length[:-1]) if reverse else (length[:-1], length[1:])
+    outer, _, inner = (span(0, n) for n in x.shape)
+    early, late = (sliced(x.shape[1], part) for part in (slice(-1), slice(1, None)))
+    source, target = (late, early) if reverse else (early, late)
     kept = views.Window((outer, source, inner))(x)
     y: Variable = views.Assemble(x.shape, [(outer, target, inner)], first)(kept)
     return y

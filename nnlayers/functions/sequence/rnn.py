@@ -15,6 +15,7 @@ from nnlayers.graph.function import Gradients, Variables
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Shape
 from nnlayers.graph.variable import Variable
+from nnlayers.ir.spans import span
 
 __all__ = ["gru", "lstm", "rnn"]
 
@@ -33,7 +34,7 @@ def _resized(x: Variable, *sizes: int) -> Variable:
         return x
     if shape < x.shape:
         return views.window(x, *map(slice, shape))
-    padded: Variable = views.Assemble(shape, [tuple(map(range, x.shape))])(x)
+    padded: Variable = views.Assemble(shape, [tuple(span(0, n) for n in x.shape)])(x)
     return padded
 
 

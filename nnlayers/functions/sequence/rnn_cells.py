@@ -22,6 +22,7 @@ from nnlayers.graph.spec import Shape, Spec
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr
+from nnlayers.ir.spans import span
 
 
 @elementwise
@@ -67,7 +68,7 @@ def _sum(a: Variable | None, b: Variable | None) -> Variable | None:
 
 
 def _region(row: int, column: int, block: Shape) -> views.Region:
-    return tuple(range(i * n, (i + 1) * n) for i, n in zip((row, column), block, strict=True))
+    return tuple(span(i * n, (i + 1) * n) for i, n in zip((row, column), block, strict=True))
 
 
 class _Blocks(Composite):
