@@ -57,10 +57,11 @@ def _schedule(kernel: KernelIR) -> Schedule:
     return ContractionSchedule(kernel) if tiled else LoopSchedule(kernel)
 
 
-def _compiled(schedule: Schedule, optimised: bool) -> _CFunction:
+def _compiled(schedule: Schedule, work: int) -> _CFunction:
     kernel = schedule.kernel
     # Optimising changes no bit of a loop, so the small shapes of a family share its code too.
-    optimised |= isinstance(schedule, LoopSchedule) and varies(*kernel.shape)
+    is_shared = isinstance(schedule, LoopSchedule) and varies(*kernel.shape)
+    optimised = is_shared or work >= _TINY_WORK
     level = ("-O2", "-ftree-vectorize") if optimised else ("-O0",)
     flags = (*level, *schedule.flags, "-fwrapv", *instruction_set().flags, *LINK_FLAGS)
     preamble = f'{defines(base_constants(kernel.real))}#include "scalar.h"\n'
@@ -83,7 +84,7 @@ def _scheduled(kernel: KernelIR) -> tuple[list[_CFunction], int]:
             partial, merge, nbytes = split(general, parts)
             schedules = [type(whole)(partial), _schedule(merge)]
         _known_kernels[kernel] = (
-            [_compiled(s, kernel.work >= _TINY_WORK) for s in schedules],
+            [_compiled(s, kernel.work) for s in schedules],
             as_int(nbytes),
         )
     return _known_kernels[kernel]

@@ -19,7 +19,7 @@ from nnlayers.functions.convolutions.convolution import (
 )
 from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import Spec, channels_last
-from nnlayers.ir.symbols import estimate, least, most
+from nnlayers.ir.symbols import least, most
 from nnlayers.plan.layout import Layouts
 
 _POINTS = 36
@@ -77,7 +77,7 @@ class _ForwardOrInputGrad(AppliesEpilogue):
         tiles, channels, filters = _tiles(target), source.shape[1], target.shape[1]
         lanes, work = instruction_set().lanes(w.dtype), self.flops(inputs, (target,))
 
-        shares_filters = filters <= estimate(tiles)
+        shares_filters = filters <= tiles
         if shares_filters:
             tile = choose_tile(_SMALL_BLOCK, filters, w.dtype, most_vectors=4)
             block = _even(tiles, least(_SMALL_BLOCK, ceil_div(tiles, threads)), tile.rows)

@@ -140,7 +140,8 @@ class Kernel:
         **constants: Any,
     ) -> None:
         shared_bytes = constants.pop("shared_bytes", 0)
-        real, self._sizes = constants.pop("real", context.wide_dtype), []
+        real = constants.pop("real", context.wide_dtype)
+        self._sizes: list[int] = []
         if "LOAD_SIZES" in source:
             head = "".join(f"{_declaration(name, value)}\n" for name, value in constants.items())
             text, self._sizes = lifted(head + source, _launch_argument)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from nnlayers.cuda.kernel import (
 from nnlayers.functions.convolutions import pooling
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.function import Arrays, Specs
-from nnlayers.graph.spec import Shape, channels_last
+from nnlayers.graph.spec import channels_last
 from nnlayers.ir.symbols import estimate
 from nnlayers.plan.layout import Layouts
 from nnlayers.plan.stage import ReplaysSetup
@@ -26,7 +26,7 @@ from nnlayers.plan.stage import ReplaysSetup
 _ENOUGH_THREADS = 1 << 15
 
 
-def window_constants(windows: Windows) -> dict[str, Shape]:
+def window_constants(windows: Windows) -> dict[str, Any]:
     """What `windows.cuh` needs."""
     own = {name.upper(): sizes for name, sizes in windows.in_3d()._asdict().items()}
     return own | family_sizes("windows", INPUT=own["INPUT"], OUTPUT=own["OUTPUT"])
@@ -50,11 +50,13 @@ class _PoolKernel(ReplaysSetup, pooling.Pool):
         while lanes > 1 and estimate(y.size) // lanes < _ENOUGH_THREADS:
             lanes //= 2
         taps = [spec.dtype for spec in inputs[1:] + outputs[1:]]
+        blocks, threads = launch_size(y.size // lanes)
         self.kernel = Kernel(
             self.context,
             read_source("windows.cuh") + read_source("pooling.cu"),
             self.kernel_name,
-            *launch_size(y.size // lanes),
+            blocks,
+            threads,
             T=y.dtype,
             Tap=taps[0] if taps else np.dtype(np.uint8),
             Index=index_type(inputs[0], y),

@@ -15,7 +15,7 @@ from nnlayers.ir.expression import Expr
 from nnlayers.ir.symbols import Symbol
 
 _COMMONEST = frozenset((int, str, type(None), type))
-_PLAIN = (int, str, bytes, type(None), type, enum.Enum, range, Spec, Context)
+_PLAIN = (int, str, bytes, type(None), type, enum.Enum, Spec, Context)
 
 
 class Identity:
@@ -69,8 +69,8 @@ class Key:
             return (type(value), repr(value))
         if isinstance(value, _PLAIN):
             return value
-        if isinstance(value, slice):
-            return (slice, value.start, value.stop, value.step)
+        if isinstance(value, (slice, range)):
+            return (type(value), value.start, value.stop, value.step)
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             return (value.dtype, value.shape, value.tobytes())
         closed = isinstance(value, types.FunctionType) and value.__closure__ is None

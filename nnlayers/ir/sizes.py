@@ -76,7 +76,7 @@ class _SymbolicSize(Symbol):
         return f"«{self._serial}:{self.name}»"
 
 
-def varies(*values: int) -> bool:
+def varies(*values: Any) -> bool:
     return any(isinstance(value, (Size, _SymbolicSize)) for value in values)
 
 

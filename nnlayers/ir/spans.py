@@ -12,11 +12,15 @@ class SymbolicRange:
     def __init__(self, start: int, stop: int, step: int) -> None:
         self.start, self.stop, self.step = start, stop, step
 
-    def _identity(self) -> tuple[int, int, int]:
+    @property
+    def bounds(self) -> tuple[int, int, int]:
         return self.start, self.stop, self.step
 
+    def _identity(self) -> tuple[Any, ...]:
+        return range, *self.bounds
+
     def __hash__(self) -> int:
-        return hash(range(*(x.value if isinstance(x, Symbol) else x for x in self._identity())))
+        return hash(range(*(x.value if isinstance(x, Symbol) else x for x in self.bounds)))
 
     def __eq__(self, other: Any) -> bool:
         if not isinstance(other, (range, SymbolicRange)):
@@ -33,7 +37,7 @@ class SymbolicRange:
         return int(length(cast(range, self)))
 
     def __iter__(self) -> Iterator[int]:
-        return iter(range(*self._identity()))
+        return iter(range(*self.bounds))
 
     def __getitem__(self, index: int) -> int:
         count = length(cast(range, self))
@@ -44,7 +48,7 @@ class SymbolicRange:
 
 def span(start: int, stop: int, step: int = 1) -> range:
     """`range(start, stop, step)`. Take its `length`, since `len` would fix that."""
-    if isinstance(start, Symbol) or isinstance(stop, Symbol) or isinstance(step, Symbol):
+    if isinstance(start, Symbol) or isinstance(stop, Symbol):
         return cast(range, SymbolicRange(start, stop, int(step)))
     return range(start, stop, step)
 

@@ -97,7 +97,8 @@ class Recording:
 
     def formulas(self, symbols: Sequence[Symbol]) -> Formulas:
         results = "".join(f"{self.text(symbol)}, " for symbol in symbols)
-        return compiled(self._variables, [*self._lines, f"return ({results})"], self._objects)
+        lines = [*self._lines, f"return ({results})"]
+        return cast(Formulas, compiled(self._variables, lines, self._objects))
 
 
 def compiled(parameters: Sequence[str], lines: Sequence[str], names: dict[str, Any]) -> Any:
@@ -195,7 +196,7 @@ def of_numbers(function: F) -> F:
     @functools.wraps(function)
     def call(*operands: Any) -> Any:
         recording = _active.get()
-        if recording is None or not any(isinstance(x, Symbol) for x in operands):
+        if recording is None or not is_symbolic(*operands):
             return function(*operands)
         plain = [
             int(x) if type(x) is not bool and issubclass(type(x), int) else x for x in operands
@@ -296,7 +297,7 @@ class Symbol:
 
 
 _COMMONEST = frozenset((int, Symbol))
-_bit_length = of_numbers(int.bit_length)
+_bit_length = _called(int.bit_length)
 #: These are `min` and `max` of several numbers, without a guard on which one that is.
 least: Callable[..., int] = of_numbers(min)
 most: Callable[..., int] = of_numbers(max)
@@ -316,21 +317,24 @@ def estimate(size: int) -> int:
     """About `size`, for a choice that any size may take. It leans to the larger samples."""
     if not isinstance(size, Symbol):
         return size
-    largest: int = max(
-        size.value, *(n for n in size.others if n <= size.value * _MOST_SHRINKING), 0
-    )
+    near = [n for n in size.others if n <= size.value * _MOST_SHRINKING]
+    largest: int = max([size.value, *near])
     low, high = largest // _MOST_SHRINKING, largest * _MOST_GROWTH
     size.live_recording().guard(f"{low} <= {size.name} <= {high}")
     return largest
 
 
-def divisor(size: int, of: int) -> int:
+def divisor(size: int | Symbol, of: int) -> int:
     """A divisor of `size` and of the power of two `of`: the largest, unless `size` is a Symbol."""
     if not isinstance(size, Symbol):
         return math.gcd(size, of)
     found = math.gcd(of, _LARGEST_DIVISOR, size.value, *size.others)
     size.live_recording().guard(f"{size.name} % {found} == 0")
     return found
+
+
+def is_symbolic(*values: Any) -> bool:
+    return any(isinstance(value, Symbol) for value in values)
 
 
 def is_recording() -> bool:

@@ -232,8 +232,9 @@ def _prevailing_order(inputs: Sequence[Ref], ndim: int) -> Order | None:
     largest = most(0, 0, *(ref.size for ref in whole))
     if not whole or any(ref.size > largest for ref in inputs):
         return None
+    whole = [ref for ref in whole if ref.size == largest]
     orders = {ref: [axis for axis in order_of(ref.strides) if ref.shape[axis] > 1] for ref in whole}
-    ref = max(whole, key=lambda ref: (ref.size, orders[ref] != sorted(orders[ref])))
+    ref = max(whole, key=lambda ref: orders[ref] != sorted(orders[ref]))
     longer = iter(orders[ref])  # Axes of size 1 say nothing, so they keep their places.
     return tuple(next(longer) if n > 1 else axis for axis, n in enumerate(ref.shape))
 

@@ -165,5 +165,5 @@ def _is_addition(op: Op) -> bool:
     if not isinstance(function, Elementwise) or len(op.inputs) != 2 or len(op.outputs) != 1:
         return False
     (a, b), (y,) = op.inputs, op.outputs
-    plain = a.shape == b.shape and y.dtype == function.context.dtype
-    return plain and function.values[0] is _SUM
+    adds = y.dtype == function.context.dtype and function.values[0] is _SUM
+    return adds and len(a.shape) == len(b.shape) and a.shape == b.shape

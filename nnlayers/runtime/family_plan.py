@@ -109,11 +109,11 @@ class FamilyPlan:
             return None
         ready = [setup.result(own) for setup, own in outline.setups]
         stages = []
-        for setup, *place in outline.calls:
-            function, extension, scratch = ready[setup]
+        for call in outline.calls:
+            function, extension, scratch = ready[call.setup]
             if isinstance(function, ReplaysSetup):
                 function = function.for_stage()
-            stages.append(with_scratch(Stage(function, extension, *place), scratch))
+            stages.append(with_scratch(Stage(function, extension, *call[1:]), scratch))
         reuse = "reuse" not in trace.job.options.skip
         allocation = outline.placement.allocation(stages, reuse, arena)
         return Replayed(stages, allocation, outline.constants, outline.computed_nodes)
@@ -136,9 +136,7 @@ class FamilyPlan:
         """That of an earlier recording, if the stage is the same but for the numbers that vary."""
         if not isinstance(stage.function, ReplaysSetup):
             return _Setup(stencil, False)
-        blanks = [
-            x.value if set(x.others) == {x.value} else type(x.value)(_BLANK + i)
-            for i, x in enumerate(stencil.symbols)
-        ]
-        key = _kind(stencil.fill(blanks)), tuple(blanks)
+        blanks = [type(x.value)(_BLANK + i) for i, x in enumerate(stencil.symbols)]
+        steady = (x.value if set(x.others) == {x.value} else None for x in stencil.symbols)
+        key = _kind(stencil.fill(blanks)), *steady
         return self._setups.get(key, lambda: _Setup(stencil, True))

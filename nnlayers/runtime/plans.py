@@ -6,6 +6,7 @@ import functools
 import itertools
 from dataclasses import dataclass, replace
 
+from nnlayers.graph.context import Context
 from nnlayers.graph.extension import KernelsUnavailable
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.storage import Storage
@@ -60,51 +61,53 @@ def make_plan(trace: Trace, native: bool, show: Observer | None = None) -> Plan:
     return _plan(trace, False, show)
 
 
-def make_plan_in_family(trace: Trace, guard: Guard, native: bool, arena: Arena | None) -> Plan:
-    """It may share kernels with other shapes. Count its runs on its `member`."""
-    member = _member(trace, native)
-    with MEMBER.scope(member):
-        plan = _replayed(trace, guard, arena) or make_plan(trace, native)
-    return replace(plan, member=member)
-
-
-@collector_paused()
-def _replayed(trace: Trace, guard: Guard, arena: Arena | None) -> Plan | None:
-    """Without running the passes, if the plan of its family holds for it."""
-    if not trace.shareable or trace.overlaps or not trace.nodes:
-        return None
-    # On a GPU, a replay may add in another order than the plan for one shape does.
-    if any(c.deterministic and c.memory is not HOST for c in {n.context for n in trace.nodes}):
-        return None
-    skeleton, numbers = split_job(trace, guard)
-    family = _family_plans.get(skeleton, FamilyPlan)
-    if not shares_kernels():
-        family.note(numbers)
-        return None
-    try:
-        found = family.replay(trace, numbers, arena)
-        return found and _finished(trace, *found)
-    except (Declined, KernelsUnavailable):
-        return None
-
-
 _families: Recent[Family] = Recent(1024)
 _family_plans: Recent[FamilyPlan] = Recent(256)
 
 
-def _member(trace: Trace, native: bool) -> Member | None:
-    family, shapes = _families.get(hash(family_key(trace)), Family), shapes_key(trace)
-    if not native:
-        family.note_warm_up(shapes)
-        return None
-    member = Member(family, shapes)
-    if not member.shares_kernels and any(node.context.memory is not HOST for node in trace.nodes):
+def make_plan_in_family(trace: Trace, guard: Guard, native: bool, arena: Arena | None) -> Plan:
+    """It may share kernels with other shapes. Count its runs on its `member`."""
+    family = _families.get(hash(family_key(trace)), Family)
+    member = _member(family, trace) if native else None
+    if member is None:
+        family.note_warm_up(shapes_key(trace))
+    with MEMBER.scope(member):
+        plan = _replayed(family, trace, guard, arena) or make_plan(trace, native)
+    return replace(plan, member=member)
+
+
+def _member(family: Family, trace: Trace) -> Member:
+    member = Member(family, shapes_key(trace))
+    if not member.shares_kernels and any(c.memory is not HOST for c in _contexts(trace)):
         # A job that has recurred in an earlier process finds its timings in the cache.
         entry = cache.entry_path("recurring", name_of(trace))
         if member.is_recurring:
             cache.write(entry, b"")
         member.is_recurring |= cache.read(entry) is not None
     return member
+
+
+def _contexts(trace: Trace) -> set[Context]:
+    return {node.context for node in trace.nodes}
+
+
+@collector_paused()
+def _replayed(family: Family, trace: Trace, guard: Guard, arena: Arena | None) -> Plan | None:
+    """The plan of a further shape, without running the passes, if a recording of them holds."""
+    # On a GPU, a replay may add in another order than the plan for one shape does.
+    is_exact = any(c.deterministic and c.memory is not HOST for c in _contexts(trace))
+    if is_exact or not trace.shareable or trace.overlaps or not trace.nodes:
+        return None
+    skeleton, numbers = split_job(trace, guard)
+    plan = _family_plans.get((family, skeleton), FamilyPlan)
+    if not shares_kernels():
+        plan.note(numbers)
+        return None
+    try:
+        found = plan.replay(trace, numbers, arena)
+        return found and _finished(trace, *found)
+    except (Declined, KernelsUnavailable):
+        return None
 
 
 @collector_paused()

@@ -31,7 +31,8 @@ def _with_numbers(value: Any, change: Change) -> Any:
     if kind is float:
         return change(value) if 0 < abs(value) < _INFINITY else value
     if kind is range:
-        return span(*_with_numbers((value.start, value.stop), change), value.step)
+        start, stop = _with_numbers((value.start, value.stop), change)
+        return span(start, stop, value.step)
     if kind is Expr:
         made: dict[Expr, Expr] = {}
         for e in walk([value]):

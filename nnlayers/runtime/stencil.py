@@ -87,7 +87,7 @@ class _Writer:
         return self._seen[id(x)][1]
 
     def _taken_apart(self, x: Any) -> tuple[Sequence[Any], _Builder | None]:
-        kind = type(x)
+        kind: Any = type(x)
         if kind is tuple:
             return x, lambda names: f"({', '.join(names)},)"
         if kind is list:
@@ -101,7 +101,7 @@ class _Writer:
         if kind is types.FunctionType:
             return (x.__closure__, x.__defaults__, x.__kwdefaults__), None
         if kind is SymbolicRange:
-            return (x.start, x.stop, x.step), self._calling(span)
+            return x.bounds, self._calling(span)
         if kind.__flags__ & _BUILT_IN or kind.__new__ is not object.__new__:
             return gc.get_referents(x), None
         return self._attributes(x)

@@ -79,7 +79,7 @@ def test_new_lengths_need_no_compiler_and_give_the_same_bits(units, monkeypatch)
     assert counts[0] < counts[2] == counts[-1]
 
     monkeypatch.setattr(plans, "_plans", plans.Recent(64))
-    monkeypatch.setattr(plans, "_member", lambda trace: None)
+    monkeypatch.setattr(plans, "_member", lambda family, trace: None)
     counts, alone = train()
     assert counts[-2] < counts[-1]
     assert weights == alone

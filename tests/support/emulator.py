@@ -160,6 +160,7 @@ def standing_in(gpu):
     with (
         mock.patch.object(device, "open_gpu", lambda device_id: gpu),
         mock.patch.object(plans, "_plans", plans.Recent(64)),
+        mock.patch.object(plans, "_family_plans", plans.Recent(64)),
     ):
         yield gpu
 

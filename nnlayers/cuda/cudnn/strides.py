@@ -18,6 +18,7 @@ from nnlayers.graph.spec import channels_last
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int
+from nnlayers.ir.symbols import is_symbolic
 
 
 @elementwise
@@ -41,9 +42,11 @@ class _InputGrad(ConvolutionInputGrad, extension="cudnn", priority=3):
     def accepts(self, inputs: Specs) -> bool:
         windows = self.windows
         axes = zip(windows.input, windows.output, windows.stride, strict=True)
-        tiled = all(n == m * step for n, m, step in axes) and max(windows.stride) > 1
         pointwise = windows.taps == self.groups == 1 and not any(windows.pad)
-        return tiled and pointwise and CudnnConvolution.suits(self, inputs)
+        # Images of varying size would need a plan for each mix of remainders.
+        if not pointwise or max(windows.stride) == 1 or is_symbolic(*windows.input):
+            return False
+        return all(n == m * step for n, m, step in axes) and CudnnConvolution.suits(self, inputs)
 
     def expand(self, inputs: Variables) -> Variables:
         return (spread_gradient(inputs[0], inputs[1], self.windows),)
