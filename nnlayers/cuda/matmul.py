@@ -13,7 +13,7 @@ from nnlayers.ir.kernel import KernelIR, plain_store
 from nnlayers.ir.symbols import estimate
 from nnlayers.plan.epilogue import TakesEpilogue
 from nnlayers.plan.family import generalised
-from nnlayers.plan.stage import ReplaysSetup, takes_addresses
+from nnlayers.plan.stage import ReplaysSetup, SharesSetup, takes_addresses
 
 #: Up to here a launch's overhead outweighs what tensor cores gain.
 SMALL_FLOPS = 1 << 24

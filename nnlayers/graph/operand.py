@@ -15,6 +15,7 @@ from nnlayers.graph.comparison import compare
 from nnlayers.graph.formula_errors import is_ours
 from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.spec import DType, is_float
+from nnlayers.ir.symbols import as_float, as_int
 from nnlayers.services import services
 
 T = TypeVar("T", bound="Operand")
@@ -118,13 +119,13 @@ class Operand(ArrayMethods):
 
     def __sub__(self, other: Any) -> Self:
         if isinstance(other, numbers.Real):
-            return self + (-int(other) if isinstance(other, numbers.Integral) else -float(other))
+            return self + (-(as_int if isinstance(other, numbers.Integral) else as_float)(other))
         return self._subtract(other)
 
     def __truediv__(self, other: Any) -> Self:
         # A product is faster, but 49 * (1 / 49) is not 1, which matters for integers.
         if isinstance(other, numbers.Real) and other != 0 and is_float(self.dtype):
-            return self * (1 / float(other))
+            return self * (1 / as_float(other))
         return self._divide(other)
 
     def __matmul__(self, other: Any) -> Self:

@@ -348,7 +348,7 @@ def symbol_named(name: str) -> Symbol:
 
 
 def cache_by_sizes(capacity: int) -> Callable[[F], F]:
-    """`functools.lru_cache`, with a cache for each recording. A hit on an int would fix a Symbol."""
+    """`functools.lru_cache`, but each recording has its own: a hit on an int fixes a Symbol."""
 
     def decorate(function: F) -> F:
         cached = functools.lru_cache(capacity)(function)

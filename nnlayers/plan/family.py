@@ -48,7 +48,7 @@ class Family:
         self.warmed_up: set[Hashable] = set()
         #: The shapes whose job has run more than once.
         self.recurring: set[Hashable] = set()
-        self.runs = 0
+        self.runs = self.members = 0
         #: For each kind of kernel, its patterns and the shapes at which each was first seen.
         self.patterns: dict[Hashable, dict[_Pattern, Hashable]] = {}
 
@@ -67,6 +67,7 @@ class Member:
         self.shares_kernels = shapes not in family.fixed
         self.is_recurring = shapes in family.recurring
         self._owes_tuning = False
+        family.members += 1
 
     def may_tune(self) -> bool:
         allowed = self.is_recurring and not self.shares_kernels
@@ -79,6 +80,13 @@ class Member:
         if self.shares_kernels:
             return self._shapes in self._family.fixed
         return self._owes_tuning and self._shapes in self._family.recurring
+
+    @property
+    def expects_runs(self) -> bool:
+        """Whether its plan is likely to run again, and so is worth recording at once."""
+        if self.shares_kernels:
+            return self._family.runs > 2 * self._family.members
+        return not self._owes_tuning
 
     def count_run(self, is_single_call: bool = False) -> None:
         self._runs += 1

@@ -86,15 +86,16 @@ def wants_addresses(forward: Callable[..., None]) -> bool:
     return hasattr(forward, "takes_addresses")
 
 
-class ReplaysSetup:
-    """A base for a Function whose `setup` only computes, and keeps what it finds on `self`.
-
-    For a family's further shapes it runs once for all equal stages, on `ir.symbols`.
-    """
+class SharesSetup:
+    """A base for a Function whose equal stages need only one `setup`, in a family's replays."""
 
     def for_stage(self) -> Self:
         """The function for one stage: a copy, if its launches change some state of its own."""
         return self
+
+
+class ReplaysSetup(SharesSetup):
+    """Its `setup` only computes, so it can run once on `ir.symbols` for all of a family."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -12,7 +12,7 @@ from nnlayers.graph.storage import Storage
 from nnlayers.plan.allocate import Allocation, allocate, overwrites, room_for, temporaries
 from nnlayers.plan.ops import Origin, Phase
 from nnlayers.plan.pipeline import run_passes
-from nnlayers.plan.stage import Ref, ReplaysSetup, Stage
+from nnlayers.plan.stage import Ref, ReplaysSetup, SharesSetup, Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.prepare import Prepared, input_specs, prepared, with_scratch
@@ -111,7 +111,7 @@ class FamilyPlan:
         stages = []
         for call in outline.calls:
             function, extension, scratch = ready[call.setup]
-            if isinstance(function, ReplaysSetup):
+            if isinstance(function, SharesSetup):
                 function = function.for_stage()
             stages.append(with_scratch(Stage(function, extension, *call[1:]), scratch))
         reuse = "reuse" not in trace.job.options.skip
@@ -124,7 +124,7 @@ class FamilyPlan:
         outline = _Outline(_Placement(), [], [], constants, computed_nodes)
         known: dict[Hashable, int] = {}
         for stage in stages:
-            kind = _kind(stage) if isinstance(stage.function, ReplaysSetup) else stage
+            kind = _kind(stage) if isinstance(stage.function, SharesSetup) else stage
             if kind not in known:
                 known[kind], stencil = len(known), Stencil(stage)
                 outline.setups.append((self._setup(stage, stencil), tuple(stencil.symbols)))

@@ -80,7 +80,9 @@ class Runner:
         self.prepare(job)
         if self.binding.recomputed:
             self.binding.check_recomputation()
-        return self.binding.parts[0].run(job.options.hot, self._inspector)
+        member = self.binding.plan.member
+        hot = job.options.hot and (member is None or member.expects_runs)
+        return self.binding.parts[0].run(hot, self._inspector)
 
     def run_part(self, part: int) -> int:
         return self.binding.parts[part].run(False, raise_on_nan if DEBUG_NANS.get() else None)

@@ -12,7 +12,7 @@ from nnlayers.graph.context import COMPUTE_TYPES
 from nnlayers.graph.function import Arrays, Function, Specs
 from nnlayers.graph.keys import Key
 from nnlayers.graph.spec import Spec
-from nnlayers.plan.stage import takes_addresses
+from nnlayers.plan.stage import SharesSetup, takes_addresses
 from nnlayers.runtime.recent import Recent
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ HALF_TYPES = (COMPUTE_TYPES["half"], COMPUTE_TYPES["bfloat16"])
 _operations: Recent[Operation] = Recent(512)
 
 
-class CudnnCall(Function):
+class CudnnCall(SharesSetup, Function):
     #: How many of cuDNN's best guesses to time.
     candidates: ClassVar[int] = 1
 

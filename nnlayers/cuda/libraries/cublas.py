@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import weakref
@@ -16,7 +17,7 @@ from nnlayers.cuda import device
 from nnlayers.cuda.libraries import tuning
 from nnlayers.functions.linalg.products import leading_stride
 from nnlayers.graph.context import Context
-from nnlayers.graph.spec import Spec
+from nnlayers.graph.spec import DType, Spec
 from nnlayers.plan.decline import Declined
 
 _WORKSPACE_BYTES = 32 << 20
@@ -34,9 +35,69 @@ def _handle(gpu: device.Gpu) -> int:
 
 
 def _set(kind: str, target: int, attribute: Any, value: Any) -> None:
-    dtype = getattr(cublasLt, f"get_{kind}_attribute_dtype")(attribute)
-    buffer = np.array([value], dtype)
+    buffer = np.array([value], getattr(cublasLt, f"get_{kind}_attribute_dtype")(attribute))
     getattr(cublasLt, f"{kind}_set_attribute")(target, attribute, buffer.ctypes.data, buffer.nbytes)
+
+
+class _Descriptor:
+    """What is to be computed, at any sizes. A launch holds `lock` while it sets the bias."""
+
+    def __init__(self, context: Context, transposed: tuple[bool, bool], has_bias: bool) -> None:
+        compute = {
+            "tf32": cublas.ComputeType.COMPUTE_32F_FAST_TF32,
+            "double": cublas.ComputeType.COMPUTE_64F,
+        }.get(context.type_config, cublas.ComputeType.COMPUTE_32F)
+        self.handle = cublasLt.matmul_desc_create(compute, _data_type(context.wide_dtype))
+        attributes = cublasLt.MatmulDescAttribute
+        _set("matmul_desc", self.handle, attributes.TRANSA, int(transposed[0]))
+        _set("matmul_desc", self.handle, attributes.TRANSB, int(transposed[1]))
+        if has_bias:
+            _set("matmul_desc", self.handle, attributes.EPILOGUE, cublasLt.Epilogue.BIAS)
+        self.lock = forks.lock()
+        self._scales, self._bias = np.array([1, 0], context.wide_dtype), ctypes.c_void_p()
+        self.one = self._scales.ctypes.data
+        self.zero = self.one + self._scales.itemsize
+
+    def set_bias(self, address: int) -> None:
+        self._bias.value, attribute = address, cublasLt.MatmulDescAttribute.BIAS_POINTER
+        place = ctypes.addressof(self._bias), ctypes.sizeof(self._bias)
+        cublasLt.matmul_desc_set_attribute(self.handle, attribute, *place)
+
+
+class _Layout:
+    def __init__(self, x: Spec) -> None:
+        found = leading_stride(x)
+        assert found is not None
+        self.transposed, leading = found
+        inner, outer = x.shape[-2:] if self.transposed else x.shape[:-3:-1]
+        self.handle = cublasLt.matrix_layout_create(_data_type(x.dtype), inner, outer, leading)
+        weakref.finalize(self, cublasLt.matrix_layout_destroy, self.handle).atexit = False
+        if x.ndim == 3:
+            attributes = cublasLt.MatrixLayoutAttribute
+            _set("matrix_layout", self.handle, attributes.BATCH_COUNT, x.shape[0])
+            _set("matrix_layout", self.handle, attributes.STRIDED_BATCH_OFFSET, x.strides[0])
+
+
+_descriptor = functools.cache(_Descriptor)
+_layout = functools.lru_cache(256)(_Layout)
+
+
+@functools.cache
+def _data_type(dtype: DType) -> int:
+    return _DATA_TYPES[dtype.name]
+
+
+@functools.cache
+def _preference(a_alignment: int, b_alignment: int) -> int:
+    preference, attributes = cublasLt.matmul_preference_create(), cublasLt.MatmulPreferenceAttribute
+    for attribute, value in (
+        (attributes.MAX_WORKSPACE_BYTES, _WORKSPACE_BYTES),
+        (attributes.REDUCTION_SCHEME_MASK, _REDUCTION_SCHEMES),
+        (attributes.MIN_ALIGNMENT_A_BYTES, a_alignment),
+        (attributes.MIN_ALIGNMENT_B_BYTES, b_alignment),
+    ):
+        _set("matmul_preference", preference, attribute, value)
+    return int(preference)
 
 
 def product(context: Context, *operands: Any) -> Product:
@@ -57,94 +118,63 @@ class Product:
         self, context: Context, a: Spec, b: Spec, y: Spec, has_bias: bool, tunes: bool = False
     ) -> None:
         self._gpu = device.gpu_of(context)
-        self._lock = forks.lock()
-        self._scales = np.array([1, 0], context.wide_dtype)
-        compute = {
-            "tf32": cublas.ComputeType.COMPUTE_32F_FAST_TF32,
-            "double": cublas.ComputeType.COMPUTE_64F,
-        }.get(context.type_config, cublas.ComputeType.COMPUTE_32F)
-        self._descriptor = cublasLt.matmul_desc_create(
-            compute, _DATA_TYPES[context.wide_dtype.name]
-        )
-        weakref.finalize(self, cublasLt.matmul_desc_destroy, self._descriptor).atexit = False
-        attributes = cublasLt.MatmulDescAttribute
-        (b_transposed, self._b), (a_transposed, self._a), (_, self._y) = map(
-            self._layout, (b, a, y)
-        )
-        _set("matmul_desc", self._descriptor, attributes.TRANSA, int(b_transposed))
-        _set("matmul_desc", self._descriptor, attributes.TRANSB, int(a_transposed))
-        if has_bias:
-            _set("matmul_desc", self._descriptor, attributes.EPILOGUE, cublasLt.Epilogue.BIAS)
-
-        results, count = self._heuristics(a, b, _CANDIDATES if tunes else 1)
+        self._a, self._b, self._y = map(_layout, (a, b, y))
+        self._descriptor = _descriptor(context, (self._b.transposed, self._a.transposed), has_bias)
+        self._results, count = self._heuristics(a, b, _CANDIDATES if tunes else 1)
         if not count:
             raise Declined(f"cuBLASLt has no algorithm for {a} by {b}")
-        self._results, chosen = results, 0
-        workspaces = [int(results[i].workspace_size) for i in range(count)]
+        chosen = 0
         if count > 1:
             operands = [a, b, *([Spec(y.shape[-1:], y.dtype)] if has_bias else []), y]
             fastest = tuning.fastest(
                 self._gpu,
                 count,
-                lambda i: (functools.partial(self._run, i, workspaces[i]), workspaces[i]),
+                self._candidate,
                 operands,
                 f"cuBLASLt {cublasLt.get_version()} {context.type_config}",
                 *(f"{x} {x.strides} {x.alignment}" for x in operands),
             )
             chosen = max(fastest, 0)
-        self.workspace_bytes = workspaces[chosen]
-        self.run: tuning.Run = functools.partial(self._run, chosen, self.workspace_bytes)
+        self._algorithm, self.workspace_bytes = self._result(chosen)
 
-    def _layout(self, x: Spec) -> tuple[bool, int]:
-        found = leading_stride(x)
-        assert found is not None
-        transposed, leading = found
-        inner, outer = x.shape[-2:] if transposed else x.shape[:-3:-1]
-        layout = cublasLt.matrix_layout_create(_DATA_TYPES[x.dtype.name], inner, outer, leading)
-        weakref.finalize(self, cublasLt.matrix_layout_destroy, layout).atexit = False
-        if x.ndim == 3:
-            attributes = cublasLt.MatrixLayoutAttribute
-            _set("matrix_layout", layout, attributes.BATCH_COUNT, x.shape[0])
-            _set("matrix_layout", layout, attributes.STRIDED_BATCH_OFFSET, x.strides[0])
-        return transposed, layout
+    def run(self, addresses: Sequence[int]) -> None:
+        self._run(self._algorithm, self.workspace_bytes, addresses)
+
+    def _result(self, index: int) -> tuple[int, int]:
+        """The address of an algorithm, and the bytes of its workspace."""
+        result = self._results[index]
+        return result.ptr, int(result.workspace_size)
+
+    def _candidate(self, index: int) -> tuple[tuning.Run, int]:
+        algorithm, workspace_bytes = self._result(index)
+        return functools.partial(self._run, algorithm, workspace_bytes), workspace_bytes
 
     def _heuristics(self, a: Spec, b: Spec, wanted: int) -> tuple[Any, int]:
-        preference, attributes = (
-            cublasLt.matmul_preference_create(),
-            cublasLt.MatmulPreferenceAttribute,
-        )
+        results, count = cublasLt.MatmulHeuristicResult(wanted), ctypes.c_int()
+        layouts = (x.handle for x in (self._b, self._a, self._y, self._y))
+        preference = _preference(_alignment(b), _alignment(a))
         try:
-            for attribute, value in (
-                (attributes.MAX_WORKSPACE_BYTES, _WORKSPACE_BYTES),
-                (attributes.REDUCTION_SCHEME_MASK, _REDUCTION_SCHEMES),
-                (attributes.MIN_ALIGNMENT_A_BYTES, _alignment(b)),
-                (attributes.MIN_ALIGNMENT_B_BYTES, _alignment(a)),
-            ):
-                _set("matmul_preference", preference, attribute, value)
-            results, count = cublasLt.MatmulHeuristicResult(wanted), np.zeros(1, np.int32)
-            cublasLt.matmul_algo_get_heuristic(
-                *(_handle(self._gpu), self._descriptor, self._b, self._a, self._y, self._y),
-                *(preference, wanted, results.ptr, count.ctypes.data),
-            )
+            with self._descriptor.lock:
+                cublasLt.matmul_algo_get_heuristic(
+                    *(_handle(self._gpu), self._descriptor.handle, *layouts, preference),
+                    *(wanted, results.ptr, ctypes.addressof(count)),
+                )
         except cublasLt.cuBLASLtError as error:
             if error.status in _NO_ALGORITHM:
                 return None, 0
             raise
-        finally:
-            cublasLt.matmul_preference_destroy(preference)
-        return results, int(count[0])
+        return results, count.value
 
     def _run(self, algorithm: int, workspace_bytes: int, addresses: Sequence[int]) -> None:
         a, b, *bias, y, workspace = addresses
-        one = self._scales.ctypes.data
-        with self._lock:
+        descriptor, result = self._descriptor, (y, self._y.handle)
+        with descriptor.lock:
             if bias:
-                pointer = cublasLt.MatmulDescAttribute.BIAS_POINTER
-                _set("matmul_desc", self._descriptor, pointer, bias[0])
+                descriptor.set_bias(bias[0])
             cublasLt.matmul(
-                *(_handle(self._gpu), self._descriptor, one, b, self._b, a, self._a),
-                *(one + self._scales.itemsize, y, self._y, y, self._y),
-                *(self._results[algorithm].ptr, workspace, workspace_bytes, self._gpu.stream),
+                *(_handle(self._gpu), descriptor.handle, descriptor.one),
+                *(b, self._b.handle, a, self._a.handle, descriptor.zero, *result, *result),
+                *(algorithm, workspace, workspace_bytes, self._gpu.stream),
             )
 
 

@@ -184,7 +184,7 @@ def convolution(
         sizes = zip(images.shape[2:], w.shape[2:], pads, dilations, strict=True)
         spare = [n + 2 * p - d * (k - 1) - 1 for n, k, p, d in sizes]
         output = tuple(math.trunc(n / s) + 1 for n, s in zip(spare, strides, strict=True))
-        if min(output) < 1:
+        if any(n < 1 for n in output):
             raise ValueError(
                 f"weight of shape {weight.shape} is larger than the padded x {x.shape}"
             )
