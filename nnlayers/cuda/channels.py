@@ -8,7 +8,15 @@ from __future__ import annotations
 
 import math
 
-from nnlayers.cuda.kernel import VECTOR_BYTES, Kernel, index_constants, launch_size, read_source
+from nnlayers.cuda.kernel import (
+    VECTOR_BYTES,
+    Kernel,
+    ceil_div,
+    family_sizes,
+    index_constants,
+    launch_size,
+    read_source,
+)
 from nnlayers.cuda.pooling import window_constants
 from nnlayers.cuda.tensor_cores.problems import suits_tensor_cores
 from nnlayers.functions.convolutions.convolution import (
@@ -22,7 +30,10 @@ from nnlayers.graph import views
 from nnlayers.graph.function import Arrays, Function, Specs, Variables
 from nnlayers.graph.spec import Spec, channels_last
 from nnlayers.graph.variable import Variable
+from nnlayers.ir.spans import span
+from nnlayers.ir.symbols import estimate
 from nnlayers.plan.layout import Layouts
+from nnlayers.plan.stage import ReplaysSetup
 
 _FEW_CHANNELS = 4
 _MOST_FOLDED_CHANNELS = 32
@@ -44,7 +55,9 @@ class _Rewritten(ConvolutionPart):
 
     def _padded(self, x: Variable, *axes: int) -> Variable:
         shape = tuple(self._rounded(n) if i in axes else n for i, n in enumerate(x.shape))
-        whole = views.Assemble(shape, [tuple(map(range, x.shape))], order=channels_last(x.ndim))
+        whole = views.Assemble(
+            shape, [tuple(span(0, n) for n in x.shape)], order=channels_last(x.ndim)
+        )
         padded: Variable = x if shape == x.shape else whole(x)
         return padded
 
@@ -105,27 +118,27 @@ class _Fold(Function):
         return (Spec((inputs[0].shape[0], self.channels, *self.windows.output), inputs[0].dtype),)
 
 
-class _FoldCuda(_Fold, extension="cuda"):
+class _FoldCuda(ReplaysSetup, _Fold, extension="cuda"):
     def layouts(self, inputs: Specs) -> Layouts:
         return Layouts([None], [channels_last(inputs[0].ndim)])
 
     def setup(self, inputs: Specs) -> Specs:
         (x,), (y,) = inputs, super().setup(inputs)
         pixels = y.size // self.channels
-        blocks, threads = launch_size(pixels)
+        _, threads = launch_size(estimate(pixels))
+        strides = (*x.strides[:2], *(0,) * (5 - x.ndim), *x.strides[2:])
         self.kernel = Kernel(
             self.context,
             read_source("windows.cuh") + read_source("fold.cu"),
             "fold",
-            blocks,
+            ceil_div(pixels, threads),
             threads,
             T=y.dtype,
-            X=(*x.strides[:2], *(0,) * (5 - x.ndim), *x.strides[2:]),
             IN=x.shape[1],
             OUT=self.channels,
-            PIXELS=pixels,
             THREADS=threads,
             LANES=VECTOR_BYTES // y.dtype.itemsize,
+            **family_sizes("fold", X=strides, PIXELS=pixels),
             **index_constants(x, y),
             **window_constants(self.windows),
         )

@@ -20,7 +20,7 @@ SMALL_FLOPS = 1 << 24
 _SHORT_SUM = 1024
 
 
-class TiledMatMulCuda(HasRival, TakesEpilogue, MatMul, extension="cuda"):
+class TiledMatMulCuda(ReplaysSetup, HasRival, TakesEpilogue, MatMul, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         (a, b), (y,) = inputs, super().setup(inputs)
         plain = plain_store(y.shape, y.dtype, self.context.wide_dtype)
@@ -51,7 +51,7 @@ class TiledMatMulCuda(HasRival, TakesEpilogue, MatMul, extension="cuda"):
         self.kernel(*inputs[:2], *outputs, operands)
 
 
-class MatMulCuda(HasRival, TakesEpilogue, MatMul, extension="cuda", priority=1):
+class MatMulCuda(SharesSetup, HasRival, TakesEpilogue, MatMul, extension="cuda", priority=1):
     by_library = True
 
     def accepts(self, inputs: Specs) -> bool:

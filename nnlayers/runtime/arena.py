@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from nnlayers.graph.memory import HOST, Memory
 from nnlayers.graph.spec import Array
+from nnlayers.runtime.recent import Recent
 
 
 class Tenant(Protocol):
@@ -22,6 +23,8 @@ class Arena:
 
     def __init__(self) -> None:
         self.blocks: dict[Memory, Array] = {}
+        #: Those that the plans of other arenas must not share.
+        self.family_plans: Recent[Any] = Recent(16)
         self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
 
     def holds(self, sizes: Mapping[Memory, int]) -> bool:

@@ -102,6 +102,10 @@ class FamilyPlan:
     def note(self, numbers: Numbers) -> None:
         self._outlines.note(numbers)
 
+    @property
+    def has_samples(self) -> bool:
+        return self._outlines.has_samples
+
     def replay(self, trace: Trace, numbers: Numbers, arena: Arena | None) -> Replayed | None:
         """The stages, set up and placed for `arena`, or None if no recording holds."""
         outline = self._outlines.result(numbers, functools.partial(self._outline, trace))

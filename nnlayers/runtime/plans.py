@@ -96,11 +96,17 @@ def _replayed(family: Family, trace: Trace, guard: Guard, arena: Arena | None) -
     """The plan of a further shape, without running the passes, if a recording of them holds."""
     # On a GPU, a replay may add in another order than the plan for one shape does.
     is_exact = any(c.deterministic and c.memory is not HOST for c in _contexts(trace))
-    if is_exact or not trace.shareable or trace.overlaps or not trace.nodes:
+    if is_exact or trace.overlaps or not trace.nodes:
+        return None
+    if trace.shareable:
+        known = _family_plans
+    elif arena is not None and all(node._key.shareable for node in trace.nodes):
+        known = arena.family_plans  # The update's rule may change, but not within one step.
+    else:
         return None
     skeleton, numbers = split_job(trace, guard)
-    plan = _family_plans.get((family, skeleton), FamilyPlan)
-    if not shares_kernels():
+    plan = known.get((family, skeleton), FamilyPlan)
+    if not (shares_kernels() and plan.has_samples):
         plan.note(numbers)
         return None
     try:

@@ -57,6 +57,10 @@ class Recordings(Generic[T]):
         self._replays: list[_Replay[T]] = []
         self._attempts = self._misses = 0
 
+    @property
+    def has_samples(self) -> bool:
+        return bool(self._samples)
+
     def note(self, numbers: Numbers) -> None:
         if numbers not in self._samples:
             first, *later = *self._samples, numbers

@@ -36,9 +36,8 @@ class CudnnCall(SharesSetup, Function):
 
         name = f"{self.name} {settings}"
         tunes = self.candidates > 1 and may_tune(self.context)
-        make = functools.partial(
-            Operation, self.context, name, self.describe, inputs, outputs, self.candidates, tunes
-        )
+        problem = self.context, name, self.describe, inputs, outputs
+        make = functools.partial(Operation, *problem, self.candidates, tunes)
         key = Key((self.context, name, inputs, outputs, tunes))
         self._operation = _operations.get(key, make)
         return Spec((max(self._operation.workspace_bytes, 1),), "uint8")

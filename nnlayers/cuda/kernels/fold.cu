@@ -1,7 +1,8 @@
 // Writes each window of x, which has IN channels and strides X, as the OUT channels of one pixel.
 // A thread gathers one pixel, so that every tap is a constant. The block then stores its pixels
 // LANES channels at a time, with neighbouring threads at neighbouring addresses.
-extern "C" __global__ void fold(const T* __restrict__ x, T* __restrict__ y) {
+extern "C" __global__ void fold(const T* __restrict__ x, T* __restrict__ y AND_SIZES) {
+  LOAD_SIZES;
   constexpr int PACKS = OUT / LANES;
   __shared__ Pack<T, LANES> gathered[THREADS][PACKS + 1];
   const Count first_pixel = Count(blockIdx.x) * THREADS, pixel = first_pixel + threadIdx.x;

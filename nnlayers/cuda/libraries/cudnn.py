@@ -16,6 +16,8 @@ from nnlayers.cuda.libraries import tuning
 from nnlayers.graph.context import Context
 from nnlayers.graph.spec import Spec
 from nnlayers.plan.decline import Declined
+from nnlayers.plan.family import shares_kernels
+from nnlayers.runtime.recent import Recent
 
 #: Takes the graph and its input tensors, and returns the output tensors.
 Describe = Callable[..., Sequence[Any]]
@@ -30,6 +32,8 @@ _MIN_WORKSPACE_LIMIT = 32 << 20
 _TUNING_SECONDS = 0.5
 _FEWEST_CANDIDATES = 4
 _handle_in_use = forks.lock()
+#: With one of these, the engines that compile their kernels do so once for all of a family's sizes.
+_kernel_caches: Recent[Any] = Recent(256)
 
 
 @functools.cache
@@ -82,7 +86,7 @@ class Operation:
         self._key = (version, str(barred), name, *(f"{x} {x.strides}" for x in operands))
         with self._gpu.current():
             try:
-                self._build(context, describe, inputs, outputs)
+                self._build(context, name, describe, inputs, outputs)
             except Exception as error:
                 if _is_refusal(error):
                     raise Declined(f"cuDNN refuses {name} of {inputs}: {error}") from error
@@ -106,13 +110,24 @@ class Operation:
             return tuning.seconds(self._gpu, *timed, self._operands, *self._key)
 
     def _build(
-        self, context: Context, describe: Describe, inputs: Sequence[Spec], outputs: Sequence[Spec]
+        self,
+        context: Context,
+        name: str,
+        describe: Describe,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec],
     ) -> None:
+        options = {}
+        if shares_kernels():
+            kinds = ((x.dtype, x.ndim) for x in inputs)
+            kernels = _kernel_caches.get((context, name, *kinds), cudnn.create_kernel_cache)
+            options = {"kernel_cache": kernels, "is_dynamic_shape_enabled": True}
         graph = self._graph = cudnn.pygraph(
             handle=_handle(self._gpu),
             io_data_type=_TYPES[context.dtype.name],
             intermediate_data_type=cudnn.data_type.FLOAT,
             compute_data_type=cudnn.data_type.FLOAT,
+            **options,
         )
         sources = [
             graph.tensor(dim=list(x.shape), stride=list(x.strides), data_type=_TYPES[x.dtype.name])

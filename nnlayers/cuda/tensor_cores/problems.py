@@ -18,6 +18,7 @@ from nnlayers.functions.linalg.products import MatMul, leading_stride
 from nnlayers.graph.context import Context
 from nnlayers.graph.function import Specs
 from nnlayers.graph.spec import DType, Shape, Spec, channels_last
+from nnlayers.plan.family import shares_kernels
 
 #: A tile takes its operands in lines of this many bytes.
 LINE_BYTES = 128
@@ -108,7 +109,8 @@ class HasRival:
 
 
 def suits_tensor_cores(context: Context, flops: int) -> bool:
-    large = flops >= FEWEST_FLOPS and context.type_config in _TYPES
+    """Their kernels are compiled for one shape, so a family's further shapes do without."""
+    large = not shares_kernels() and flops >= FEWEST_FLOPS and context.type_config in _TYPES
     return large and device.gpu_of(context).capability >= _OLDEST_CAPABILITY
 
 
