@@ -183,11 +183,13 @@ class KernelCallCuda(KernelCall, extension="cuda"):
     @takes_addresses
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         address = self._gpu.address
-        words = [list(map(address, arrays)) for arrays in self.arrays(inputs, outputs)]
+        if type(outputs[0]) is not int:
+            inputs, outputs = tuple(map(address, inputs)), tuple(map(address, outputs))
+        words = list(map(list, self.arrays(inputs, outputs)))
         counters = address(self._counters) if self._split else 0
         scratch = outputs[len(outputs) - len(self._split) :]
         for (i, body), array in zip(self._split.items(), scratch, strict=True):
-            words[i] += (address(array), counters)
+            words[i] += (array, counters)
             counters += int(body.counters) * self._counters.itemsize
         for launch, sizes, numbers in self._launches:
             arguments = [word for i, own in sizes.items() for word in words[i] + own] + numbers

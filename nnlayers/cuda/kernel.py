@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import math
 from collections.abc import Sequence
@@ -173,8 +174,12 @@ class Kernel:
 
 def by_value(words: Sequence[int]) -> np.ndarray:
     """An argument for a parameter of type `Words<N>`: addresses, and the bits of numbers."""
-    words = words or [0]
-    return np.array([(words,)], [("words", np.uint64, (len(words),))])
+    return np.frombuffer(array.array("Q", words or [0]), _words_type(len(words) or 1))
+
+
+@functools.lru_cache(1024)
+def _words_type(count: int) -> DType:
+    return np.dtype([("words", np.uint64, (count,))])
 
 
 def _dim3(size: int | Sequence[int]) -> device.Dim3:

@@ -28,7 +28,7 @@ _SETTLING_RUNS = 256
 _REPEATED_CALLS = 64
 #: After so many shapes on NumPy, not even the first to be compiled gets constants.
 _MANY_SHAPES = 3
-_MOST_PATTERNS = 256
+_MOST_PATTERNS = _MOST_COUNTS = 256
 _ALIGNED = 16
 
 
@@ -49,8 +49,18 @@ class Family:
         #: The shapes whose job has run more than once.
         self.recurring: set[Hashable] = set()
         self.runs = self.members = 0
+        self._runs_of: dict[Hashable, int] = {}
         #: For each kind of kernel, its patterns and the shapes at which each was first seen.
         self.patterns: dict[Hashable, dict[_Pattern, Hashable]] = {}
+
+    def count_run(self, shapes: Hashable) -> int:
+        """Returns how often these shapes have run."""
+        with _lock:
+            self.runs += 1
+            runs = self._runs_of[shapes] = self._runs_of.pop(shapes, 0) + 1
+            if len(self._runs_of) > _MOST_COUNTS:
+                del self._runs_of[next(iter(self._runs_of))]
+        return runs
 
     def note_warm_up(self, shapes: Hashable) -> None:
         if len(self.warmed_up) < _MANY_SHAPES:
@@ -61,7 +71,7 @@ class Member:
     """One shape of a family."""
 
     def __init__(self, family: Family, shapes: Hashable) -> None:
-        self._family, self._shapes, self._runs = family, shapes, 0
+        self._family, self._shapes = family, shapes
         if not family.fixed and len(family.warmed_up) < _MANY_SHAPES:
             family.fixed.add(shapes)
         self.shares_kernels = shapes not in family.fixed
@@ -89,11 +99,13 @@ class Member:
         return not self._owes_tuning
 
     def count_run(self, is_single_call: bool = False) -> None:
-        self._runs += 1
-        self._family.runs += 1
-        if self._runs >= _SETTLING_RUNS and 4 * self._runs >= self._family.runs:
+        if not (self.shares_kernels or self._owes_tuning):
+            self._family.runs += 1
+            return
+        runs = self._family.count_run(self._shapes)
+        if runs >= _SETTLING_RUNS and 4 * runs >= self._family.runs:
             self._family.fixed.add(self._shapes)
-        if self._shapes in self._family.fixed and self._runs >= _REPEATED_CALLS * is_single_call:
+        if self._shapes in self._family.fixed and runs >= _REPEATED_CALLS * is_single_call:
             self._family.recurring.add(self._shapes)
 
     def pattern(self, kind: Hashable, values: _Pattern) -> _Pattern:

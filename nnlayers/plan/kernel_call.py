@@ -27,9 +27,11 @@ class KernelCall(ReplaysSetup, Function):
 
     def arrays(self, inputs: Arrays, outputs: Arrays) -> Iterator[Arrays]:
         """Each kernel's own loads and stores."""
+        load = store = 0
         for kernel in self.kernels:
-            yield inputs[: len(kernel.loads)] + outputs[: len(kernel.stores)]
-            inputs, outputs = inputs[len(kernel.loads) :], outputs[len(kernel.stores) :]
+            loads, stores = len(kernel.loads), len(kernel.stores)
+            yield inputs[load : load + loads] + outputs[store : store + stores]
+            load, store = load + loads, store + stores
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         for kernel, arrays in zip(self.kernels, self.arrays(inputs, outputs), strict=True):

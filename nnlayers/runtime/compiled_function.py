@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any
 
@@ -29,7 +29,7 @@ from nnlayers.runtime.step import Step, StepMaker
 from nnlayers.runtime.tracing import NO_VALUES, TRACING, TracedGraph, is_variable
 
 #: How many kinds of call keep their graph and plan, which take megabytes.
-_FEWEST_SIGNATURES, _MOST_SIGNATURES = 16, 128
+_FEWEST_SIGNATURES, _MOST_SIGNATURES = 8, 128
 #: How many graphs one kind of call keeps, for settings such as `training`.
 _MOST_VARIANTS = 4
 #: A warning names a captured value once it has caused this many traces.
@@ -139,46 +139,64 @@ class CompiledFunction:
                 )
             return self._function(*args, **kwargs)
         with self._lock:
-            variant, arrays = self._find(args, kwargs)
-            if self._maker.solvers and variant.edits_seen != edits.count:
-                self._handover.update(variant.graph, warns=not variant.was_shown)
-                variant.was_shown = True
-            return variant.run(arrays)
+            key, arrays = self._signature(args, kwargs)
+            if variant := self._find(key):
+                return self._run(variant, arrays)
+            with collector_paused():
+                try:
+                    return self._run(self._trace(key, args, kwargs, arrays), arrays)
+                finally:
+                    self._variants.trim()
+
+    def _run(self, variant: _Variant, arrays: Sequence[Values]) -> Any:
+        if self._maker.solvers and variant.edits_seen != edits.count:
+            self._handover.update(variant.graph, warns=not variant.was_shown)
+            variant.was_shown = True
+        return variant.run(arrays)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Step:
         """Build the graph for these arguments, which creates its parameters, and run nothing.
 
         Until the function's next call, the Step that is returned can `dump` and `profile`.
         """
-        with self._lock:
-            variant, arrays = self._find(args, kwargs)
+        with self._lock, collector_paused():
+            key, arrays = self._signature(args, kwargs)
+            variant = self._find(key) or self._trace(key, args, kwargs, arrays)
+            self._variants.trim()
             variant.feed(arrays)
             variant.was_shown = True
             return variant.step
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Variant, list[Values]]:
+    @staticmethod
+    def _signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, list[Values]]:
         arrays: list[Values] = []
         scope = Identity(parameter.get_current_parameter_scope())
         modes = (CONTEXT.get(), NO_GRAD.get(), RECOMPUTE.get(), scope)
-        key = (describe(args, arrays), describe(kwargs, arrays) if kwargs else None, modes)
+        return (describe(args, arrays), describe(kwargs, arrays) if kwargs else None, modes), arrays
+
+    def _find(self, key: Hashable) -> _Variant | None:
         if self._replacements != parameter.replacements.count:
             self._variants.clear()
-        known = self._variants.find(key) or []
-        for variant in known:
+        for variant in self._variants.find(key) or ():
             if variant.graph.is_current():
-                return variant, arrays
+                return variant
+        return None
+
+    def _trace(
+        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], arrays: Sequence[Values]
+    ) -> _Variant:
+        known = self._variants.find(key) or []
         if known and (name := known[0].graph.captures.first_change()):
             self._count_change(name)
         # The plan of a further shape ends with its graph. One for equal shapes may well exist.
         shapes = [x.shape for x in arrays]
         shares_plans, self._traced_shapes = self._traced_shapes in (None, shapes), shapes
-        with collector_paused():
-            graph = TracedGraph(self._function, args, kwargs, arrays)
-            self._share_generators(graph)
-            variant = _Variant(graph, self._maker.step(graph.roots, shares_plans), self._ports)
+        graph = TracedGraph(self._function, args, kwargs, arrays)
+        self._share_generators(graph)
+        variant = _Variant(graph, self._maker.step(graph.roots, shares_plans), self._ports)
         self._replacements = parameter.replacements.count
         self._variants.put(key, [variant, *known][:_MOST_VARIANTS])
-        return variant, arrays
+        return variant
 
     def _count_change(self, name: str) -> None:
         self._changes[name] += 1

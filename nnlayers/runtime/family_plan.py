@@ -15,7 +15,7 @@ from nnlayers.plan.pipeline import run_passes
 from nnlayers.plan.stage import Ref, ReplaysSetup, SharesSetup, Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.arena import Arena
-from nnlayers.runtime.prepare import Prepared, input_specs, prepared, with_scratch
+from nnlayers.runtime.prepare import Prepared, input_specs, prepared, scratch_refs
 from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.recordings import Numbers, Recordings
 from nnlayers.runtime.skeleton import with_numbers
@@ -114,10 +114,12 @@ class FamilyPlan:
         ready = [setup.result(own) for setup, own in outline.setups]
         stages = []
         for call in outline.calls:
-            function, extension, scratch = ready[call.setup]
+            function, extension, memory, scratch = ready[call.setup]
             if isinstance(function, SharesSetup):
                 function = function.for_stage()
-            stages.append(with_scratch(Stage(function, extension, *call[1:]), scratch))
+            outputs = call.outputs + scratch_refs(scratch, memory)
+            place = call.phase, call.origins, call.absorbed, len(scratch)
+            stages.append(Stage(function, extension, call.inputs, outputs, *place))
         reuse = "reuse" not in trace.job.options.skip
         allocation = outline.placement.allocation(stages, reuse, arena)
         return Replayed(stages, allocation, outline.constants, outline.computed_nodes)

@@ -41,7 +41,7 @@ class Handover:
             warnings.warn(
                 f"compile: this call created the parameter {new[0]!r}, which no solver of the "
                 "step has: call step.trace(...) with a first batch, and then set_parameters",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _give(

@@ -28,6 +28,7 @@ from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.skeleton import split_job
 from nnlayers.runtime.warm_up import name_of
 
+_MANY_STAGES = 16
 _fallbacks = itertools.count()
 
 
@@ -43,6 +44,7 @@ class Plan:
     forward_slots: set[int]
     #: Its place among the native plans of its graph at other shapes.
     member: Member | None = None
+    is_replayed: bool = False
 
     @property
     def is_outgrown(self) -> bool:
@@ -111,7 +113,7 @@ def _replayed(family: Family, trace: Trace, guard: Guard, arena: Arena | None) -
         return None
     try:
         found = plan.replay(trace, numbers, arena)
-        return found and _finished(trace, *found)
+        return found and replace(_finished(trace, *found), is_replayed=True)
     except (Declined, KernelsUnavailable):
         return None
 
@@ -143,6 +145,11 @@ def _weight(plan: Plan) -> int:
     return max(min(len(plan.stages), 4), len(plan.stages) // 32, 1)
 
 
+def _is_worth_room(plan: Plan) -> bool:
+    """Replaying a large one again costs about what binding it does, and a family has many."""
+    return not plan.is_replayed or len(plan.stages) < _MANY_STAGES
+
+
 _plans: Recent[Plan] = Recent(1024, _weight)
 
 
@@ -150,5 +157,5 @@ def plan_for(trace: Trace, guard: Guard, native: bool, arena: Arena | None) -> P
     make = functools.partial(make_plan_in_family, trace, guard, native, arena)
     if not trace.shareable:
         return make()
-    plans = (_plans.get((guard.key, native, edition), make) for edition in itertools.count())
+    plans = (_plans.get((guard.key, native, n), make, _is_worth_room) for n in itertools.count())
     return next(plan for plan in plans if not plan.is_outgrown)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function, Specs
+from nnlayers.graph.memory import Memory
 from nnlayers.plan.decline import Call, Declined, call_of
 from nnlayers.plan.fallback import report_fallback
 from nnlayers.plan.kernel_call import KernelCall
@@ -17,6 +18,7 @@ from nnlayers.plan.stage import Buffer, Ref, Stage
 class Prepared(NamedTuple):
     function: Function
     extension: str
+    memory: Memory
     scratch: Specs
 
 
@@ -46,8 +48,10 @@ def input_specs(stage: Stage) -> Specs:
 
 
 def set_up(stage: Stage) -> Stage:
-    function, extension, scratch = prepared(stage)
-    return with_scratch(replace(stage, function=function, extension=extension), scratch)
+    function, extension, memory, scratch = prepared(stage)
+    stage = replace(stage, function=function, extension=extension)
+    outputs = stage.outputs + scratch_refs(scratch, memory)
+    return replace(stage, outputs=outputs, scratch=len(scratch)) if scratch else stage
 
 
 def prepared(stage: Stage) -> Prepared:
@@ -59,14 +63,10 @@ def prepared(stage: Stage) -> Prepared:
         stage = replace(stage, function=function, extension=function.extension)
         report_fallback(stage)
     if function.extension == "numpy":
-        return Prepared(function, stage.extension, ())
+        return Prepared(function, stage.extension, stage.memory, ())
     scratch = function.setup(specs)[0 if is_generated else len(stage.outputs) :]
-    return Prepared(function, stage.extension, scratch)
+    return Prepared(function, stage.extension, stage.memory, scratch)
 
 
-def with_scratch(stage: Stage, scratch: Specs) -> Stage:
-    if not scratch:
-        return stage
-    memory = stage.memory
-    refs = (Ref(Buffer(s.size, s.dtype, memory), s.shape, s.strides) for s in scratch)
-    return replace(stage, outputs=(*stage.outputs, *refs), scratch=len(scratch))
+def scratch_refs(scratch: Specs, memory: Memory) -> tuple[Ref, ...]:
+    return tuple([Ref(Buffer(s.size, s.dtype, memory), s.shape, s.strides) for s in scratch])

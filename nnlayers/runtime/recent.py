@@ -19,13 +19,17 @@ class Recent(Generic[T]):
         self._items: OrderedDict[Hashable, T] = OrderedDict()
         self._lock = forks.lock()
 
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+    def get(
+        self, key: Hashable, make: Callable[[], T], keeps: Callable[[T], bool] | None = None
+    ) -> T:
         with self._lock:
             found = self._items.pop(key, None)
             if found is not None:
                 self._items[key] = found
                 return found
         made = make()
+        if keeps is not None and not keeps(made):
+            return made
         with self._lock:
             found = self._items.setdefault(key, made)
             if found is made:

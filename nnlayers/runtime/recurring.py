@@ -1,4 +1,4 @@
-"""Recurring: a least-recently-used cache that grows only when what it dropped is wanted again."""
+"""Recurring: a cache that is large only while what it drops is wanted again."""
 
 from __future__ import annotations
 
@@ -8,26 +8,40 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+#: The room that it gains when a dropped key comes back, and loses when a new one comes.
+_GAIN, _LOSS = 3, 2
+
 
 class Recurring(Generic[T]):
-    """It holds `fewest` items at first, and never more than `most`."""
+    """It has room for `fewest` items at least, and for `most` at most."""
 
     def __init__(self, fewest: int, most: int) -> None:
-        self._room, self._most = fewest, most
+        self._room, self._fewest, self._most = fewest, fewest, most
         self._items: OrderedDict[Hashable, T] = OrderedDict()
         self._dropped: OrderedDict[int, None] = OrderedDict()  # Hashes, which keep nothing alive.
+        #: The last key, if it has come only once.
+        self._newcomer: Hashable = None
 
     def find(self, key: Hashable) -> T | None:
         if (found := self._items.get(key)) is not None:
             self._items.move_to_end(key)
+            self._newcomer = None
         return found
 
     def put(self, key: Hashable, item: T) -> None:
-        if hash(key) in self._dropped:
-            del self._dropped[hash(key)]
-            self._room = min(self._room + 2, self._most)
+        """Call `trim` afterwards."""
+        if key not in self._items:
+            is_back = self._dropped.pop(hash(key), False) is None
+            room = self._room + (_GAIN if is_back else -_LOSS)
+            self._room = min(max(room, self._fewest), self._most)
+            if self._newcomer in self._items:
+                # In a stream of new keys, each goes before the collector has had to look at it.
+                self._items.move_to_end(self._newcomer, last=False)
+            self._newcomer = None if is_back else key
         self._items[key] = item
-        if len(self._items) > self._room:
+
+    def trim(self) -> None:
+        while len(self._items) > self._room:
             self._dropped[hash(self._items.popitem(last=False)[0])] = None
             if len(self._dropped) > self._most:
                 self._dropped.popitem(last=False)

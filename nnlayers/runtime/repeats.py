@@ -75,6 +75,9 @@ class _Repeat:
 # Both go by thread, since threads may queue their work on different streams.
 _repeats: OrderedDict[tuple[int, tuple[Hashable, ...]], _Repeat] = OrderedDict()
 _arenas: weakref.WeakValueDictionary[Hashable, Arena] = weakref.WeakValueDictionary()
+#: While shapes keep changing, no template holds a model's arena. These do, for a few turns.
+_kept_arenas: weakref.WeakKeyDictionary[Storage, tuple[Arena | None, int]]
+_kept_arenas = weakref.WeakKeyDictionary()
 
 
 def run(outline: Outline) -> None:
@@ -95,11 +98,15 @@ def _run_in_place(outline: Outline) -> None:
     if outline.varying:  # Only a copy of the graph can take its numbers as inputs.
         storages = list(outline.slots)
         Template(outline, storages, range(len(storages)), _runner(outline)).run(outline, storages)
-    else:
-        _runner(outline).run(outline.job)
+        return
+    runner = _runner(outline)
+    runner.run(outline.job)
+    if outline.gradients and runner.binding.plan.is_replayed:
+        _kept_arenas[outline.gradients[-1]] = runner.arena, _next_turn()
 
 
 def drop_templates() -> None:
+    _kept_arenas.clear()
     for repeat in _repeats.values():
         repeat.drop_template()
 
@@ -108,7 +115,9 @@ def _runner(outline: Outline) -> Runner:
     """The jobs that train one model share an arena, whatever their shapes."""
     if not outline.gradients:
         return Runner()
-    return Runner(_arenas.setdefault((get_ident(), id(outline.gradients[-1])), Arena()))
+    gradient = outline.gradients[-1]
+    arena = _arenas.setdefault((get_ident(), id(gradient)), Arena())
+    return Runner(arena)
 
 
 def _repeat_of(outline: Outline) -> _Repeat:
@@ -118,6 +127,9 @@ def _repeat_of(outline: Outline) -> _Repeat:
         repeat = _Repeat(outline)
         _make_room()
     turn = _next_turn()
+    for gradient, (_, last) in list(_kept_arenas.items()) if _kept_arenas else ():
+        if turn - last > _FEW:
+            del _kept_arenas[gradient]
     if repeat.template is None and _drop_idle(turn) < repeat.nbytes and turn - repeat.turn > _FEW:
         repeat.runs = 0
     _repeats[key] = repeat

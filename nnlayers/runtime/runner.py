@@ -55,7 +55,7 @@ class Runner:
 
     def __init__(self, arena: Arena | None = None, shares_plans: bool = True) -> None:
         """Without an `arena`, each binding has its own. Shared plans are kept for equal graphs."""
-        self._arena, self._shares_plans = arena, shares_plans
+        self.arena, self._shares_plans = arena, shares_plans
         self._made_for: object = None
         self._key: tuple[object, bool, object] | None = None
         self._warm_up: _WarmUp | None = None
@@ -120,10 +120,10 @@ class Runner:
             if debugging:  # A shared plan would name the lines of the first graph that it served.
                 plan = make_plan(trace, native)
             elif self._shares_plans:
-                plan = plan_for(trace, guard, native, self._arena)
+                plan = plan_for(trace, guard, native, self.arena)
             else:
-                plan = make_plan_in_family(trace, guard, native, self._arena)
-            self.binding = Binding(plan, trace, self._arena)
+                plan = make_plan_in_family(trace, guard, native, self.arena)
+            self.binding = Binding(plan, trace, self.arena)
             self.snapshot = None if job.since else _snapshot(trace, self.binding)
         if self.snapshot:
             self.leaves = [(weakref.ref(x), x._data) for x in trace.given]
