@@ -13,7 +13,7 @@ from nnlayers.attention.layout import heads_together
 from nnlayers.attention.primitive import Attention, AttentionGradient, scores_shape
 from nnlayers.cpu.attention_formulas import Formulas
 from nnlayers.cpu.kernel import FLOATS, CpuKernel, Native, ceil_div, round_up, task_count
-from nnlayers.cpu.launches import Launch
+from nnlayers.cpu.launches import Launch, Words
 from nnlayers.cpu.machine import thread_count
 from nnlayers.cpu.tiles import Tile, choose_tile
 from nnlayers.graph.context import CONTEXT
@@ -55,7 +55,7 @@ class _Kernel(WritesAnywhere, Native):
         return output.strides[-1] == 1
 
     def launches(self, inputs: Arrays, outputs: Arrays) -> Iterator[Launch]:
-        yield self.kernel.launch((np.array(self._words, np.uint64), *inputs, *outputs))
+        yield self.kernel.launch((self._words.array, *inputs, *outputs))
 
     def _input_orders(self, inputs: Specs) -> list[Order | None]:
         """Reads slices of a packed QKV where they lie, and operands under any strides."""
@@ -90,7 +90,7 @@ class _Kernel(WritesAnywhere, Native):
         strides = [broadcast_strides(x.shape, x.strides, len(shape) + 1) for x in arrays]
         words = [*shape, self._parts, *itertools.chain(*strides)]
         words += [x.dtype.itemsize for x in arrays]
-        self._words = [n % 2**64 for n in words] + number_words(formulas.numbers, real)
+        self._words = Words(words + number_words(formulas.numbers, real))
         self.kernel = CpuKernel(
             file,
             {"attend": task_count(items, work // 8)},

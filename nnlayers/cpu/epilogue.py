@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from nnlayers.cpu.kernel import Native
-from nnlayers.cpu.launches import Launch
+from nnlayers.cpu.launches import Launch, Words
 from nnlayers.cpu.schedules.base import C
 from nnlayers.graph.function import Arrays
 from nnlayers.graph.spec import Order, Shape
@@ -30,15 +28,15 @@ class AppliesEpilogue(Native, TakesEpilogue):
         return epilogue.stores[0].dtype == epilogue.real == epilogue.loads[0].dtype
 
     def launches(self, inputs: Arrays, outputs: Arrays) -> Iterator[Launch]:
-        yield self.kernel.launch((*inputs, np.array(self._numbers, np.uint64), *outputs))
+        yield self.kernel.launch((*inputs, self._numbers.array, *outputs))
 
     def _finish(self, inputs: int, shape: Shape, order: Order) -> str:
         """The kernel's preamble, for this many `inputs` and an output that lies in `order`."""
         if (epilogue := self.epilogue) is None:
-            self._numbers = []
+            self._numbers = Words([])
             return f'#include "task.h"\n#define OUTPUT {inputs + 1}\n{_SIGNATURE} {{}}\n'
         epilogue = generalised(epilogue)
-        self._numbers = number_words(epilogue.numbers, epilogue.real)
+        self._numbers = Words(number_words(epilogue.numbers, epilogue.real))
         out, (*outer, inner), operands = Emitter(epilogue, C), order, len(epilogue.loads) - 1
         out.line('#include "scalar.h"', f"#define OUTPUT {inputs + operands + 1}")
         with out.block(_SIGNATURE):

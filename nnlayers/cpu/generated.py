@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from nnlayers.cpu.kernel import LINK_FLAGS, Native, base_constants, defines, task_count
-from nnlayers.cpu.launches import Launch
+from nnlayers.cpu.launches import Launch, Words
 from nnlayers.cpu.library import Unit
 from nnlayers.cpu.machine import instruction_set
 from nnlayers.cpu.schedules.base import Schedule
@@ -42,7 +42,7 @@ class _CFunction(NamedTuple):
     unit: Unit
     tasks: int
     work: int
-    numbers: list[int]
+    numbers: Words
 
 
 #: The equal kernels of a plan are one object, and so are scheduled once.
@@ -71,7 +71,7 @@ def _compiled(schedule: Schedule, work: int) -> _CFunction:
         Unit(source, flags, preamble),
         as_int(task_count(schedule.passes(schedule.kept) * kernel.parts, kernel.work)),
         as_int(kernel.work),
-        number_words(kernel.numbers, kernel.real) + extents + sizes,
+        Words(number_words(kernel.numbers, kernel.real) + extents + sizes),
     )
 
 
@@ -104,8 +104,7 @@ class KernelCallCpu(Native, KernelCall, extension="cpu"):
         scratch = outputs[len(outputs) - len(self._scratch) :]
         for functions, arrays in zip(self._functions, self.arrays(inputs, outputs), strict=True):
             for unit, tasks, work, numbers in functions:
-                words = np.array(numbers, np.uint64)
-                yield Launch(unit, {"run": tasks}, work, (words, *arrays, *scratch))
+                yield Launch(unit, {"run": tasks}, work, (numbers.array, *arrays, *scratch))
 
 
 class RunNestCpu(RunNest, extension="cpu"):

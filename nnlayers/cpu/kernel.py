@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nnlayers.cpu.launches import Launch, LaunchList
+from nnlayers.cpu.launches import Launch, LaunchList, Words
 from nnlayers.cpu.library import Unit
 from nnlayers.cpu.machine import instruction_set, thread_count
 from nnlayers.cpu.macros import with_launch_sizes
@@ -114,10 +114,11 @@ class CpuKernel:
         flags = (level, "-ftree-vectorize", self.contraction, *instruction_set().flags)
         body, sizes = with_launch_sizes(file, base_constants(real) | constants, source, flags)
         self.unit = Unit(body, flags + LINK_FLAGS)
-        self._sizes, self.phases, self.work = sizes, dict(phases), work
+        self._sizes = Words(sizes) if sizes else None
+        self.phases, self.work = dict(phases), work
 
     def launch(self, arrays: Sequence[np.ndarray]) -> Launch:
-        sizes = [np.array(self._sizes, np.int64)] if self._sizes else []
+        sizes = [self._sizes.array] if self._sizes else []
         return Launch(self.unit, self.phases, self.work, (*sizes, *arrays))
 
 

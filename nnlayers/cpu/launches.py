@@ -21,6 +21,17 @@ _SLICE_WORK = 1 << 32
 _CALL_FIELDS = 6
 
 
+class Words:
+    """Integers that a kernel is passed as an array of 64 bits each. Some may still be Symbols."""
+
+    def __init__(self, values: Iterable[int]) -> None:
+        self._values = list(values)
+
+    @functools.cached_property
+    def array(self) -> np.ndarray:
+        return np.array([n % 2**64 for n in self._values], np.uint64)
+
+
 class Launch(NamedTuple):
     unit: Unit
     phases: Mapping[str, int]

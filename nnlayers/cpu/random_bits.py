@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nnlayers.cpu.kernel import CpuKernel, Native, task_count
-from nnlayers.cpu.launches import Launch
+from nnlayers.cpu.launches import Launch, Words
 from nnlayers.graph import views
 from nnlayers.graph.elementwise import Arange, Elementwise
 from nnlayers.graph.function import Arrays, Function, Role, Specs
@@ -48,11 +48,12 @@ class RandomBitsCpu(Native, RandomBits, extension="cpu"):
     def setup(self, inputs: Specs) -> Specs:
         (y,) = super().setup(inputs)
         work = _OPERATIONS_PER_DRAW * y.size
+        self._range = Words([self.first, self.count])
         self.kernel = CpuKernel("philox.c", {"draw": task_count(y.size, work)}, y.dtype, work)
         return (y,)
 
     def launches(self, inputs: Arrays, outputs: Arrays) -> Iterator[Launch]:
-        yield self.kernel.launch((np.array([self.first, self.count], np.int64), *inputs, *outputs))
+        yield self.kernel.launch((self._range.array, *inputs, *outputs))
 
 
 def draw_apart(graph: Graph) -> Graph:
