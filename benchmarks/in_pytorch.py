@@ -1,17 +1,22 @@
 """Time layers from nn.to_torch: `python -m benchmarks.in_pytorch --device cuda`.
 
-A call's host time is taken on tiny tensors, beside that of one of PyTorch's own operations. A
-layer's forward and backward are compared with nn.compile and with torch.compile, in turns.
+`calls` takes a call's host time on tiny tensors, beside that of one of PyTorch's own operations.
+The others time a layer's forward and backward in a model of several, in turns with the same layer
+under nn.compile: `window` and `scan` are those of the attention and recurrences benchmarks. A
+formula, `snake`, and an unfused nest, `band`, are also compared with torch.compile.
 """
 
 import argparse
 import sys
 
+import numpy as np
 import torch
 
 import nnlayers as nn
 import nnlayers.functions as F
-from benchmarks.custom_layers import medians, timer
+from benchmarks import attention as window
+from benchmarks.custom_layers import enter, medians, timer
+from benchmarks.recurrences import LENGTH, SELECTIVE_SCAN, scan_arrays
 
 WINDOW = 32
 
@@ -62,7 +67,8 @@ class PythonMul(torch.autograd.Function):
         return dy * a, dy * x
 
 
-def time_calls(device, wait, rounds):
+def time_calls(options):
+    device, wait, rounds = options.device, options.wait, options.rounds
     functions = nn.to_torch(snake), torch.mul, PythonMul.apply
     x, a = (torch.ones(8, device=device, requires_grad=True) for _ in range(2))
 
@@ -88,46 +94,93 @@ def time_calls(device, wait, rounds):
         report("on one thread", both_ways)
 
 
-def time_layer(name, layer, reference, shapes, device, wait, rounds):
-    inputs = [(torch.randn(shape, device=device) / 4).requires_grad_() for shape in shapes]
-    seed = torch.randn(shapes[0], device=device)
+def time_layer(name, layer, reference, arrays, dtype, options):
+    """`arrays` are the inputs and the result's gradient. Each layer of the model has its own."""
+    model = [
+        [torch.tensor(x, dtype=dtype, device=options.device, requires_grad=True) for x in arrays]
+        for _ in range(options.layers)
+    ]
+    inputs, seeds = [x for own in model for x in own[:-1]], [own[-1].detach() for own in model]
 
     def step_of(function):
         def step():
-            y = function(*inputs)
-            return y, *torch.autograd.grad(y, inputs, seed)
+            ys = [function(*own[:-1]) for own in model]
+            return ys[0], *torch.autograd.grad(ys, inputs, seeds)[: len(arrays) - 1]
 
         return step
 
-    *xs, dy = (nn.Variable.from_dlpack(x.detach(), need_grad=True) for x in (*inputs, seed))
+    enter(options.context, "bfloat16" if dtype is torch.bfloat16 else "float")
+    *xs, dy = (nn.Variable.from_dlpack(x.detach(), need_grad=True) for x in model[0])
     y = layer(*xs)
-    inside, peer = step_of(nn.to_torch(layer)), step_of(torch.compile(reference))
-    alone = nn.compile([y, *nn.grad(y, xs, grad_outputs=dy)])
-    error = max((a - b).norm() / b.norm() for a, b in zip(inside(), peer(), strict=True))
-    if not error < 1e-3:
+    results = [y, *nn.grad(y, xs, grad_outputs=dy)]
+    inside, compiled = step_of(nn.to_torch(layer)), nn.compile(results)
+    others = {"nn.compile": lambda: [compiled() for _ in model]}
+    compiled()
+    expected = [torch.from_dlpack(y) for y in results]
+    if reference:
+        others["torch.compile"] = step_of(torch.compile(reference))
+        expected = others["torch.compile"]()
+    error = max((a - b).norm() / b.norm() for a, b in zip(inside(), expected, strict=True))
+    if not error < max(1e-3, 2 * torch.finfo(dtype).eps):
         sys.exit(f"{name}: the two sides differ by {error:.1e}")
 
-    ours, *others = medians([timer(step, wait) for step in (inside, alone, peer)], rounds)
-    print(f"{name} of {shapes[0]}, forward and backward, float32: {ours * 1e3:.3f} ms")
-    for side, seconds in zip(("nn.compile", "torch.compile"), others, strict=True):
+    timers = [timer(step, options.wait) for step in (inside, *others.values())]
+    ours, *theirs = (each / options.layers for each in medians(timers, options.rounds))
+    print(f"{name} of {arrays[0].shape}, forward and backward, {dtype}: {ours * 1e3:.3f} ms")
+    for side, seconds in zip(others, theirs, strict=True):
         print(f"  {side:14} {seconds * 1e3:7.3f} ms: nn.to_torch is {seconds / ours:.2f}x as fast")
 
 
+def normal(*shapes):
+    return [
+        np.random.default_rng(i).standard_normal(s, np.float32) / 4 for i, s in enumerate(shapes)
+    ]
+
+
+def time_snake(options):
+    shape = (64, LENGTH, 256)
+    time_layer("snake", snake, torch_snake, normal(shape, (256,), shape), torch.float32, options)
+
+
+def time_band(options):
+    arrays = normal(*[(64, LENGTH, 64)] * 4)
+    time_layer("attention over a band", attention, torch_attention, arrays, torch.float32, options)
+
+
+def time_window(options):
+    on_gpu = options.device == "cuda"
+    values, slopes = window.arrays((2, 8, 4096, 64) if on_gpu else (1, 8, 2048, 64))
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    time_layer("windowed attention", window.windowed(nn, slopes), None, values, dtype, options)
+
+
+def time_scan(options):
+    layer = nn.loop_nest(SELECTIVE_SCAN, padding={"h": 0})
+    arrays = scan_arrays(8 if options.device == "cuda" else 2, LENGTH)
+    time_layer("selective scan", layer, None, arrays, torch.float32, options)
+
+
 def main():
+    measures = {
+        "calls": time_calls,
+        "snake": time_snake,
+        "band": time_band,
+        "window": time_window,
+        "scan": time_scan,
+    }
     parser = argparse.ArgumentParser(prog="python -m benchmarks.in_pytorch", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="name", help=f"of {', '.join(measures)}")
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
-    parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--layers", type=int, default=4, help="how many share one backward")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    nn.set_default_context(nn.ext_utils.get_extension_context(options.device))
-    wait = torch.cuda.synchronize if options.device == "cuda" else lambda: None
-    setting = (options.device, wait, options.rounds)
-
-    time_calls(*setting)
-    rows = (options.batch_size, options.length)
-    time_layer("snake", snake, torch_snake, [(*rows, 256), (256,)], *setting)
-    time_layer("windowed attention", attention, torch_attention, [(*rows, 64)] * 3, *setting)
+    if unknown := set(options.names) - set(measures):
+        parser.error(f"there is no measure {unknown.pop()}")
+    on_gpu = options.device == "cuda"
+    options.context = "cudnn" if on_gpu else "cpu"
+    options.wait = torch.cuda.synchronize if on_gpu else lambda: None
+    for name in options.names or measures:
+        measures[name](options)
 
 
 if __name__ == "__main__":

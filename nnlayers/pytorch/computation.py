@@ -14,6 +14,7 @@ from torch._C._functorch import unwrap_if_dead
 from nnlayers.graph.spec import ALIGNMENT, dense_strides
 from nnlayers.pytorch.executable import Executable
 from nnlayers.pytorch.layer_graph import LayerGraph
+from nnlayers.pytorch.pages import LARGE, use_huge_pages
 from nnlayers.pytorch.signature import TORCH_TYPES
 from nnlayers.pytorch.tracing import KEY
 
@@ -63,11 +64,14 @@ class Computation:
             outputs.append(y := torch.empty_strided(shape, strides, dtype=dtype, device=device))
             addresses.append(y.data_ptr())
         # PyTorch's allocator knows about streams and captures, so it provides the workspace too.
-        if executable.workspace_bytes:
-            workspace = torch.empty(executable.workspace_bytes, dtype=torch.uint8, device=device)
-            executable.run(addresses, workspace.data_ptr())
-        else:
-            executable.run(addresses, 0)
+        workspace = []
+        if size := executable.workspace_bytes:
+            workspace.append(torch.empty(size, dtype=torch.uint8, device=device))
+        if not self._on_gpu:
+            for y in outputs + workspace:
+                if y.nbytes >= LARGE:
+                    use_huge_pages(y)
+        executable.run(addresses, workspace[0].data_ptr() if workspace else 0)
         return outputs
 
     def run_gradient(self, seeded: Positions, wanted: Positions, operands: Tensors) -> Tensors:
