@@ -13,6 +13,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 
 SHORTEST_PROMPT, SMALLEST_CACHE = 16, 128
+DLPACK_HOST = 1
 
 
 def bucket(length, smallest):
@@ -21,6 +22,15 @@ def bucket(length, smallest):
 
 def zeros(shape, dtype):
     return nn.Variable.from_numpy_array(np.zeros(shape, dtype))
+
+
+def in_place(x):
+    """The values of `x` where they lie. Writing through `.d` would upload all of them again."""
+    if x.__dlpack_device__()[0] == DLPACK_HOST:
+        return np.from_dlpack(x)
+    import cupy
+
+    return cupy.from_dlpack(x)
 
 
 class Prefill:
@@ -65,7 +75,7 @@ class Decode:
             return cached_attention(q, k, v, keys, values, visible)
 
         self.logits = model.logits(model.features(self.token, self.rotation, attend))
-        self.entries = F.concatenate(*entries, axis=0)
+        self.entries = F.cast(F.concatenate(*entries, axis=0), self.cache.dtype)
         self.step = nn.compile([self.logits, self.entries])
 
     def start_from(self, cache):
@@ -77,7 +87,7 @@ class Decode:
         self.token.d, self.position.d = token, position
         self.rotation.d = self.model.rotation([position])
         self.step()
-        self.cache.d[:, :, position] = self.entries.d[:, :, 0]
+        in_place(self.cache)[:, :, position] = in_place(self.entries)[:, :, 0]
         return self.logits.d.ravel()
 
 

@@ -83,6 +83,19 @@ def test_a_cache_that_grows_and_is_reused_gives_the_full_logits(llama, request, 
     assert generate.decode.cache_info().currsize == 2
 
 
+def test_a_token_moves_no_cache_between_the_host_and_a_gpu(llama, cuda, monkeypatch):
+    generate = llama.Generator(llama.load_model(Path()))
+    tokens, moved = generate([1, 2, 3]), []
+    list(islice(tokens, 4))
+    for name in ("upload", "download"):
+        move = getattr(cuda.memory, name)
+        monkeypatch.setattr(
+            cuda.memory, name, lambda a, b, move=move: (moved.append(b.size), move(a, b))
+        )
+    list(islice(tokens, 4))
+    assert 0 < sum(moved) < generate.decode(128).cache.size / 8
+
+
 def test_it_learns_a_verse_and_its_adapters_load(llama, capsys):
     Path("verse.txt").write_text(f"{VERSE}\n" * 9, encoding="utf-8-sig", newline="\r\n")
     writing, expected = "--prompt größer --tokens 11", f"{VERSE} {VERSE}\n"
