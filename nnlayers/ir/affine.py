@@ -60,6 +60,11 @@ class Affine:
             self.offset + sum(reach for reach in reaches if reach > 0),
         )
 
+    def text(self, letter: str) -> str:
+        """As C, in which variable 2 is named by `letter` and 2."""
+        terms = [f"{letter}{v}{f' * {c}' * (c != 1)}" for v, c in self.terms]
+        return "(" + " + ".join(terms + [str(self.offset)] * bool(self.offset or not terms)) + ")"
+
     def position(self, variables: int, limit: int | None = None) -> Position:
         """This form in a kernel that has an axis for each of that many `variables`."""
         return Position(tuple(map(self.coefficient, range(variables))), self.offset, limit)

@@ -150,10 +150,10 @@ class StepWriter(Writer):
             self.line(f"{self.shared}real x{k}[{self._ring * self._slice}];")
         first, last = stream.states[0], stream.states[-1]
         if last is not first:
-            with self._chunks(first):
+            with self.chunks(first):
                 self._copy_steps(first, "{saved} = {ring};")
                 self._advance(first)
-        with self._chunks(last):
+        with self.chunks(last):
             if last is not first:
                 self._copy_steps(first, "{ring} = {saved};")
             for state in stream.states:
@@ -181,7 +181,7 @@ class StepWriter(Writer):
         return Loop(name, f"o{axis}", f"n{axis}" if may_leave_rest(n, side) else str(side), side)
 
     @contextmanager
-    def _chunks(self, state: Recurrence) -> Iterator[None]:
+    def chunks(self, state: Recurrence) -> Iterator[None]:
         count = self.stream.counts[state.time]
         with self.block(Loop.whole("turn", count).head):
             self.line(f"const Index chunk = {f'{count - 1} - ' * state.reverse}turn;")
@@ -232,7 +232,7 @@ class StepWriter(Writer):
         loops = {v: Loop.whole(f"i{v}", n) for v, n in enumerate(nest.extents)}
         loops |= {v: self.along(axis, f"i{v}") for axis, v in enumerate(variables)}
         at = [f"o{a} / {stream.sides[a]}" for a in stream.cut(nest)] + [f"i{v}" for v in nest.kept]
-        place = f"y{k}[{_flat(at, row_major(stream.partial_shape(nest)))}]"
+        place = f"y{k}[{flat_index(at, row_major(stream.partial_shape(nest)))}]"
         earlier = "" if variables[stream.time] in nest.kept else f"(turn ? {place} : 0) + "
         typed, names = nest.typed(self.kinds), {v: (x.name, x.name) for v, x in loops.items()}
         terms = [Term(typed, names, [loops[v] for v in nest.reduced])]
@@ -241,10 +241,10 @@ class StepWriter(Writer):
 
     def _element(self, operand: int, at: Sequence[str], shape: Sequence[int]) -> str:
         if operand not in self._rings:
-            return f"x{operand}[{_flat(at, row_major(shape))}]"
+            return f"x{operand}[{flat_index(at, row_major(shape))}]"
         step = f"({at[self.stream.time]} & {self._ring - 1})"
         inside = [f"({at[axis]} - o{axis})" for axis in self._pitches]
-        return f"x{operand}[{_flat([step, *inside], [self._slice, *self._pitches.values()])}]"
+        return f"x{operand}[{flat_index([step, *inside], [self._slice, *self._pitches.values()])}]"
 
     def value(self, term: Term, lane: Loop | None = None) -> tuple[Expr, Names, list[Expr]]:
         """A term, the text of its leaves, and those of them that move along `lane`.
@@ -300,6 +300,6 @@ class StepWriter(Writer):
             yield
 
 
-def _flat(subscripts: Sequence[str], strides: Sequence[int]) -> str:
+def flat_index(subscripts: Sequence[str], strides: Sequence[int]) -> str:
     pairs = zip(subscripts, strides, strict=True)
     return " + ".join(at if stride == 1 else f"{at} * {stride}" for at, stride in pairs) or "0"

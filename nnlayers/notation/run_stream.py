@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from nnlayers.graph.composite import Composite
@@ -13,7 +13,7 @@ from nnlayers.graph.function import (
     Variables,
     takes_missing_grads,
 )
-from nnlayers.graph.spec import is_float
+from nnlayers.graph.spec import DType, is_float
 from nnlayers.ir.nest import Nest
 from nnlayers.ir.recurrence import Recurrence, with_common_operands
 from nnlayers.ir.stream import Stream, plain_variables, ring_length, state_variables
@@ -105,29 +105,35 @@ def _reads_a_state(nest: Nest, operands: Sequence[object]) -> bool:
     return any(isinstance(operands[k], State) for k in nest.pruned()[1])
 
 
+def _saves_memory(stream: Stream) -> bool:
+    partial = sum(math.prod(stream.partial_shape(n)) for n in stream.sums if stream.cut(n))
+    return partial <= _MOST_PARTIAL_SUMS * len(stream.states) * math.prod(stream.shape)
+
+
 class StreamedSums:
     """The first base of a subclass of SumOverStates, for an extension that has a StreamCall."""
 
     #: The room for each state's ring.
     ring_bytes: ClassVar[int]
 
-    def _stream(self) -> Stream | None:
+    def tilings(self, inputs: Sequence[DType]) -> Iterator[Stream]:
+        """The streams that the extension can run, the best first."""
+        assert isinstance(self, SumOverStates)
+        points = self.ring_bytes // (ring_length(self.states) * self.context.wide_dtype.itemsize)
+        if (stream := Stream.tiled(self.states, self.sums, points)).points <= points:
+            yield stream
+
+    def _stream(self, inputs: Specs | Variables) -> Stream | None:
         assert isinstance(self, SumOverStates)
         if any(state_variables(n, self.states) is None for n in self.sums):
             return None
-        points = self.ring_bytes // (ring_length(self.states) * self.context.wide_dtype.itemsize)
-        stream = Stream.tiled(self.states, self.sums, points)
-        partial = sum(math.prod(stream.partial_shape(n)) for n in self.sums if stream.cut(n))
-        spared = len(self.states) * math.prod(stream.shape)
-        return (
-            stream if stream.points <= points and partial <= _MOST_PARTIAL_SUMS * spared else None
-        )
+        return next(filter(_saves_memory, self.tilings([x.dtype for x in inputs])), None)
 
     def accepts(self, inputs: Specs) -> bool:
-        return self._stream() is not None
+        return self._stream(inputs) is not None
 
     def expand(self, inputs: Variables) -> Variables:
-        stream = self._stream()
+        stream = self._stream(inputs)
         assert stream is not None
         partials = StreamCall(stream)(*inputs)
         pairs = zip(stream.sums, partials if len(stream.sums) > 1 else [partials], strict=True)

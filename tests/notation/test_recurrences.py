@@ -142,6 +142,17 @@ def test_gains_whose_product_leaves_the_range_of_float32(context):
     np.testing.assert_allclose(computed(GATED(a, x)), expected, 1e-5)
 
 
+@pytest.mark.parametrize("width", [1, 40])
+def test_long_lines_whose_gains_leave_the_range_of_float64(width, cuda):
+    a, x = np.ones((4, 5000, width), np.float32), np.zeros((4, 5000, width), np.float32)
+    a[0], x[0, 3] = 1e-3, np.inf
+    a[1, :4000], a[1, 4000], x[1, 4000:] = 1e3, 0, 1
+    a[2], x[2] = 0.999, RNG.uniform(0, 1, x[2].shape)
+    x[3, 0] = 1
+    expected = steps(lambda h, a, x: a * h + x, 0, a, x)
+    np.testing.assert_allclose(computed(GATED(a, x)), expected, 1e-4)
+
+
 @pytest.mark.parametrize(
     "text",
     [

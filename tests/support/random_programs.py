@@ -74,7 +74,8 @@ def some(rng, items, least=0):
     return rng.sample(list(items), rng.randint(least, len(items)))
 
 
-def random_recurrence(seed, lengths=(1, 2, 5, 7), extents=(1, 2, 3)):
+def random_recurrence(seed, lengths=(1, 2, 5, 7), extents=(1, 2, 3), lines=False):
+    """With `lines`, an element reads only the one before it, and later sums are likelier."""
     rng = random.Random(seed)
     others, sign = list("ij"[: rng.randint(0, 2)]), rng.choice("--+")
     loops = {"t": range(rng.choice(lengths))[:: 1 if sign == "-" else -1], "p": range(2)}
@@ -86,13 +87,18 @@ def random_recurrence(seed, lengths=(1, 2, 5, 7), extents=(1, 2, 3)):
 
     def moved(i):
         if i == "t":
-            return f"t {sign} {1 if linear else rng.choice([1, 1, 2, 5, f'1 {sign} 2 * p'])}"
-        if linear or rng.random() < 0.6:
+            lag = 1 if linear or lines else rng.choice([1, 1, 2, 5, f"1 {sign} 2 * p"])
+            return f"t {sign} {lag}"
+        if linear or lines or rng.random() < 0.6:
             return i
         loaded = program.read(rng, [i], below=(-1, len(loops[i]) + 1))
         return rng.choice([f"{i} - 1", f"{len(loops[i]) - 1} - {i}", f"2 * {i}", "k", "0", loaded])
 
     def other():
+        if lines:
+            at = some(rng, axes)
+            shifted = [i + rng.choice(["", "", "", " - 1", " + 2", " - 5"]) for i in at]
+            return program.read(rng, shifted, [len(loops[i]) for i in at])
         return program.read(rng, some(rng, [*axes, *["k"] * (rng.random() < 0.2)]))
 
     own = [f"h[{subscripted(map(moved, axes))}]" for _ in range(rng.randint(1, 2))]
@@ -107,10 +113,10 @@ def random_recurrence(seed, lengths=(1, 2, 5, 7), extents=(1, 2, 3)):
     if rng.random() < 0.3:
         program.statements.append(("h", subscripted(axes), op, program.read(rng, axes)))
     program.statements.append(("h", subscripted(axes), op, value))
-    if rng.random() < 0.5:
+    if rng.random() < (0.8 if lines else 0.5):
         kept = rng.sample(axes, rng.randrange(len(axes)))
         term = rng.choice(["{} * {}", "sin({} + {})", "{} + {}"])
-        weight = program.read(rng, some(rng, [*axes, "p"]))
+        weight = program.read(rng, some(rng, axes if lines else [*axes, "p"]))
         at = subscripted(f"t {sign} 1" if i == "t" and rng.random() < 0.3 else i for i in axes)
         program.shapes["y"] = [len(loops[i]) for i in kept]
         program.statements.append(("y", subscripted(kept), "+=", term.format(f"h[{at}]", weight)))
