@@ -11,10 +11,12 @@ from nnlayers.cuda import device
 from nnlayers.cuda.capture import staggered
 from nnlayers.cuda.flow import Flow
 from nnlayers.cuda.kernel import Kernel, read_source
+from nnlayers.cuda.row_fusion import fuse_rows
 from nnlayers.cuda.tensor_cores.choice import use_tensor_cores
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Extension, Task
 from nnlayers.graph.function import Function
+from nnlayers.plan.ops import Graph
 from nnlayers.plan.stage import Stage
 
 for _module in pkgutil.iter_modules(nnlayers.cuda.__path__):
@@ -36,6 +38,9 @@ class CudaExtension(Extension):
 
     def rewrite_stages(self, stages: Sequence[Stage], may_fuse: bool) -> Sequence[Stage]:
         return use_tensor_cores(stages, may_fuse)
+
+    def rewrite(self, graph: Graph) -> Graph:
+        return fuse_rows(graph)
 
     def sources(self, function: Function) -> list[str]:
         values = (x for v in vars(function).values() for x in (v if isinstance(v, list) else [v]))

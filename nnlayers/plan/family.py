@@ -17,6 +17,7 @@ from nnlayers import forks
 from nnlayers.graph.context import Mode
 from nnlayers.ir.expression import Expr, Kind, number, substitute, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position
+from nnlayers.ir.row_sum import RowSum
 from nnlayers.ir.sizes import Size
 from nnlayers.ir.stream import Stream
 from nnlayers.ir.symbols import Symbol
@@ -214,6 +215,13 @@ def generalised_stream(stream: Stream) -> Stream:
     kind = (_layout(integers), *(e.op for nest in stream.nests for e in walk(nest.values)))
     divisors = iter(varying(kind, integers))
     return stream.with_sizes(lambda n: Size(n, d) if (d := next(divisors)) else n)
+
+
+def generalised_row_sum(total: RowSum) -> RowSum:
+    """`total` with a Size for each extent, stride or offset that varies in its family."""
+    integers = _integers_of(total.with_sizes)
+    divisors = iter(varying((_layout(integers), total.column, total.value), integers))
+    return total.with_sizes(lambda n: Size(n, d) if (d := next(divisors)) else n)
 
 
 def _integers_of(with_integers: Callable[[Callable[[int], int]], object]) -> list[int]:
