@@ -9,6 +9,8 @@ from benchmarks.models.autoencoders import LATENT_WIDTH
 from benchmarks.models.convolutional import NOISE_LEVELS
 from benchmarks.models.transformers import BERT_VOCABULARY
 
+LEARNING_RATE = 1e-3
+
 
 def _labelled_reals(rng, shape, classes):
     return rng.standard_normal(shape, np.float32), rng.integers(0, classes, shape[0])
@@ -49,6 +51,7 @@ class Workload(NamedTuple):
     drops: bool = False
     #: The shape of a sample on the CPU, where that is smaller.
     cpu_sample: tuple[int, ...] | None = None
+    learning_rate: float = LEARNING_RATE
 
     def on(self, context: str) -> "Workload":
         on_cpu = self.cpu_sample is not None and context not in ("cuda", "cudnn")
@@ -87,6 +90,15 @@ WORKLOADS = {
     "unet": Workload("unet", (3, 32, 32), 3, "adamw", 128, "bfloat16", 4, draw=_noisy_images),
     "regnety": Workload("regnety", (3, 224, 224), 1000, "momentum", 128, "bfloat16", 4),
     "wavenet": Workload("wavenet", (8192,), 256, "adam", 8, "bfloat16", 1, **_text(4096)),
-    "vae": Workload("vae", (3, 64, 64), 3, "adam", 512, "bfloat16", 8, draw=_images_to_encode),
+    "vae": Workload(
+        "vae",
+        (3, 64, 64),
+        3,
+        "adam",
+        512,
+        "bfloat16",
+        8,
+        draw=_images_to_encode,
+        learning_rate=1e-4,
+    ),
 }
-LEARNING_RATE = 1e-3

@@ -7,7 +7,6 @@ import nnlayers.functions as F
 import nnlayers.solvers as S
 from benchmarks import models
 from benchmarks.sides.weights import initial
-from benchmarks.workloads import LEARNING_RATE
 from nnlayers.ext_utils import get_extension_context
 
 
@@ -130,7 +129,7 @@ class Side:
         self.inputs = [nn.Variable.from_numpy_array(array) for array in self.batch]
         self.loss = self._network()
         solver = {"adam": S.Adam, "adamw": S.AdamW, "momentum": S.Momentum}[workload.solver]
-        self.solver = solver(LEARNING_RATE)
+        self.solver = solver(workload.learning_rate)
         self.solver.set_parameters({str(i): w for i, w in enumerate(self.layers.parameters)})
         self.compiled = nn.compile(self.loss, solver=self.solver)
 

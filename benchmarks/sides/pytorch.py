@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 from benchmarks import models
 from benchmarks.sides.weights import initial
-from benchmarks.workloads import LEARNING_RATE
 
 
 class Builder:
@@ -267,11 +266,12 @@ class Side:
         )
         parameters, self.graph = self.builder.modules.parameters(), None
         self.captures = self.gpu and mode == "compiled"
+        rate = workload.learning_rate
         if workload.solver == "momentum":
-            self.optimizer = torch.optim.SGD(parameters, LEARNING_RATE, momentum=0.9, fused=True)
+            self.optimizer = torch.optim.SGD(parameters, rate, momentum=0.9, fused=True)
         else:
             kind = torch.optim.AdamW if workload.solver == "adamw" else torch.optim.Adam
-            self.optimizer = kind(parameters, LEARNING_RATE, fused=True, capturable=self.captures)
+            self.optimizer = kind(parameters, rate, fused=True, capturable=self.captures)
 
     def gradients(self, loss=None):
         with torch.no_grad():

@@ -10,6 +10,7 @@ from nnlayers.cuda.cudnn import call
 from nnlayers.runtime.recent import Recent
 
 NOTES = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "NONDETERMINISTIC")
+NOTES += ("WINOGRAD", "FFT")
 
 
 class NotSupported(Exception):

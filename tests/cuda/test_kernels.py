@@ -54,6 +54,20 @@ def test_cudnn_convolution(shapes, options, type_config, cudnn):
     assert_matches_reference(convolution(**options), shapes, type_config)
 
 
+@pytest.mark.parametrize("type_config", ["float", "tf32", "bfloat16"])
+def test_a_tuned_convolution_keeps_nan_within_its_windows(type_config, cudnn):
+    x, w = nn.Variable((32, 64, 32, 32)), nn.Variable((64, 64, 3, 3))
+    x.d, w.d = 1, 1
+    x.d[5, 7, 10, 20] = np.nan
+    with nn.context_scope(cudnn.replace(type_config=type_config)):
+        y = F.convolution(x, w, pad=(1, 1))
+    step, expected = nn.compile(y), np.zeros(y.shape, bool)
+    expected[5, :, 9:12, 19:22] = True
+    for _ in range(3):
+        step()
+        assert np.array_equal(np.isnan(y.d), expected)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_cudnn_attention_reads_packed_heads(causal, cudnn):
     def attend(packed):

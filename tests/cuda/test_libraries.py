@@ -11,7 +11,6 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.cli.commands import info
 from nnlayers.cuda.libraries import tuning
-from nnlayers.cuda.tensor_cores import choice
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.spec import Spec
 from nnlayers.plan.decline import Declined
@@ -95,20 +94,6 @@ def test_only_a_first_shape_that_recurs_is_timed(card, libraries, monkeypatch, t
     for name in "_plans", "_families":  # As in another process.
         monkeypatch.setattr(runtime_plans, name, Recent(16))
     assert is_timed(2, 1)
-
-
-@pytest.mark.parametrize("maps", [16, 40, 64])
-@pytest.mark.parametrize(("paired_seconds", "paired"), [(1e-4, True), (3e-4, False)])
-def test_a_timing_chooses_pairs_of_pixels(maps, paired_seconds, paired, card, libraries):
-    def seconds(gpu, run, workspace_bytes, operands, *key):
-        return paired_seconds if operands[1].shape[-1] == 4 else 2e-4
-
-    with (
-        mock.patch.object(tuning, "seconds", seconds),
-        mock.patch.object(choice, "_FEWEST_FLOPS", 1e99),
-    ):
-        ran = stages(F.convolution, [(64, 16, 34, 34), (maps, 16, 3, 3)], "bfloat16")
-    assert ("_OfPairsCudnn" in ran) == paired != ("ConvolutionForwardCudnn" in ran)
 
 
 def test_the_runtime_is_loaded_before_the_frontend_looks_for_it(card, libraries):

@@ -6,36 +6,12 @@ import pytest
 import nnlayers as nn
 from nnlayers.cuda import channels
 from nnlayers.cuda.capture import slack, staggered
-from nnlayers.cuda.cudnn import pairs, strides
-from nnlayers.functions.convolutions.convolution import ConvolutionForward, ConvolutionInputGrad
+from nnlayers.cuda.cudnn import strides
+from nnlayers.functions.convolutions.convolution import ConvolutionInputGrad
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.extension import Task
 from nnlayers.graph.variable import Variable
 from tests.support.case import assert_close
-
-
-@pytest.mark.parametrize(
-    "windows",
-    [
-        Windows((5, 6), (5, 6), (3, 3), (1, 1), (1, 1), (1, 1)),
-        Windows((7, 8), (5, 4), (2, 5), (1, 1), (0, 0), (2, 1)),
-        Windows((10,), (12,), (3,), (1,), (2,), (1,)),
-    ],
-)
-def test_pairs_of_pixels_give_the_same_convolution(windows):
-    rng = np.random.default_rng(0)
-    shapes = (2, 3, *windows.input), (4, 3, *windows.kernel), (2, 4, *windows.output)
-    x, w, dy = (Variable.from_numpy_array(rng.standard_normal(shape)) for shape in shapes)
-    for paired, plain in [
-        (pairs.convolve_pairs(x, w, windows), ConvolutionForward(windows, 1)(x, w)),
-        (
-            pairs.convolve_pairs(dy, pairs.flipped(w), pairs.backwards(windows)),
-            ConvolutionInputGrad(windows, 1)(dy, w),
-        ),
-    ]:
-        paired.forward()
-        plain.forward()
-        assert_close(paired.d, plain.d)
 
 
 @pytest.mark.parametrize(("output", "stride"), [((3, 4), (2, 2)), ((2, 3), (1, 3)), ((5,), (2,))])

@@ -31,7 +31,8 @@ def small_thresholds(monkeypatch):
 
 @pytest.fixture
 def planning_for_a_gpu():
-    with standing_in(CollectingGpu()):
+    with standing_in(CollectingGpu()) as gpu:
+        gpu.capability = 75  # Products stay as they are written, with no tail.
         nn.set_default_context(get_extension_context("cuda", type_config="bfloat16"))
         yield
 

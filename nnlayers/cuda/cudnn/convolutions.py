@@ -14,9 +14,8 @@ from nnlayers.functions.convolutions.patches import ProductOfPatches
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.context import Context
 from nnlayers.graph.function import Specs
-from nnlayers.graph.spec import Shape, Spec, channels_last, dense_strides
+from nnlayers.graph.spec import Spec, channels_last, dense_strides
 from nnlayers.ir.symbols import estimate, most
-from nnlayers.plan.decline import Declined
 from nnlayers.plan.layout import Layouts
 from nnlayers.plan.stage import ComputeBound
 
@@ -46,18 +45,6 @@ class CudnnConvolution(HasRival, ComputeBound, CudnnCall, convolution.Convolutio
         outputs = super().setup(inputs)
         images = tuple(map(_as_image, inputs)), tuple(map(_as_image, outputs))
         return (*outputs, self._prepare(*images, self.windows))
-
-    @classmethod
-    def seconds(cls, context: Context, windows: Windows, shapes: Sequence[Shape]) -> float:
-        """The time of cuDNN's fastest plan, or infinity if it has none."""
-        trial = cls(windows, 1)
-        trial.context = context
-        order = channels_last(len(shapes[0]))
-        try:
-            trial.setup(tuple(Spec(s, context.dtype, dense_strides(s, order)) for s in shapes))
-        except Declined:
-            return math.inf
-        return trial._operation.seconds()
 
     def _geometry(self) -> dict[str, list[int]]:
         windows, keep = self.windows.in_3d(), max(len(self.windows.kernel), 2)

@@ -47,7 +47,8 @@ def _handle(gpu: device.Gpu) -> Any:
 def _barred_notes(context: Context) -> list[Any]:
     """The marks of engines that are less exact, or less repeatable, than `context` promises."""
     notes = cudnn.numerical_note
-    barred = [notes.REDUCED_PRECISION_REDUCTION]
+    # A transform spreads inf and NaN beyond the windows that hold them.
+    barred = [notes.REDUCED_PRECISION_REDUCTION, notes.WINOGRAD, notes.FFT]
     if context.dtype == context.wide_dtype:
         barred.append(notes.DOWN_CONVERT_INPUTS)  # To 16 bits. TF32 counts only as TENSOR_CORE.
     if context.type_config == "float":
@@ -78,12 +79,12 @@ class Operation:
         tunes: bool,
     ) -> None:
         self._gpu = device.gpu_of(context)
-        operands = self._operands = [*inputs, *outputs]
+        operands = [*inputs, *outputs]
         # A plan that is faster only by a large workspace would raise the step's peak memory.
         self._limit = max(_MIN_WORKSPACE_LIMIT, sum(spec.nbytes for spec in operands))
         barred = _barred_notes(context)
         version = f"cuDNN {cudnn.backend_version()} {context.type_config} {candidates}"
-        self._key = (version, str(barred), name, *(f"{x} {x.strides}" for x in operands))
+        key = (version, str(barred), name, *(f"{x} {x.strides}" for x in operands))
         with self._gpu.current():
             try:
                 self._build(context, name, describe, inputs, outputs)
@@ -97,17 +98,12 @@ class Operation:
             self._deadline = time.monotonic() + _TUNING_SECONDS
             chosen = -1
             if tunes and count > 1:
-                chosen = tuning.fastest(self._gpu, count, self._candidate, operands, *self._key)
+                chosen = tuning.fastest(self._gpu, count, self._candidate, operands, *key)
             prepared = self._prepared(chosen) if chosen >= 0 else None
             prepared = prepared or self._first_choice(count)
         if prepared is None:
             raise Declined(f"cuDNN has no plan for {name} of {inputs}")
         self.run, self.workspace_bytes = prepared
-
-    def seconds(self) -> float:
-        with self._gpu.current():
-            timed = self.run, self.workspace_bytes
-            return tuning.seconds(self._gpu, *timed, self._operands, *self._key)
 
     def _build(
         self,

@@ -64,20 +64,6 @@ def fastest(gpu: Gpu, count: int, candidate: Candidate, operands: Sequence[Spec]
         return -1
 
 
-def seconds(gpu: Gpu, run: Run, workspace_bytes: int, operands: Sequence[Spec], *key: str) -> float:
-    """The time of one algorithm, for a choice between different problems."""
-
-    def measure() -> bytes:
-        arrays = [_noise(gpu, spec) for spec in operands]
-        addresses = [gpu.address(array) for array in arrays]
-        taken = min(_seconds(gpu, run, workspace_bytes, addresses) for _ in range(2))
-        del arrays
-        gpu.release_unused()
-        return json.dumps(taken).encode()
-
-    return float(json.loads(cache.cached(measure, gpu.model, "seconds", *key)))
-
-
 def seconds_of_stages(gpu: Gpu, stages: Sequence[Stage]) -> float:
     """The time of stages that are set up, on arrays of their own."""
     buffers = dict.fromkeys(ref.buffer for s in stages for ref in s.inputs + s.outputs)

@@ -95,7 +95,5 @@ class _Contest:
         try:
             stages = self._trials[candidate] if candidate else map(set_up, self._offer.trial(None))
             return tuning.seconds_of_stages(self._gpu, list(stages))
-        except Declined as error:
-            if error.calls:  # It takes back a rewrite, and so this problem too.
-                raise
+        except Declined:
             return math.inf
