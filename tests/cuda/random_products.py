@@ -113,3 +113,17 @@ def random_group_norm(rng):
         *[(1, channels, 1, 1)] * 2,
     )
     return build, [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def random_gated_pair(rng):
+    """One half of a product's or a convolution's channels gates the other half."""
+    rows, depth, half = int(rng.integers(2, 300)), *(_extent(rng, 200, True) for _ in range(2))
+    kind = rng.integers(3)
+    shapes = [[(rows, depth), (depth, 2 * half)], [(rows, depth), (2 * half, depth)]]
+    shapes.append([(2, depth, rows), (2 * half, depth, 2)])
+
+    def build(x, w):
+        y = F.convolution(x, w) if kind == 2 else F.batch_matmul(x, w, transpose_b=kind == 1)
+        return F.swish(y[:, :half] * 0.1) * y[:, half:]
+
+    return build, [rng.standard_normal(shape, np.float32) for shape in shapes[kind]]

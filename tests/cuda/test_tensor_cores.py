@@ -7,7 +7,12 @@ from nnlayers.cuda import device
 from nnlayers.cuda.tensor_cores import choice, problems
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.runtime import plans
-from tests.cuda.random_products import random_convolution, random_group_norm, random_product
+from tests.cuda.random_products import (
+    random_convolution,
+    random_gated_pair,
+    random_group_norm,
+    random_product,
+)
 from tests.support.compare import assert_matches_reference, results
 
 TYPES = ("bfloat16", "half", "tf32", "bfloat16", "half")
@@ -31,6 +36,8 @@ def check(make_case, seed, monkeypatch):
 def check_a_random_case(seed, most, monkeypatch):
     if seed % 7 == 3:
         assert any(offer.tail.stretch for offer in check(random_group_norm, seed, monkeypatch))
+    elif seed % 7 == 5:
+        assert any(offer.tail.windows == 2 for offer in check(random_gated_pair, seed, monkeypatch))
     else:
         kind = (random_product, random_convolution)[seed % 2]
         assert check(lambda rng: kind(rng, most), seed, monkeypatch)

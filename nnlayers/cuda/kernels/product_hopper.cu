@@ -42,8 +42,8 @@ __device__ inline void fetch_tiles(const TensorMap& a, const TensorMap& b, unsig
         fetch_a(target + i * BOX_BYTES, a, filled, a_box(tile.batch, tile.m + i * DEPTH, step));
 #pragma unroll
       for (int i = 0; i < B_BOXES; ++i) {
-        const Box box = b_box(tile.batch, tile.n + i * DEPTH, step);
-        fetch_box(target + A_BYTES + i * BOX_BYTES, b, filled, box.inner, box.line, box.layer);
+        const Box box = b_box(tile.batch, column_of(tile, i * B_SIDE), step);
+        fetch_box(target + A_BYTES + i * B_SIDE * LINE_BYTES, b, filled, box.inner, box.line, box.layer);
       }
     }
   }

@@ -6,13 +6,22 @@ constexpr int ROW_TILES = BATCHES * TILES_M, TILES = SPLITS * ROW_TILES * TILES_
 // A stage holds one step of both operands. Lines along k make one box, and lines across it several.
 constexpr int BOX_BYTES = DEPTH * LINE_BYTES;
 constexpr int A_BOXES = A_ALONG_K ? 1 : TILE_M / DEPTH;
-constexpr int B_BOXES = B_ALONG_K ? 1 : (TILE_N + DEPTH - 1) / DEPTH;
+constexpr int B_BOXES = B_ALONG_K ? WINDOWS : (TILE_N + DEPTH - 1) / DEPTH;
+constexpr int B_SIDE = B_ALONG_K ? TILE_N / WINDOWS : DEPTH;
 constexpr int A_BYTES = TILE_M * LINE_BYTES;
 constexpr int STAGE_BYTES = A_BYTES + (B_ALONG_K ? TILE_N * LINE_BYTES : B_BOXES * BOX_BYTES);
 
 struct Tile {
   int split, batch, m, n, first_step, last_step;
 };
+
+// A tail may read the columns as two WINDOWS. A tile then holds the same columns of each, and this
+// is the product's column at `within` the tile.
+constexpr int WINDOW = N / WINDOWS, TILE_WINDOW = TILE_N / WINDOWS;
+
+__device__ inline int column_of(Tile tile, int within) {
+  return tile.n / WINDOWS + within / TILE_WINDOW * WINDOW + within % TILE_WINDOW;
+}
 
 // Tiles go down a BAND before they go across, so that those in work share operands in the cache.
 __device__ inline Tile tile_at(unsigned number) {
@@ -73,7 +82,7 @@ __device__ inline void put_sums(const float (&sums)[COUNT][4], Tile, int m, int 
 }
 
 // The tail's threads stand ACROSS by DOWN on the tile, and move down it in passes.
-constexpr int ACROSS = TILE_N / LANES, DOWN = TAIL_THREADS / ACROSS;
+constexpr int ACROSS = TILE_WINDOW / LANES, DOWN = TAIL_THREADS / ACROSS;
 constexpr int PASSES = (TILE_M + DOWN - 1) / DOWN;
 
 // Merges the states down each column into its top thread's, in the place of the staged sums.
@@ -103,8 +112,8 @@ __device__ inline void run_tail(const unsigned long long* words, int thread, cha
   for (int number = blockIdx.x, turn = 0; number < TILES; number += gridDim.x, ++turn) {
     const Tile tile = tile_at(number);
     source.begin(tile);
-    const int column = tile.n + across, top = STRETCH ? tile.m : 0;
-    const bool active = (TAIL_THREADS % ACROSS == 0 || down < DOWN) && (N % TILE_N == 0 || column < N);
+    const int column = column_of(tile, across), top = STRETCH ? tile.m : 0;
+    const bool active = (TAIL_THREADS % ACROSS == 0 || down < DOWN) && (N % TILE_N == 0 || column < WINDOW);
     tail.enter(top, active ? column : 0);
 #pragma unroll 1
     for (int first = 0; first < PASSES; first += BATCH) {
@@ -120,7 +129,11 @@ __device__ inline void run_tail(const unsigned long long* words, int thread, cha
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const T* line = reinterpret_cast<const T*>(staged + ((first + i) * DOWN + down) * PITCH);
-        if (rows[i] >= 0) tail.finish(rows[i], column, load_pack<LANES>(line + across), loaded[i]);
+        if (rows[i] < 0) continue;
+        Pack<T, LANES> sums[WINDOWS];
+#pragma unroll
+        for (int w = 0; w < WINDOWS; ++w) sums[w] = load_pack<LANES>(line + w * TILE_WINDOW + across);
+        tail.finish(rows[i], column, sums, loaded[i]);
       }
     }
 #if REDUCES

@@ -86,8 +86,8 @@ struct Multiplier {
             target + i * BOX_BYTES, a, a_box(tile.batch, tile.m + i * DEPTH, step), a_line);
 #pragma unroll
       for (int i = 0; i < B_BOXES; ++i)
-        copy_box<B_ALONG_K ? TILE_N : DEPTH, B_INNER, B_ALIGNED>(
-            target + A_BYTES + i * BOX_BYTES, b, b_box(tile.batch, tile.n + i * DEPTH, step), b_line);
+        copy_box<B_SIDE, B_INNER, B_ALIGNED>(target + A_BYTES + i * B_SIDE * LINE_BYTES, b,
+                                             b_box(tile.batch, column_of(tile, i * B_SIDE), step), b_line);
     }
     commit_copies();
   }

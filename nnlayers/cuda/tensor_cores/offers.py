@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from nnlayers.cuda import device
+from nnlayers.cuda.kernel import VECTOR_BYTES
 from nnlayers.cuda.tensor_cores import tilings
 from nnlayers.cuda.tensor_cores.problems import HasRival, Problem, large_problem
 from nnlayers.cuda.tensor_cores.product import stages_for
@@ -53,7 +54,14 @@ class Offer:
     def key(self) -> tuple[Any, ...]:
         """Equal for the offers of a repeated layer."""
         kernel, function = self.tail.kernel, self.product.function
-        tail = kernel.shape, kernel.axes, kernel.accesses, kernel.positions, Trees(kernel.results)
+        tail = (
+            kernel.shape,
+            kernel.axes,
+            kernel.accesses,
+            kernel.positions,
+            Trees(kernel.results),
+            self.tail.windows,
+        )
         return (
             self.problem,
             type(function),
@@ -66,9 +74,10 @@ class Offer:
     def tilings(self) -> list[Tiling]:
         gpu, kernel = device.gpu_of(self.context), self.tail.kernel
         hopper = gpu.capability == _HOPPER and can_fetch(self.problem)
-        streamed = [x for x in kernel.accesses[1:] if all(x.strides)]
+        streamed = [x for x in kernel.accesses[self.tail.windows :] if all(x.strides)]
         cost = tilings.TailCost(
             self.tail.lanes,
+            self.tail.windows,
             self.tail.reduces_all_rows,
             self.tail.stretch,
             operations=len(kernel.nodes) + len(streamed),
@@ -170,4 +179,7 @@ def _cuts(reader: Stage, product: Buffer) -> Iterator[tuple[Stage, ...]]:
 
 
 def _fits_tiles(tail: Tail, problem: Problem) -> bool:
-    return not tail.stretch or (problem.batches == 1 and tail.stretch % tilings.SHORTEST_TILE == 0)
+    """Whether a tile can lie within one stretch of rows, and each window starts with a vector."""
+    stretches = problem.batches == 1 and tail.stretch % tilings.SHORTEST_TILE == 0
+    windows = tail.windows == 1 or tail.lanes * problem.dtype.itemsize == VECTOR_BYTES
+    return windows and (stretches or not tail.stretch)

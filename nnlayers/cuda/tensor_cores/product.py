@@ -51,6 +51,7 @@ class TensorCoresCuda(TensorCores, extension="cuda"):
         self._gpu = device.gpu_of(self.context)
         problem, tiling, tail = self.problem, self.tiling, self.tail
         reduces = bool(tail and tail.reduces_all_rows)
+        self._windows = tail.windows if tail else 1
         self._numbers = number_words(tail.kernel.numbers, tail.kernel.real) if tail else []
         constants = _problem_constants(problem) | _thread_constants(problem, tiling)
         if tail:
@@ -73,6 +74,7 @@ class TensorCoresCuda(TensorCores, extension="cuda"):
             TILE_M=tiling.m,
             TILE_N=tiling.n,
             STAGES=tiling.stages,
+            WINDOWS=self._windows,
             SPLITS=tiling.splits,
             BAND=1 if reduces else _BAND,
             WORDS=len(tail.kernel.accesses) + len(self._numbers) if tail else 1,
@@ -101,11 +103,12 @@ class TensorCoresCuda(TensorCores, extension="cuda"):
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         problem, tiling = self.problem, self.tiling
         a, b, *others = map(self._gpu.address, inputs + outputs)
-        # The tail's first load is the product, which has no array.
-        words = by_value([0, *others, *self._numbers] if self.tail else others)
+        # The tail's first loads are the product, which has no array.
+        words = by_value([0] * self._windows + others + self._numbers if self.tail else others)
         if tiling.hopper:
             left = tensor_map(a, problem.dtype, problem.a, problem.gather, tiling.m)
-            self.kernel(left, tensor_map(b, problem.dtype, problem.b, None, tiling.n), words)
+            right = tensor_map(b, problem.dtype, problem.b, None, tiling.n // self._windows)
+            self.kernel(left, right, words)
         else:
             self.kernel(np.uint64(a), np.uint64(b), words)
 
@@ -136,7 +139,7 @@ def stages_for(product: Stage, problem: Problem, tiling: Tiling, tail: Tail) -> 
         tail, merge, arrays = in_parts(tail, parts)
         merging = [generated_stage(product, merge, arrays)]
     count = len(tail.kernel.loads)
-    return [multiplying(tail, tail.arrays[1:count], tail.arrays[count:]), *merging]
+    return [multiplying(tail, tail.arrays[tail.windows : count], tail.arrays[count:]), *merging]
 
 
 def _sum_of_shares(shares: Ref, whole: Ref, real: DType) -> KernelIR:
@@ -204,7 +207,7 @@ def _thread_constants(problem: Problem, tiling: Tiling) -> dict[str, Any]:
 def _batch(tail: Tail, tiling: Tiling) -> int:
     """How many rows' loads a thread has in flight. It divides its rows as evenly as it can."""
     lanes = tail.lanes
-    passes = ceil_div(tiling.m, tiling.tail_warps * WARP // (tiling.n // lanes))
+    passes = ceil_div(tiling.m, tiling.tail_warps * WARP // (tiling.n // tail.windows // lanes))
     row_bytes = sum(lanes * tail.kernel.loads[k].dtype.itemsize for k in row_loads(tail))
     most = max(1, min(_LONGEST_BATCH, _BATCH_BYTES // max(row_bytes, 1)))
     return ceil_div(passes, ceil_div(passes, most))

@@ -21,7 +21,7 @@ def row_loads(tail: Tail) -> list[int]:
 
 def _used_loads(tail: Tail) -> dict[int, Access]:
     used = {e.payload for e in tail.kernel.arguments}
-    return {k: x for k, x in enumerate(tail.kernel.loads) if k and k in used}
+    return {k: x for k, x in enumerate(tail.kernel.loads) if k >= tail.windows and k in used}
 
 
 def tail_source(tail: Tail) -> str:
@@ -31,7 +31,7 @@ def tail_source(tail: Tail) -> str:
 
 class _TailWriter:
     def __init__(self, tail: Tail) -> None:
-        self.kernel, self.lanes = tail.kernel, tail.lanes
+        self.kernel, self.lanes, self._windows = tail.kernel, tail.lanes, tail.windows
         self.out = Emitter(tail.kernel, CUDA, by_columns=True)
         axes = range(len(tail.kernel.shape))
         self._axes = {"row": axes[: tail.row_axes], "column": axes[tail.row_axes :]}
@@ -55,7 +55,7 @@ class _TailWriter:
                 out.line(*(f"a{k} = {self._load(k)};" for k in self._by_column))
             with self._method("Row load", ["row", "column"]):
                 out.line(f"return {{{', '.join(map(self._load, self._by_row))}}};")
-            loaded = f"{self._pack(0)} a0", "const Row& loaded"
+            loaded = f"const {self._pack(0)} (&sums)[WINDOWS]", "const Row& loaded"
             with self._method("void finish", ["row", "column"], *loaded):
                 self._compute(kernel.sweeps[0] if kernel.sweeps else kernel.last)
             if kernel.sweeps:
@@ -114,6 +114,7 @@ class _TailWriter:
                 leaves[e] = out.position(x) + shift
             else:
                 pack = "loaded." * (e.payload in self._by_row) + f"a{e.payload}"
+                pack = f"sums[{e.payload}]" if e.payload < self._windows else pack
                 leaves[e] = out.read(f"{pack}.at[{'lane' if x.strides[-1] else 0}]", x, e.kind)
         results = {k: kernel.results[k] for k in sweep.stores}
         out.line(*(f"{C_TYPES[e.kind]} result{k}[{self.lanes}];" for k, e in results.items()))

@@ -14,7 +14,7 @@ from nnlayers.ir.expression import Expr, Kind, argument, arguments_of, substitut
 from nnlayers.ir.kernel import Access, Axis, KernelIR, Position, row_major
 from nnlayers.ir.reducers import parts_of
 from nnlayers.ir.split import split
-from nnlayers.plan.domain import align
+from nnlayers.plan.domain import AxisMap, align
 from nnlayers.plan.kernel_call import KernelCall
 from nnlayers.plan.stage import Buffer, Ref, Stage
 
@@ -24,12 +24,14 @@ _MOST_ARRAYS = 24
 
 
 class Tail(NamedTuple):
-    """A kernel whose first load is the product. Its axes split the rows, and then the columns."""
+    """A kernel whose first loads are the product. Its axes split the rows, and then the columns."""
 
     kernel: KernelIR
     row_axes: int
     #: The array of each load and store.
     arrays: tuple[Ref, ...]
+    #: Into how many windows it cuts the columns, with a load for each. A gated pair has two.
+    windows: int = 1
 
     @property
     def lanes(self) -> int:
@@ -63,40 +65,52 @@ def tail_of(reader: Stage, result: Ref, columns: int, keeps: bool) -> Tail | Non
     """
     if not isinstance(reader.function, KernelCall):
         return None
-    (kernel,), plain = reader.function.kernels, plain_tail(result, columns).kernel
+    (kernel,) = reader.function.kernels
     own = [k for k, ref in enumerate(reader.inputs) if ref.buffer is result.buffer]
-    if len(own) > 1 or kernel.size != result.size or not _is_simple(kernel):
+    own.sort(key=lambda k: reader.inputs[k].offset)
+    found = _on_rows_and_columns(kernel, own, [reader.inputs[k] for k in own], columns)
+    if found is None or not _is_simple(kernel):
         return None
-    value = kernel.loads[own[0]]
-    mappings = align(plain.shape, plain.loads[0].strides, kernel.shape, value.strides)
-    if mappings is None or not all(value.strides):
-        return None
-    of_product, mapping = mappings
-    row_axes = sum(source is not None and source[0] == 0 for source in of_product.sources)
+    mapping, row_axes = found
     axes = mapping.kinds(kernel.axes)
     reduced = [axis is Axis.REDUCE for axis in axes[:row_axes]]
-    if (
-        not 0 < row_axes < len(axes)
-        or reduced != sorted(reduced)
-        or reduced[-1] != bool(kernel.swept)
-    ):
+    if reduced != sorted(reduced) or reduced[-1] != bool(kernel.swept):
         return None
 
-    order = [own[0], *(k for k in range(len(kernel.loads)) if k != own[0])]
+    order = [*own, *(k for k in range(len(kernel.loads)) if k not in own)]
     moved = {e: order.index(e.payload) for e in kernel.arguments if e.payload in order}
     results = substitute(kernel.results, {e: argument(k, e.kind) for e, k in moved.items()})
-    accesses = [*(kernel.loads[k] for k in order), *kernel.stores]
-    arrays = (*(reader.inputs[k] for k in order), *reader.outputs)
-    if keeps:
-        accesses, arrays = [*accesses, value], (*arrays, result)
-        results = (*results, argument(0))
+    kept = own if keeps else []
+    accesses = [*(kernel.loads[k] for k in order), *kernel.stores, *(kernel.loads[k] for k in kept)]
     accesses = [
         x._replace(array=i, strides=mapping.strides(x.strides)) for i, x in enumerate(accesses)
     ]
+    arrays = *(reader.inputs[k] for k in order), *reader.outputs, *(reader.inputs[k] for k in kept)
     loads, stores = tuple(accesses[: len(order)]), tuple(accesses[len(order) :])
     positions = tuple(map(mapping.position, kernel.positions))
+    results = *results, *map(argument, range(len(kept)))
     kernel = KernelIR(mapping.shape, axes, kernel.real, loads, positions, stores, results)
-    return Tail(kernel, row_axes, arrays)
+    return Tail(kernel, row_axes, arrays, len(own))
+
+
+def _on_rows_and_columns(
+    kernel: KernelIR, loads: Sequence[int], windows: Sequence[Ref], columns: int
+) -> tuple[AxisMap, int] | None:
+    """New axes and how many split the rows, if `loads` take a whole matrix, or its two halves."""
+    count, size, strides = len(loads), windows[0].buffer.size, kernel.loads[loads[0]].strides
+    width = columns // count
+    if count > 2 or count * width != columns or count * kernel.size != size or not all(strides):
+        return None
+    if any(kernel.loads[k].strides != strides for k in loads):
+        return None
+    dense = tuple(step // count if step >= columns else step for step in strides)
+    mappings = align((size // columns, width), (width, 1), kernel.shape, dense)
+    if mappings is None or [ref.offset for ref in windows] != list(range(0, columns, width)):
+        return None
+    of_matrix, mapping = mappings
+    row_axes = sum(source is not None and source[0] == 0 for source in of_matrix.sources)
+    agrees = mapping.strides(strides) == of_matrix.strides((columns, 1))
+    return (mapping, row_axes) if agrees and 0 < row_axes < len(mapping.shape) else None
 
 
 def split_off_map(reader: Stage, product: Buffer) -> tuple[Stage, Stage] | None:
@@ -172,7 +186,9 @@ def in_parts(tail: Tail, parts: int) -> tuple[Tail, KernelIR, tuple[Ref, ...]]:
     scratch = Buffer(nbytes // kernel.real.itemsize, kernel.real, memory)
     arrays = dict(enumerate([*tail.arrays, Ref(scratch, (scratch.size,), (1,))]))
     partial, own = _renumbered(partial, arrays)
-    return Tail(partial, rows, own), *_renumbered(replace(merge, axes=kernel.axes), arrays)
+    return tail._replace(kernel=partial, arrays=own), *_renumbered(
+        replace(merge, axes=kernel.axes), arrays
+    )
 
 
 def _renumbered(kernel: KernelIR, arrays: Mapping[int, Ref]) -> tuple[KernelIR, tuple[Ref, ...]]:

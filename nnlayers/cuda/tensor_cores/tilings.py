@@ -84,10 +84,11 @@ class Tiling(NamedTuple):
 
 class TailCost(NamedTuple):
     lanes: int
+    windows: int
     reduces_all_rows: bool
     #: A tile must lie within one such stretch of rows, unless this is 0.
     stretch: int
-    #: For each element of the product.
+    #: For each of its points.
     operations: int
     moved_bytes: int
 
@@ -101,15 +102,18 @@ def ranked(problem: Problem, machine: Machine, tail: TailCost) -> list[Tiling]:
     tilings = []
     for m, n, warps in _HOPPER_TILES if machine.hopper else _WARP_TILES:
         whole = Tiling(machine.hopper, m, n, 0, warps)
-        crowded = warps > _ROOMY_WARPS and tail.moved_bytes > _LIGHT_BYTES
-        if (
-            not (problem.is_transposed or crowded or tail.stretch % m)
-            and n <= warps * WARP * tail.lanes
-        ):
+        if not problem.is_transposed and _can_run(whole, tail, problem):
             tilings.append(whole)
         tilings += sorted(_in_shares(whole, problem, machine), key=cycles)[:1]
     deepest = (_deepest(tiling, problem, machine) for tiling in dict.fromkeys(tilings))
     return sorted(filter(None, deepest), key=cycles)
+
+
+def _can_run(tiling: Tiling, tail: TailCost, problem: Problem) -> bool:
+    crowded = tiling.tail_warps > _ROOMY_WARPS and tail.moved_bytes > _LIGHT_BYTES
+    has_threads = tiling.n <= tiling.tail_warps * WARP * tail.lanes
+    in_whole_boxes = tail.windows == 1 or tiling.n % (tail.windows * problem.depth) == 0
+    return has_threads and in_whole_boxes and not (crowded or tail.stretch % tiling.m)
 
 
 def _in_shares(whole: Tiling, problem: Problem, machine: Machine) -> Iterator[Tiling]:
@@ -140,6 +144,7 @@ def _cycles(tiling: Tiling, problem: Problem, machine: Machine, tail: TailCost) 
     if tiling.in_shares:
         moved = problem.batches * problem.m * problem.n * (8 * tiling.splits + tail.moved_bytes)
         return turns * cycles + moved / _MEMORY_BYTES / machine.processors + _LAUNCH_CYCLES
+    area //= tail.windows
     arithmetic = area * tail.operations / (_WARP_OPERATIONS * math.sqrt(tiling.tail_warps))
     finishing = max(arithmetic, area * tail.moved_bytes / _MEMORY_BYTES)
     return turns * max(cycles, finishing) + min(cycles, finishing)
