@@ -20,6 +20,8 @@ from nnlayers.plan.rewrite import Rewrite, are_alike, called_again, is_formula, 
 _FEWEST_ROWS = 1024
 #: Windows that start at multiples of this many elements suit every kernel's vector loads.
 _COLUMN_STEP = 8
+#: Enough for a bias, a reshape, an activation in a few steps, and the product with the other half.
+_GATE_LENGTH = 8
 _LEFT, _RIGHT = 0, 1
 
 
@@ -67,7 +69,8 @@ class _Merger:
             for op in siblings
             if op.inputs[_RIGHT] in self._weights and op.outputs[0].shape[1] % _COLUMN_STEP == 0
         ]
-        if len(siblings) < 2 or not _pays(siblings) or not self._claim(siblings):
+        gains = len(siblings) > 1 and (_pays(siblings) or self._are_gated(siblings))
+        if not gains or not self._claim(siblings):
             return
         with self.rewrite.beside(siblings[0]):
             weights = self._joined(op.inputs[_RIGHT] for op in siblings)
@@ -75,6 +78,25 @@ class _Merger:
         back = self._readers([op.inputs[_RIGHT] for op in siblings], _RIGHT, transposed=True)
         if back and (gradients := self._as_one_term(back, weights)):
             self._merge_weight_gradients([op.inputs[_LEFT] for op in back], gradients)
+
+    def _are_gated(self, siblings: Sequence[Op]) -> bool:
+        """Whether they are a pair that meets in one loop, which writes both gradients in place."""
+        first, *others = (op.outputs[0] for op in siblings)
+        if [y.shape for y in others] != [first.shape]:
+            return False
+        return not self._loop_after(first).isdisjoint(self._loop_after(others[0]))
+
+    def _loop_after(self, x: Value) -> set[Op]:
+        """The formulas and reshapes that follow `x` closely, and in its phase."""
+        found: set[Op] = set()
+        values, phase = [x], self.rewrite.producers[x].phase
+        for _ in range(_GATE_LENGTH):
+            readers = {op for y in values for op in self.rewrite.readers[y] if op.phase is phase}
+            found |= (
+                ops := {op for op in readers if is_formula(op) or isinstance(op.function, Reshape)}
+            )
+            values = [y for op in ops for y in op.outputs]
+        return found
 
     def _claim(self, ops: Sequence[Op]) -> bool:
         """Whether none of `ops` has been replaced yet. If so, the caller must replace them."""

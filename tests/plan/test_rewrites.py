@@ -284,6 +284,15 @@ def test_siblings_merge_where_they_are_tall_and_narrow(
     assert len(products(training(loss, skip=["siblings"]))) == 3 * len(widths)
 
 
+def test_a_gated_pair_merges_however_wide_it_is(planning_for_a_gpu):
+    x = F.tanh(weight(2, 1024, 64))
+    gate, up = (x @ weight(64, 512) + weight(512) for _ in range(2))
+    planned = training(F.sum(F.swish(gate) * up, axis=(0, 1)) @ weight(512))
+    assert (
+        sum(2048 * 64 in [ref.size for ref in s.inputs + s.outputs] for s in products(planned)) == 3
+    )
+
+
 def language_model():
     x, table = weight(16, 1024, 256), weight(32768, 256)
     logits = F.tanh(x) @ table.T
