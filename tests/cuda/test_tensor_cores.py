@@ -8,6 +8,7 @@ from nnlayers.cuda.tensor_cores import choice, problems
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.runtime import plans
 from tests.cuda.random_products import (
+    TAILS,
     random_convolution,
     random_gated_pair,
     random_group_norm,
@@ -78,3 +79,22 @@ def test_deterministic_mode_repeats_its_bits(type_config, gpu):
     first, *others = ([a.copy() for a in results(build, arrays)] for _ in range(3))
     for other in others:
         assert all(map(np.array_equal, first, other))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tail", ["residual", "positions", "piece", "statistics"])
+def test_a_long_sum_in_shares(tail, emulator, monkeypatch):
+    def in_shares(offer):
+        split = [tiling for tiling in offer.tilings if tiling.splits > 1]
+        taken.extend(split)
+        return [(split or offer.tilings)[0]]
+
+    def build(a, b, other, vector):
+        return TAILS[tail](a @ b * 0.03, other, vector)
+
+    taken = []
+    monkeypatch.setattr(problems, "FEWEST_FLOPS", 0)
+    monkeypatch.setattr(choice, "_candidates", in_shares)
+    nn.set_default_context(get_extension_context("cuda", fallback=False))
+    assert_matches_reference(build, [(24, 1100), (1100, 40), (24, 40), (40,)], "half")
+    assert taken

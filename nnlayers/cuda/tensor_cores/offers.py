@@ -87,16 +87,17 @@ class Offer:
         return tilings.ranked(self.problem, machine, cost)
 
     def fusion_in(self, tiling: Tiling) -> Fusion | None:
-        """A product in shares leaves its reader alone."""
-        return None if tiling.in_shares else self.fusion
+        """The kernel that adds up shares can run only a plain map."""
+        is_map = self.tail.windows == 1 and not self.tail.kernel.reductions
+        return self.fusion if is_map or not tiling.in_shares else None
 
     def own_stages(self, tiling: Tiling) -> list[Stage]:
         """What replaces the product, and the part of its reader that is fused."""
-        product = self.product
+        product, tail = self.product, plain_tail(self.product.outputs[0], self.problem.n)
         if fusion := self.fusion_in(tiling):
             origins = dict.fromkeys(product.origins + fusion.reader.origins)
-            product = replace(product, origins=tuple(origins))
-        return stages_for(product, self.problem, tiling, self.tail)
+            product, tail = replace(product, origins=tuple(origins)), fusion.tail
+        return stages_for(product, self.problem, tiling, tail)
 
     def trial(self, tiling: Tiling | None) -> list[Stage]:
         """Stages that do the product's and the reader's work. With no tiling, the present ones."""

@@ -13,15 +13,11 @@ from nnlayers.cuda import device
 from nnlayers.cuda.kernel import WARP, Kernel, by_value, ceil_div, read_source
 from nnlayers.cuda.tensor_cores.problems import Problem
 from nnlayers.cuda.tensor_cores.tail_source import row_loads, tail_source
-from nnlayers.cuda.tensor_cores.tails import Tail, generated_stage, in_parts
+from nnlayers.cuda.tensor_cores.tails import Tail, after_sum, generated_stage, in_parts
 from nnlayers.cuda.tensor_cores.tensor_maps import has_depth, tensor_map
 from nnlayers.cuda.tensor_cores.tilings import BARRIER_BYTES, Tiling
 from nnlayers.graph.function import Arrays, Function, Specs
-from nnlayers.graph.spec import DType
 from nnlayers.ir.emit import number_words
-from nnlayers.ir.expression import argument
-from nnlayers.ir.kernel import Access, Axis, KernelIR
-from nnlayers.ir.reducers import REDUCERS, reduced
 from nnlayers.plan.stage import Buffer, ComputeBound, Ref, Stage
 
 _REGISTERS, _MOST_REGISTERS = 65536, 168
@@ -114,7 +110,7 @@ class TensorCoresCuda(TensorCores, extension="cuda"):
 
 
 def stages_for(product: Stage, problem: Problem, tiling: Tiling, tail: Tail) -> list[Stage]:
-    """What takes the place of `product` and its tail. In shares, that is just of `product`."""
+    """What takes the place of `product` and its tail."""
     context, (result,) = product.function.context, product.outputs
     operands = product.inputs[:: -1 if problem.swapped else 1]
 
@@ -127,11 +123,10 @@ def stages_for(product: Stage, problem: Problem, tiling: Tiling, tail: Tail) -> 
     if tiling.in_shares:
         buffer = Buffer(tiling.splits * result.size, context.wide_dtype, result.buffer.memory)
         shares = Ref(buffer, (tiling.splits, result.size), (result.size, 1))
-        whole = result._replace(shape=(1, result.size), strides=(0, 1))
-        total = generated_stage(
-            product, _sum_of_shares(shares, whole, context.wide_dtype), (shares, whole)
-        )
-        return [multiplying(None, (), (shares,)), total]
+        return [
+            multiplying(None, (), (shares,)),
+            generated_stage(product, *after_sum(tail, shares)),
+        ]
     merging = []
     if tail.kernel.reductions:
         blocks = tiling.blocks(problem, device.gpu_of(context).processors, reduces=True)
@@ -140,15 +135,6 @@ def stages_for(product: Stage, problem: Problem, tiling: Tiling, tail: Tail) -> 
         merging = [generated_stage(product, merge, arrays)]
     count = len(tail.kernel.loads)
     return [multiplying(tail, tail.arrays[tail.windows : count], tail.arrays[count:]), *merging]
-
-
-def _sum_of_shares(shares: Ref, whole: Ref, real: DType) -> KernelIR:
-    load, store = (
-        Access(i, ref.buffer.dtype, ref.strides, alignment=ref.alignment)
-        for i, ref in enumerate((shares, whole))
-    )
-    total = reduced(REDUCERS["sum"], argument(0))
-    return KernelIR(shares.shape, (Axis.REDUCE, Axis.MAP), real, (load,), (), (store,), total)
 
 
 def _problem_constants(problem: Problem) -> dict[str, Any]:

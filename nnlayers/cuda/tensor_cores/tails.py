@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nnlayers.cuda.kernel import VECTOR_BYTES
-from nnlayers.ir.expression import Expr, Kind, argument, arguments_of, substitute, walk
+from nnlayers.ir.expression import Expr, Kind, argument, arguments_of, narrowed, substitute, walk
 from nnlayers.ir.kernel import Access, Axis, KernelIR, Position, row_major
-from nnlayers.ir.reducers import parts_of
+from nnlayers.ir.reducers import REDUCERS, parts_of, reduced
 from nnlayers.ir.split import split
 from nnlayers.plan.domain import AxisMap, align
 from nnlayers.plan.kernel_call import KernelCall
@@ -41,8 +41,8 @@ class Tail(NamedTuple):
     @property
     def stretch(self) -> int:
         """The rows of each reduction, such as an image's pixels, or 0 if it takes all or none."""
-        reduced = [axis for axis in self.kernel.swept if axis < self.row_axes]
-        return self.kernel.count(reduced) if 0 < len(reduced) < self.row_axes else 0
+        swept = [axis for axis in self.kernel.swept if axis < self.row_axes]
+        return self.kernel.count(swept) if 0 < len(swept) < self.row_axes else 0
 
     @property
     def reduces_all_rows(self) -> bool:
@@ -73,8 +73,8 @@ def tail_of(reader: Stage, result: Ref, columns: int, keeps: bool) -> Tail | Non
         return None
     mapping, row_axes = found
     axes = mapping.kinds(kernel.axes)
-    reduced = [axis is Axis.REDUCE for axis in axes[:row_axes]]
-    if reduced != sorted(reduced) or reduced[-1] != bool(kernel.swept):
+    swept = [axis is Axis.REDUCE for axis in axes[:row_axes]]
+    if swept != sorted(swept) or swept[-1] != bool(kernel.swept):
         return None
 
     order = [*own, *(k for k in range(len(kernel.loads)) if k not in own)]
@@ -175,6 +175,24 @@ def _is_simple(kernel: KernelIR) -> bool:
         and all(part.kind is Kind.FLOAT for part in parts)
         and all(e.op != "checked" for e in kernel.nodes)
     )
+
+
+def after_sum(tail: Tail, shares: Ref) -> tuple[KernelIR, tuple[Ref, ...]]:
+    """A tail that only maps, as a kernel that first adds up the product's `shares`; its arrays."""
+    kernel, (count, size) = tail.kernel, shares.shape
+    value, *loads = (x._replace(strides=(0, *x.strides)) for x in kernel.loads)
+    each = value._replace(dtype=shares.buffer.dtype, strides=(size, *value.strides[1:]))
+    (total,) = reduced(REDUCERS["sum"], argument(0))
+    summing = KernelIR(
+        (count, *kernel.shape),
+        (Axis.REDUCE, *kernel.axes),
+        kernel.real,
+        (each, *loads),
+        tuple(x._replace(strides=(0, *x.strides)) for x in kernel.positions),
+        tuple(x._replace(strides=(0, *x.strides)) for x in kernel.stores),
+        substitute(kernel.results, {argument(0): narrowed(total, value.dtype)}),
+    )
+    return summing, (shares, *tail.arrays[1:])
 
 
 def in_parts(tail: Tail, parts: int) -> tuple[Tail, KernelIR, tuple[Ref, ...]]:
