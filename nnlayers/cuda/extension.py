@@ -12,6 +12,8 @@ from nnlayers.cuda.capture import staggered
 from nnlayers.cuda.flow import Flow
 from nnlayers.cuda.kernel import Kernel, read_source
 from nnlayers.cuda.row_fusion import fuse_rows
+from nnlayers.cuda.rows import take_before_converting
+from nnlayers.cuda.tallies import tally_columns
 from nnlayers.cuda.tensor_cores.choice import use_tensor_cores
 from nnlayers.graph.context import Context
 from nnlayers.graph.extension import Extension, Task
@@ -37,10 +39,11 @@ class CudaExtension(Extension):
         return device.gpu_of(context)
 
     def rewrite_stages(self, stages: Sequence[Stage], may_fuse: bool) -> Sequence[Stage]:
-        return use_tensor_cores(stages, may_fuse)
+        stages = use_tensor_cores(stages, may_fuse)
+        return tally_columns(stages) if may_fuse else stages
 
     def rewrite(self, graph: Graph) -> Graph:
-        return fuse_rows(graph)
+        return fuse_rows(take_before_converting(graph))
 
     def sources(self, function: Function) -> list[str]:
         values = (x for v in vars(function).values() for x in (v if isinstance(v, list) else [v]))

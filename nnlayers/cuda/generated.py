@@ -13,9 +13,9 @@ from nnlayers.cuda import device
 from nnlayers.cuda.kernel import Kernel, by_value, read_source
 from nnlayers.cuda.schedules.base import Body
 from nnlayers.cuda.schedules.contraction import ContractionSchedule
+from nnlayers.cuda.schedules.dealing import block_threads
 from nnlayers.cuda.schedules.loop import loop_body
 from nnlayers.cuda.schedules.scan import scan_body
-from nnlayers.cuda.schedules.threads import SPLIT_THREADS, block_threads
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import Spec
 from nnlayers.ir.emit import number_words
@@ -150,7 +150,7 @@ class KernelCallCuda(KernelCall, extension="cuda"):
             raise _TooManyWords
         threads = max(body.threads for body in bodies.values())
         shared = max(body.shared_bytes for body in bodies.values())
-        resident = SPLIT_THREADS // threads if any(b.counters for b in bodies.values()) else 0
+        resident = max(body.resident_blocks for body in bodies.values())
 
         def table(name: str, values: Sequence[int]) -> str:
             return f"__constant__ const unsigned {name}[] = {{{', '.join(map(str, values))}}};"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,18 @@ from nnlayers.cuda import device
 from nnlayers.cuda.kernel import Kernel, launch_size, vector_width
 from nnlayers.functions.indexing.rows import AddRows, TakeRows
 from nnlayers.functions.linalg.products import matmul, swap_last
-from nnlayers.graph.elementwise import cast, positions
+from nnlayers.graph.context import widened
+from nnlayers.graph.elementwise import Elementwise, cast, positions
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Arrays, Specs, Variables
+from nnlayers.graph.precision import is_narrow
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.views import reshape
-from nnlayers.ir.expression import Expr, Int
+from nnlayers.ir.expression import Expr, Int, argument
 from nnlayers.ir.scalar import to_float
 from nnlayers.ir.symbols import estimate
+from nnlayers.plan.ops import Graph, Op, Value
+from nnlayers.plan.rewrite import Rewrite
 from nnlayers.plan.stage import ReplaysSetup
 
 _ROW_OWNERS = 256
@@ -41,6 +46,34 @@ class TakeRowsCuda(ReplaysSetup, TakeRows, extension="cuda"):
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         self.kernel(*inputs, *outputs, np.int64(inputs[1].size))
+
+
+def take_before_converting(graph: Graph) -> Graph:
+    """Lets a lookup read a table as it is stored, where converting all of it would move more."""
+    lookups = [op for op in graph.ops if isinstance(op.function, TakeRowsCuda)]
+    if not lookups:
+        return graph
+    rewrite, taken = Rewrite(graph, native=True), Counter[Value]()
+    for op in lookups:
+        taken[op.inputs[0]] += op.outputs[0].shape[0]
+    for op in lookups:
+        (table, index), (y,) = op.inputs, op.outputs
+        source = rewrite.producers.get(table)
+        if source and _narrows(source) and 2 * estimate(taken[table]) < table.shape[0]:
+            with rewrite.beside(op):
+                with widened():
+                    rows = TakeRows()(rewrite.variable(source.inputs[0]), rewrite.variable(index))
+                rewrite.replace(y, cast(rows, y.dtype))
+    return rewrite.result()
+
+
+def _narrows(op: Op) -> bool:
+    """Whether it only rounds float32 values to 16 bits."""
+    if not isinstance(op.function, Elementwise) or len(op.inputs + op.outputs) != 2:
+        return False
+    (x,), (y,) = op.inputs, op.outputs
+    is_copy = op.function.results[0] is argument(0) and x.shape == y.shape
+    return is_copy and x.dtype == np.float32 and is_narrow(y.dtype)
 
 
 class AddRowsCuda(ReplaysSetup, AddRows, extension="cuda"):

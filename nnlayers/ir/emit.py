@@ -66,6 +66,8 @@ def _operation(e: Expr, operands: list[str]) -> str:
         return f"nl_as_{e.payload.name}({operands[0]})"
     if e.op == "abs" and e.kind is Kind.FLOAT:
         return f"nl_fabs({operands[0]})"  # Compilers do not find this in the general form.
+    if e.op in ("maximum", "minimum") and e.kind is Kind.FLOAT:
+        return f"nl_{e.op}({operands[0]}, {operands[1]})"
     code = [faults.code(e.payload)] if e.op == "checked" else []
     return OPERATORS[e.op].c.format(*operands, *code)
 

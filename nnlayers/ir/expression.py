@@ -433,15 +433,6 @@ def _applied(roots: Trees, operands: Trees) -> tuple[Expr, ...]:
     return substitute(roots, {e: operands[e.payload] for e in arguments_of(roots)})
 
 
-def with_operator(roots: Sequence[Expr], old: str, new: str) -> tuple[Expr, ...]:
-    """`roots` with the operator `new` wherever they have `old`, which takes the same kinds."""
-    made: dict[Expr, Expr] = {}
-    for e in walk(roots):
-        args = tuple(made[arg] for arg in e.args)
-        made[e] = node(new if e.op == old else e.op, args, e.kind, e.payload) if args else e
-    return tuple(made[root] for root in roots)
-
-
 def typed(roots: Sequence[Expr], inputs: Mapping[Expr, Expr]) -> tuple[Expr, ...]:
     """`roots` with their leaves of kind ANY replaced by `inputs`, whose kinds are known.
 

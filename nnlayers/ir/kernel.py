@@ -80,7 +80,7 @@ class KernelIR:
     results: tuple[Expr, ...]
     #: The map axes whose extent is passed at launch, so that other sizes can share the code.
     launch_axes: tuple[int, ...] = ()
-    #: In the first half of a split reduction, how many parts share the reduce axes.
+    #: How many parts share the reduce axes of a split reduction, or the rows of `tallies`.
     parts: int = 1
 
     def _identity(self) -> tuple[Any, ...]:
@@ -165,6 +165,11 @@ class KernelIR:
         """The stores that do not move along the swept axes, and so follow the sweeps."""
         return Sweep([], [k for k, x in enumerate(self.stores) if not self.is_swept(x.strides)])
 
+    @cached_property
+    def tallies(self) -> list[int]:
+        """The stores that move along the reduce axes alone: each part's sum over its rows."""
+        return [k for k, x in enumerate(self.stores) if x.part_stride and self.is_swept(x.strides)]
+
     @property
     def only_reduces(self) -> bool:
         """Whether it makes one sweep, which stores nothing."""
@@ -194,6 +199,21 @@ class KernelIR:
             loads=tuple(x._replace(strides=(*x.strides, 0)) for x in self.loads),
             positions=tuple(x._replace(strides=(*x.strides, 0)) for x in self.positions),
             stores=tuple(x._replace(strides=(*x.strides, 0)) for x in self.stores),
+        )
+
+    def permuted(self, order: Sequence[int]) -> KernelIR:
+        """This kernel, which has no guards or launch axes, with its axes in `order`."""
+
+        def moved(values: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(values[axis] for axis in order)
+
+        return replace(
+            self,
+            shape=moved(self.shape),
+            axes=moved(self.axes),
+            loads=tuple(x._replace(strides=moved(x.strides)) for x in self.loads),
+            positions=tuple(x._replace(strides=moved(x.strides)) for x in self.positions),
+            stores=tuple(x._replace(strides=moved(x.strides)) for x in self.stores),
         )
 
     @property

@@ -18,6 +18,7 @@ from nnlayers.plan.stage import Stage, hazards, share_only_pieces
 # address at which a kernel records faults.
 _MAX_PARAMETERS = 4096 // 8 - 1
 _SMALL_KERNEL = 1 << 16
+_MOST_PIECES = 8
 _LARGE_BUNDLE = 1 << 20
 _URGENT_SHARE = 0.1
 
@@ -34,8 +35,34 @@ def bundle(stages: Sequence[Stage]) -> list[Stage]:
             if _can_move_up(stage) and all(j in ready for j in waits[i] if j in phase):
                 ready[i] = max(waits[i].difference(phase), default=-1)
         bundled += launch_together(stages, waits, sorted(ready, key=ready.__getitem__))
-        bundled += [stage for i, stage in phase.items() if i not in ready]
+        bundled += _with_neighbours([stage for i, stage in phase.items() if i not in ready])
     return bundled
+
+
+def _with_neighbours(stages: Sequence[Stage]) -> list[Stage]:
+    """Launches together the neighbouring maps that write pieces of buffers."""
+    runs: list[list[Stage]] = []
+    for stage in stages:
+        if runs and len(runs[-1]) < _MOST_PIECES and all(_go_together(s, stage) for s in runs[-1]):
+            runs[-1].append(stage)
+        else:
+            runs.append([stage])
+    return [merged for run in runs for merged in (_merged(run) if len(run) > 1 else run)]
+
+
+def _go_together(first: Stage, second: Stage) -> bool:
+    alike = _writes_piece(first) and _writes_piece(second) and _place(first) == _place(second)
+    return alike and share_only_pieces(first, second)
+
+
+def _writes_piece(stage: Stage) -> bool:
+    if not isinstance(stage.function, KernelCall) or not load_extension(stage.extension).overlaps:
+        return False
+    return not _kernel(stage).swept and all(y.size < y.buffer.size for y in stage.outputs)
+
+
+def _place(stage: Stage) -> Hashable:
+    return stage.extension, stage.memory, _kernel(stage).real
 
 
 def launch_together(
@@ -49,7 +76,7 @@ def launch_together(
         levels[i] = max(steps, default=0)
     alike: dict[Hashable, list[Stage]] = {}
     for i in sorted(positions, key=levels.__getitem__):
-        key = (levels[i], stages[i].extension, stages[i].memory, _kernel(stages[i]).real)
+        key = (levels[i], _place(stages[i]))
         alike.setdefault(key, []).append(stages[i])
     parts = (part for similar in alike.values() for part in _off_critical_path(similar))
     return [merged for part in parts for merged in _merged(part)]

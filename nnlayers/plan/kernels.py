@@ -11,6 +11,7 @@ from nnlayers.graph.generated import Generated
 from nnlayers.graph.keys import Key
 from nnlayers.graph.precision import is_narrow
 from nnlayers.graph.spec import order_of
+from nnlayers.ir.coarse import coarsened
 from nnlayers.ir.expression import (
     Expr,
     Kind,
@@ -20,7 +21,6 @@ from nnlayers.ir.expression import (
     arguments_of,
     narrowed,
     substitute,
-    with_operator,
 )
 from nnlayers.ir.kernel import Access, Axis, KernelIR, Position
 from nnlayers.ir.reducers import parts_of, start_of
@@ -146,8 +146,8 @@ class _Grouper:
         self, results: Sequence[Expr], buffers: Sequence[Buffer], kernel: KernelIR
     ) -> tuple[Expr, ...]:
         """`results` in a form that gives the same bits in whichever kernel it lands."""
-        if all(buffer.dtype.name == "bfloat16" for buffer in buffers) and kernel.real.itemsize == 4:
-            results = with_operator(results, "tanh", "coarse_tanh")
+        if kernel.real.itemsize == 4 and any(is_narrow(x.dtype) for x in kernel.accesses):
+            results = coarsened(results, all(x.dtype.name == "bfloat16" for x in buffers))
         return tuple(
             apply("rounded_mul", *e.args)
             if e.op == "mul" and e.kind is Kind.FLOAT and self._reads[buffer] > 1

@@ -12,14 +12,20 @@ from nnlayers.graph.elementwise import Elementwise, copier
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Specs
 from nnlayers.graph.generated import Generated
-from nnlayers.graph.spec import Order, dense_strides, order_of
+from nnlayers.graph.spec import Order, dense_strides
 from nnlayers.graph.views import Assemble, Region, Reshape, View, region_strides
 from nnlayers.ir.expression import kind_of, number
 from nnlayers.ir.spans import length
-from nnlayers.ir.symbols import most
 from nnlayers.plan.choose import generating_extension
 from nnlayers.plan.domain import align
+from nnlayers.plan.margins import margins
 from nnlayers.plan.ops import Graph, Op, Origin, Phase, Value
+from nnlayers.plan.orders import (
+    commonest_order,
+    order_for_reshape,
+    prevailing_order,
+    reduced_by_rows,
+)
 from nnlayers.plan.stage import Buffer, Ref, Stage
 
 _VECTOR_BYTES = 16
@@ -80,6 +86,7 @@ class _Layout:
         #: For an assembled value, or a view that alone reads one: how its buffer was filled.
         self._assemblies: dict[Value, _Assembly] = {}
         self._slots = _direct_stores(graph, split)
+        self._rows = reduced_by_rows(graph)
 
         for phase in Phase:
             for op in graph.ops:
@@ -133,8 +140,8 @@ class _Layout:
         elif isinstance(function, Assemble):
             self._place_pieces(op, function, inputs)
         elif isinstance(function, Generated) and not issubclass(type(function), ChoosesLayouts):
-            stored = any(y in self._slots for y in op.outputs)
-            order = None if stored else _prevailing_order(inputs, len(op.outputs[0].shape))
+            stored, y = any(y in self._slots for y in op.outputs), op.outputs[0]
+            order = None if stored else prevailing_order(inputs, len(y.shape), y in self._rows)
             self._emit(op, inputs, [self._output(op, y, order) for y in op.outputs])
         else:
             layouts = _layouts_for(op, tuple(ref.spec for ref in inputs))
@@ -150,7 +157,7 @@ class _Layout:
             return
         found = view.restride(x.spec)
         if found is None:
-            x = self._in_order(op, x, tuple(range(len(x.shape))))
+            x = self._in_order(op, x, order_for_reshape(view, x.spec))
             found = view.restride(x.spec)
             assert found is not None
         self._refs[y] = Ref(x.buffer, y.shape, found[0], x.offset + found[1])
@@ -159,13 +166,15 @@ class _Layout:
 
     def _place_pieces(self, op: Op, assemble: Assemble, pieces: Sequence[Ref]) -> None:
         (y,) = op.outputs
-        order = assemble.order or _commonest_order(pieces)
+        order = assemble.order or commonest_order(pieces)
         order = None if y in self._slots else order
         whole = self._output(op, y, order)
         if sum(math.prod(piece.shape) for piece in pieces) < whole.buffer.size:
             fill = Elementwise([number(assemble.fill, kind_of(y.dtype))], "Fill", dtype=y.dtype)
             fill.context = assemble.context
-            self._emit(replace(op, function=fill), [], [whole])
+            unfilled = [_window(whole, region) for region in margins(whole, assemble.regions)]
+            for window in unfilled or [whole]:
+                self._emit(replace(op, function=fill), [], [window])
         else:
             self._assemblies[y] = _Assembly(whole, pieces, assemble.regions, op.phase)
         for x, piece, region in zip(op.inputs, pieces, assemble.regions, strict=True):
@@ -222,30 +231,6 @@ def on_axes_of(
         sizes = tuple(n if step else 1 for n, step in zip(output.shape, own, strict=True))
         refs.append(Ref(operand.buffer, sizes, own, operand.offset))
     return refs
-
-
-def _prevailing_order(inputs: Sequence[Ref], ndim: int) -> Order | None:
-    """The order of the largest input that spans every axis. On a tie, C order loses."""
-    if ndim < 2:
-        return None
-    whole = [ref for ref in inputs if len(ref.shape) == ndim and ref.size == math.prod(ref.shape)]
-    largest = most(0, 0, *(ref.size for ref in whole))
-    if not whole or any(ref.size > largest for ref in inputs):
-        return None
-    whole = [ref for ref in whole if ref.size == largest]
-    orders = {ref: [axis for axis in order_of(ref.strides) if ref.shape[axis] > 1] for ref in whole}
-    ref = max(whole, key=lambda ref: orders[ref] != sorted(orders[ref]))
-    longer = iter(orders[ref])  # Axes of size 1 say nothing, so they keep their places.
-    return tuple(next(longer) if n > 1 else axis for axis, n in enumerate(ref.shape))
-
-
-def _commonest_order(pieces: Sequence[Ref]) -> Order | None:
-    """The order in which most of the pieces' elements lie. On a tie, C order loses."""
-    votes: Counter[Order] = Counter()
-    for ref in pieces:
-        if order := _prevailing_order([ref], len(ref.shape)):
-            votes[order] += ref.size
-    return max(votes, key=lambda order: (votes[order], list(order) != sorted(order)), default=None)
 
 
 def _direct_stores(graph: Graph, split: bool) -> dict[Value, int]:

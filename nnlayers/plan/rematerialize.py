@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from nnlayers.ir.expression import walk
+from nnlayers.ir.symbols import estimate
 from nnlayers.plan.domain import align
 from nnlayers.plan.group import Group
 from nnlayers.plan.ops import Phase
@@ -15,12 +17,21 @@ from nnlayers.plan.stage import Buffer, Stage, write_counts
 
 _MAX_DEPTH = 6
 _ROUNDS = 2
+_MOST_SHARES = 3
+
+
+class _Window(NamedTuple):
+    """A large share of a buffer, such as one half of a gated pair."""
+
+    buffer: Buffer
+    start: int
+    nbytes: int
 
 
 class _Recipe(NamedTuple):
     """One way to get a value: the buffers that it loads, and those that it computes again."""
 
-    loads: frozenset[Buffer]
+    loads: frozenset[Buffer | _Window]
     formulas: frozenset[Buffer]
 
     @property
@@ -38,7 +49,7 @@ class Rematerializer:
         self._formulas = {
             buffer: group
             for group in groups
-            if group and not (group.pattern.sealed or any(group.pattern.reduced))
+            if group and _is_cheap_map(group.pattern)
             for buffer in group.written
             if writes[buffer] == 1
         }
@@ -60,8 +71,8 @@ class Rematerializer:
             before = group
             loads = [buffer for buffer, x in group.loads(live) or () if all(x.strides)]
             # A window of a larger buffer does not make its other windows free.
-            available = {buffer for buffer in loads if buffer.size <= group.pattern.size}
-            available.update(group.written)
+            available: set[Buffer | _Window] = set(group.written)
+            available.update(buffer for buffer in loads if buffer.size <= group.pattern.size)
             for buffer in sorted(loads, key=self._is_stored_anyway):
                 recipe = self._recipe(group, buffer, available - {buffer}, {}, _MAX_DEPTH)
                 if recipe.formulas:
@@ -78,7 +89,7 @@ class Rematerializer:
         self,
         group: Group,
         buffer: Buffer,
-        available: set[Buffer],
+        available: set[Buffer | _Window],
         known: dict[Buffer, _Recipe],
         depth: int,
     ) -> _Recipe:
@@ -90,8 +101,12 @@ class Rematerializer:
         best = _Recipe(frozenset([buffer]), frozenset())
         formula = self._formulas.get(buffer)
         if depth and formula is not None and self._can_repeat(formula, group):
-            operands = formula.read_whole
-            parts = [self._recipe(group, x, available, known, depth - 1) for x in operands]
+            parts = [
+                self._recipe(group, x, available, known, depth - 1)
+                if isinstance(x, Buffer)
+                else _Recipe(frozenset({x} - available), frozenset())
+                for x in _operands(formula)
+            ]
             computed = _Recipe(
                 frozenset().union(*(part.loads for part in parts)),
                 frozenset([buffer]).union(*(part.formulas for part in parts)),
@@ -119,6 +134,23 @@ class Rematerializer:
                 repeat = functools.partial(_repeating, group.buffers.index(buffer))
                 group = group.joined(self._formulas[buffer], repeat) or group
         return group
+
+
+def _operands(formula: Group) -> Iterator[Buffer | _Window]:
+    """A small window counts as its whole buffer, which it would keep in memory."""
+    size = formula.pattern.size
+    for x in formula.pattern.reads:
+        if all(x.strides):
+            buffer, start = formula.buffers[x.array], formula.starts[x.array] + x.offset
+            is_share = size < buffer.size and estimate(buffer.size) <= _MOST_SHARES * estimate(size)
+            yield _Window(buffer, start, size * buffer.dtype.itemsize) if is_share else buffer
+
+
+@remembered
+def _is_cheap_map(pattern: Pattern) -> bool:
+    """Drawing a random number takes longer than loading it."""
+    draws = any(e.op == "philox" for member in pattern.members for e in walk(member.results))
+    return not (draws or pattern.sealed or any(pattern.reduced))
 
 
 @remembered

@@ -14,7 +14,9 @@ pytestmark = [
 ]
 ROOT = Path(__file__).parents[2]
 KERNEL_TESTS = [
+    "tests/cuda/test_depthwise.py",
     "tests/cuda/test_kernels.py",
+    "tests/cuda/test_loops.py",
     "tests/cuda/test_tensor_cores.py",
     "tests/functions/test_cases.py",
     "tests/functions/test_edge_indices.py",

@@ -131,3 +131,37 @@ def test_equal_updates_are_expanded_once_and_each_keeps_its_own_arrays():
 
     plan(1)  # The first also traces the rule for its shapes.
     assert (plan(2), plan(9)) == ((1, 4), (1, 18))
+
+
+def arena_stores(step):
+    """The size of each large window that a stage writes in the arena."""
+    refs = (ref for stage in stages(step) for ref in stage.outputs)
+    return [ref.size for ref in refs if ref.buffer.slot is None and ref.size > 1 << 16]
+
+
+def test_padding_fills_only_its_margins():
+    x, w = nn.Variable((64, 500, 64)), nn.Variable((64, 64))
+    step = nn.compile(F.affine(F.pad(x, (3, 1, 0, 0)), w, base_axis=2))
+    assert arena_stores(step) == [x.size]
+
+
+def test_upsampling_keeps_channels_last_in_one_copy():
+    x, w = nn.Variable((8, 32, 32, 16)), nn.Variable((16, 3, 3, 16))
+    h = F.interpolate(F.transpose(x, (0, 3, 1, 2)), (2, 2), mode="nearest")
+    y = F.convolution(F.transpose(h, (0, 2, 3, 1)), w, channel_last=True)
+    assert arena_stores(nn.compile(y)).count(h.size) == 1
+    assert node_names(stages(nn.compile(y))).count("Interpolate") == 1
+
+
+def test_a_gated_pair_stores_only_its_result():
+    x, w, v = nn.Variable((4096, 32)), variable(32, 128), variable(64, 8)
+    h = F.affine(x, w)
+    step = nn.compile(F.sum(F.affine(F.tanh(h[:, :64]) * F.sigmoid(h[:, 64:]), v)), backward=True)
+    (gate,) = (stage for stage in stages(step, "forward") if "Tanh" in node_names([stage]))
+    assert len(gate.outputs) == 1
+
+
+def test_a_sum_with_a_transpose_is_normalised_in_the_same_kernel():
+    a, b = nn.Variable((8, 96, 64)), nn.Variable((8, 64, 96))
+    y = F.layer_normalization(a + F.transpose(b, (0, 2, 1)), None, None, batch_axis=(0, 1))
+    assert len(stages(nn.compile(y))) == 1

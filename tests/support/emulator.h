@@ -37,6 +37,9 @@ inline unsigned to_bfloat16(float x) {
 }
 inline unsigned floats_to_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
 inline float coarse_reciprocal(float x) { return 1 / x; }
+inline uint2 wide_product(unsigned a, unsigned b) { return bit_cast<uint2>(1ull * a * b); }
+inline float coarse_exp(float x) { return expf(x); }
+inline float larger_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float coarse_tanh(float x) { return tanhf(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from nnlayers.cuda.cudnn import attention, channels, convolutions, strides  # noqa: F401
+from nnlayers.cuda.cudnn import attention, channels, convolutions, depthwise, strides  # noqa: F401
 from nnlayers.cuda.device import INSTALL_HINT, GpuUnavailableError
 from nnlayers.cuda.extension import CudaExtension
 from nnlayers.graph.context import Context

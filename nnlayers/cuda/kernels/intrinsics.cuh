@@ -37,11 +37,36 @@ __device__ inline unsigned count_arrival(unsigned* arrivals, unsigned last) {
   return before;
 }
 
+// The low word and the high one. A product of 64-bit operands would take a second instruction.
+__device__ inline uint2 wide_product(unsigned a, unsigned b) {
+  uint2 words;
+  asm("{ .reg .u64 p; mul.wide.u32 p, %2, %3; mov.b64 {%0, %1}, p; }"
+      : "=r"(words.x), "=r"(words.y) : "r"(a), "r"(b));
+  return words;
+}
+
 // Right to 11 bits, which is enough for a result stored as bfloat16.
 __device__ inline float coarse_tanh(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+// Right to about 18 bits, and 0 in place of a subnormal number.
+__device__ inline float coarse_exp(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.442695041f));
+  return y;
+}
+
+__device__ inline float larger_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  float y;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+#else
+  return (a > b) | (a != a) ? a : b;
+#endif
 }
 
 // Within one unit in the last place, and exact for powers of two.

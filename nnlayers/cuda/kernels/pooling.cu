@@ -48,7 +48,7 @@ extern "C" __global__ void max_pool(const T* __restrict__ x, T* __restrict__ y,
   each_input(at, [&](int tap, Index element) {
     const auto values = load_pack<LANES>(x + element);
     EACH_LANE {
-      const real value = real(values.at[lane]);
+      const real value = real(lane_of(values, lane));
       if (first | (best[lane] == best[lane] & !(value <= best[lane])))
         best[lane] = value, winner[lane] = tap;
     }
@@ -67,7 +67,7 @@ extern "C" __global__ void spread_to_taps(const T* __restrict__ dy, const Tap* _
   each_output(at, [&](int tap, Index element) {
     const auto values = load_pack<LANES>(dy + element);
     const auto winners = load_pack<LANES>(taps + element);
-    EACH_LANE total[lane] += winners.at[lane] == tap ? real(values.at[lane]) : real(0);
+    EACH_LANE total[lane] += winners.at[lane] == tap ? real(lane_of(values, lane)) : real(0);
   });
   store_pack(dx + at, total);
 }
@@ -92,7 +92,7 @@ extern "C" __global__ void sum_pool(const T* __restrict__ x, T* __restrict__ y A
   real total[LANES] = {};
   each_input(at, [&](int, Index element) {
     const auto values = load_pack<LANES>(x + element);
-    EACH_LANE total[lane] += real(values.at[lane]);
+    EACH_LANE total[lane] += real(lane_of(values, lane));
   });
   store_pack(y + at, total);
 }
@@ -104,7 +104,7 @@ extern "C" __global__ void spread_to_windows(const T* __restrict__ dy, T* __rest
   real total[LANES] = {};
   each_output(at, [&](int, Index element) {
     const auto values = load_pack<LANES>(dy + element);
-    EACH_LANE total[lane] += real(values.at[lane]);
+    EACH_LANE total[lane] += real(lane_of(values, lane));
   });
   store_pack(dx + at, total);
 }

@@ -41,6 +41,21 @@ __device__ inline Pack<T, N> load_pack(const T* source) {
   return pack;
 }
 
+template <typename T, int N>
+__device__ inline T lane_of(const Pack<T, N>& pack, int lane) { return pack.at[lane]; }
+
+// One instruction on the word that holds the lane, where a conversion of its half takes two.
+template <int N>
+__device__ inline float lane_of(const Pack<bfloat16, N>& pack, int lane) {
+  if constexpr (N == 1) {
+    return pack.at[0];
+  } else {
+    unsigned pair;
+    memcpy(&pair, pack.at + lane / 2 * 2, sizeof pair);
+    return __uint_as_float(lane % 2 ? pair & 0xffff0000u : pair << 16);
+  }
+}
+
 // As load_pack, for 16 bytes that the cache should drop first.
 template <int N, typename T>
 __device__ inline Pack<T, N> stream_pack(const T* source) {
@@ -96,11 +111,21 @@ __device__ inline T word_as(unsigned long long word) {
   return value;
 }
 
+// A state for reduce_threads.
+template <int N>
+struct Sums {
+  real at[N];
+  __device__ void merge(const Sums& other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) at[i] += other.at[i];
+  }
+};
+
 // Merges `state` over the threads whose indices differ only in the bits from FIRST up to LAST, both
-// powers of two. Every thread of the one-dimensional block must call it, and those that are
-// `needed` get the result. `shared` holds one state a thread, and is unused within a warp.
+// powers of two. Every thread of the one-dimensional block must call it. The first of them gets the
+// result, or else `everyone`. `shared` holds one state a thread, and is unused within a warp.
 template <int FIRST, int LAST, typename State>
-__device__ inline void reduce_threads(State& state, void* shared, bool needed) {
+__device__ inline void reduce_threads(State& state, void* shared, bool everyone) {
   constexpr int WORDS = sizeof(State) / 4, STEP = FIRST > 32 ? FIRST : 32;
   unsigned words[WORDS];
   State other;
@@ -113,21 +138,27 @@ __device__ inline void reduce_threads(State& state, void* shared, bool needed) {
     state.merge(other);
   }
   if constexpr (LAST > STEP) {
+    // Many warps' results are shared out among a warp's threads, which then merge once more.
+    constexpr int PEERS = LAST / STEP, SPARE = STEP / FIRST;
+    constexpr int SHARERS = PEERS <= 4 ? 1 : PEERS < SPARE ? PEERS : SPARE;
     unsigned* exchange = static_cast<unsigned*>(shared);
     memcpy(words, &state, sizeof state);
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) exchange[i * blockDim.x + threadIdx.x] = words[i];
     __syncthreads();
-    const int first = threadIdx.x / LAST * LAST + threadIdx.x % STEP;
-    if (needed)
+    if (everyone || threadIdx.x % LAST < STEP) {
+      const int own = threadIdx.x / FIRST % SHARERS * STEP + threadIdx.x % STEP;
 #pragma unroll
-      for (int peer = 0; peer < LAST; peer += STEP) {
+      for (int peer = 0; peer < LAST; peer += SHARERS * STEP) {
 #pragma unroll
-        for (int i = 0; i < WORDS; ++i) words[i] = exchange[i * blockDim.x + first + peer];
+        for (int i = 0; i < WORDS; ++i)
+          words[i] = exchange[i * blockDim.x + threadIdx.x / LAST * LAST + own + peer];
         memcpy(&other, words, sizeof other);
         if (peer) state.merge(other);
         else state = other;
       }
+      if constexpr (SHARERS > 1) reduce_threads<FIRST, FIRST * SHARERS>(state, shared, everyone);
+    }
     __syncthreads();
   }
 }
@@ -150,6 +181,12 @@ __device__ inline real nl_pow(real x, real y) { return pow(x, y); }
 __device__ inline real nl_atan2(real y, real x) { return atan2(y, x); }
 __device__ inline real nl_fmod(real x, real y) { return fmod(x, y); }
 __device__ inline real nl_coarse_tanh(real x) { return coarse_tanh(x); }
+__device__ inline real nl_coarse_exp(real x) { return coarse_exp(x); }
+__device__ inline real nl_coarse_div(real a, real b) { return a * coarse_reciprocal(b); }
+__device__ inline real nl_maximum(real a, real b) {
+  return sizeof(real) == 4 ? larger_or_nan(a, b) : (a > b) | (a != a) ? a : b;
+}
+__device__ inline real nl_minimum(real a, real b) { return -nl_maximum(-a, -b); }
 __device__ inline float nl_per_count(float n) { return coarse_reciprocal(n); }
 __device__ inline double nl_per_count(double n) { return 1 / n; }
 __device__ inline float nl_rounded_mul(float a, float b) { return __fmul_rn(a, b); }
@@ -183,9 +220,9 @@ __device__ inline long long nl_philox(long long key, long long draw, long long i
   unsigned k0 = key, k1 = key >> 32, c0 = index, c1 = index >> 32, c2 = draw, c3 = draw >> 32;
 #pragma unroll
   for (int round = 0; round < 10; ++round) {
-    const unsigned long long first = 0xD2511F53ull * c0, second = 0xCD9E8D57ull * c2;
-    c0 = unsigned(second >> 32) ^ c1 ^ k0, c1 = unsigned(second);
-    c2 = unsigned(first >> 32) ^ c3 ^ k1, c3 = unsigned(first);
+    const uint2 first = wide_product(0xD2511F53u, c0), second = wide_product(0xCD9E8D57u, c2);
+    c0 = second.y ^ c1 ^ k0, c1 = second.x;
+    c2 = first.y ^ c3 ^ k1, c3 = first.x;
     k0 += 0x9E3779B9u, k1 += 0xBB67AE85u;
   }
   return c0;

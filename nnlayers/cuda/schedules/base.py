@@ -34,6 +34,8 @@ class Body(NamedTuple):
     scratch_bytes: int = 0
     #: How many counters, which start and end at 0, follow the scratch among the arrays.
     counters: int = 0
+    #: How many blocks its registers must allow on one processor, or 0 for any number.
+    resident_blocks: int = 0
 
 
 def declare_types(out: Emitter, threads: int = 0) -> None:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from nnlayers.cuda.kernel import C_NAMES, VECTOR_BYTES, WARP, ceil_div
 from nnlayers.cuda.schedules.base import CUDA, Body, declare_types, define_state, state_bytes
-from nnlayers.cuda.schedules.threads import Threads, deal
-from nnlayers.ir.emit import C_TYPES, Assignment, Emitter
+from nnlayers.cuda.schedules.dealing import RESIDENT_THREADS, deal
+from nnlayers.cuda.schedules.sweeps import needed_again, roots_of, storing_early
+from nnlayers.cuda.schedules.threads import Threads
+from nnlayers.ir.emit import C_TYPES, Assignment, Emitter, Names
 from nnlayers.ir.expression import Expr, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position, Sweep
 from nnlayers.ir.sizes import common_divisor, may_leave_rest, varies
 from nnlayers.ir.split import split
+from nnlayers.ir.symbols import estimate
+
+_CARRIED_REGISTERS = 32
 
 
 def loop_body(
@@ -23,11 +28,16 @@ def loop_body(
     """`numbers` are all that the launch passes to this body."""
     plan = deal(kernel, threads, processors)
     plan = plan if may_split or not kernel.reductions else replace(plan, splits=1)
-    within_warp = plan.sweep_threads <= (WARP if plan.by_rows else 1)
+    within_warp = plan.sweep_threads <= (WARP if plan.sweep_first else 1)
     shared = 0 if within_warp else threads * state_bytes(kernel, 1 if plan.by_rows else plan.lanes)
-    blocks, arrays = plan.kept_blocks * plan.splits, len(kernel.accesses)
-    if plan.splits == 1 or not kernel.reductions:
-        return Body(_LoopWriter(plan).write(numbers, arrays), blocks, threads, shared)
+    if kernel.tallies:
+        shared = max(shared, threads * plan.lanes * kernel.real.itemsize)
+    is_split = bool(kernel.reductions) and plan.splits > 1
+    is_long = bool(kernel.reductions) and not plan.by_rows and estimate(plan.steps) > 2 * plan.batch
+    resident = RESIDENT_THREADS // threads if kernel.tallies or is_split or is_long else 0
+    body, arrays = Body("", plan.blocks, threads, shared, 0, 0, resident), len(kernel.accesses)
+    if not is_split:
+        return body._replace(text=_LoopWriter(plan).write(numbers, arrays))
 
     # The last block to arrive merges all blocks' results, always in the same order.
     partial, merge, scratch = split(kernel, plan.splits)
@@ -38,7 +48,7 @@ def loop_body(
         f"if (!last_to_arrive((unsigned*)arrays[{arrays + 1}] + block, {plan.splits})) return;",
         _LoopWriter(merging).write(numbers, arrays + 2),
     ]
-    return Body("\n".join(lines), blocks, threads, shared, scratch, plan.kept_blocks)
+    return body._replace(text="\n".join(lines), scratch_bytes=scratch, counters=plan.kept_blocks)
 
 
 class _LoopWriter:
@@ -46,6 +56,8 @@ class _LoopWriter:
         self.plan, self.kernel, self.lanes = plan, plan.kernel, plan.lanes
         self.out = Emitter(plan.kernel, CUDA, by_columns=not plan.by_rows)
         self._inner = len(plan.kernel.shape) - 1
+        #: The arrays in which values wait for a later sweep.
+        self._carried: Names = {}
 
     def write(self, numbers: Sequence[Expr], first_extent: int) -> str:
         out, plan, kernel = self.out, self.plan, self.kernel
@@ -56,19 +68,45 @@ class _LoopWriter:
         out.line(f"const Count blocks = ({points} - 1) / {plan.kept_threads} + 1;")
         if not kernel.reductions:  # Start at the end, which a library's kernel leaves in L2.
             out.line(f"block = blocks * {plan.splits} - 1 - block;")
-        slow, fast = ("kept", "sweep") if plan.by_rows else ("sweep", "kept")
-        width = plan.sweep_threads if plan.by_rows else plan.kept_threads
+        slow, fast = ("kept", "sweep") if plan.sweep_first else ("sweep", "kept")
+        width = plan.sweep_threads if plan.sweep_first else plan.kept_threads
         out.line(
-            f"const Count part = {'block / blocks' if plan.splits > 1 else 0};",
             f"const Count {fast}_thread = threadIdx.x % {width};",
             f"const Count {slow}_thread = threadIdx.x / {width};",
-            f"const Count point = (block - part * blocks) * {plan.kept_threads} + kept_thread;",
         )
+        part = "block" if kernel.tallies else "block / blocks" if plan.splits > 1 else "0"
+        out.line(f"const Count part = {part};")
         out.declare_arrays()
-        if kernel.reductions:
-            out.line(f"const bool active = point < {points};")
+        if kernel.tallies:
+            self._tallied_rows(points)
         else:
-            out.line(f"if (point >= {points}) return;", "const bool active = true;")
+            self._point("(block - part * blocks)", points)
+        return "\n".join(out.lines)
+
+    def _tallied_rows(self, points: str) -> None:
+        """A block takes many rows in turn, and each thread keeps the sums of its own columns."""
+        out, plan, tallies = self.out, self.plan, self.kernel.tallies
+        out.line(*(f"Sums<{self.lanes}> tally{k}[{plan.batch}] = {{}};" for k in tallies))
+        with out.block(f"#pragma unroll 1\nfor (; block < blocks; block += {plan.blocks})"):
+            self._point("block", points)
+        merge = f"reduce_threads<{plan.sweep_threads}, {plan.sweep_threads * plan.kept_threads}>"
+        with out.block(f"#pragma unroll\nfor (int step = 0; step < {plan.batch}; ++step)"):
+            out.line(*(f"{merge}(tally{k}[step], shared, false);" for k in tallies))
+        with self._each_step("0", "kept_thread == 0"):
+            for k in tallies:
+                self._store(k, f"tally{k}[step].at")
+
+    def _point(self, block: str, points: str) -> None:
+        """All work for the kept point that a thread has in `block`."""
+        out, kernel = self.out, self.kernel
+        out.line(f"const Count point = {block} * {self.plan.kept_threads} + kept_thread;")
+        active = f"point < {points}"
+        if self.plan.is_ragged:
+            active += f" && sweep_thread < {self.plan.sweep_threads}"
+        if kernel.reductions:
+            out.line(f"const bool active = {active};")
+        else:
+            out.line(f"if (!({active})) return;", "const bool active = true;")
         out.unravel("(active ? point : 0)", kernel.kept, {self._inner: self.lanes})
         is_flat = len(kernel.shape) == 1 and not kernel.swept
         if is_flat and self.lanes > 1 and may_leave_rest(kernel.shape[0], self.lanes):
@@ -78,7 +116,6 @@ class _LoopWriter:
         if kernel.last.stores:
             with out.block("if (active && sweep_thread == 0)"):
                 self._compute(kernel.last, self._state_lanes)
-        return "\n".join(out.lines)
 
     @property
     def _state_lanes(self) -> int:
@@ -124,33 +161,45 @@ class _LoopWriter:
     def _sweeps(self) -> None:
         out, plan, kernel = self.out, self.plan, self.kernel
         held = plan.steps <= plan.batch  # One batch stays in registers through all sweeps.
-        if held and kernel.sweeps:
+        sweeps = kernel.sweeps
+        if held and sweeps:
+            sweeps = storing_early(kernel)
             self._load_batch(self._loads_of(kernel.results), "0")
-        for sweep in kernel.sweeps:
+        for position, sweep in enumerate(sweeps, 1):
             for e in sweep.reductions:
                 out.line(f"{define_state(out, e, self._state_lanes)} {out.state(e)};")
                 out.reset(e, self._state_lanes)
-            roots = [term for e in sweep.reductions for term in e.args]
-            roots += [kernel.results[k] for k in sweep.stores]
-            loads = self._loads_of(roots, one_sweep=True)
+            loads = self._loads_of(roots_of(kernel, sweep), one_sweep=True)
             if held:
-                self._compute_batch(sweep, loads, "0")
+                carrying = self._declare_carried(sweep, sweeps[position:])
+                self._compute_batch(sweep, loads, "0", carrying)
+                self._carried |= carrying
             else:
                 head = f"for (Count first = 0; first < {plan.steps}; first += {plan.batch})"
                 with out.block(f"#pragma unroll 1\n{head}"):
                     self._load_batch(loads, "first")
                     self._compute_batch(sweep, loads, "first")
-            first = 1 if plan.by_rows else plan.kept_threads
-            needed = "sweep_thread == 0" if sweep is kernel.sweeps[-1] else "true"
+            first = 1 if plan.sweep_first else plan.kept_threads
             merge = f"reduce_threads<{first}, {first * plan.sweep_threads}>"
-            out.line(*(f"{merge}({out.state(e)}, shared, {needed});" for e in sweep.reductions))
+            everyone = str(position < len(sweeps)).lower()
+            out.line(*(f"{merge}({out.state(e)}, shared, {everyone});" for e in sweep.reductions))
+
+    def _declare_carried(self, sweep: Sweep, later: Sequence[Sweep]) -> Names:
+        """Arrays for what `later` sweeps need again: all that fits, and any random numbers."""
+        values = [e for e in needed_again(self.kernel, sweep, later) if e not in self._carried]
+        if (len(self._carried) + len(values)) * self.plan.batch * self.lanes > _CARRIED_REGISTERS:
+            values = [e for e in values if any(x.op == "philox" for x in walk([e]))]
+        names = {e: f"carried{i}" for i, e in enumerate(values, len(self._carried))}
+        for e, name in names.items():
+            self.out.line(f"{C_TYPES[e.kind]} {name}[{self.plan.batch}][{self.lanes}];")
+        return {e: f"{name}[step][lane]" for e, name in names.items()}
 
     @contextmanager
-    def _each_step(self, first: str) -> Iterator[None]:
+    def _each_step(self, first: str, active: str = "active") -> Iterator[None]:
         out, plan, reduces = self.out, self.plan, bool(self.kernel.reductions)
         with out.block(f"#pragma unroll\nfor (int step = 0; step < {plan.batch}; ++step)"):
             if reduces:
-                chunk = f"({first} + step) * {plan.splits} + part"
+                chunk = f"({first} + step) * {plan.splits}" + " + part" * (plan.splits > 1)
             else:
                 chunk = f"part * {plan.steps} + {first} + step"
             out.line(f"const Count along = ({chunk}) * {plan.sweep_threads} + sweep_thread;")
@@ -161,7 +210,7 @@ class _LoopWriter:
             inside = f"along < {plan.sweep_count}" if may_pass else "true"
             if not reduces and may_leave_rest(plan.steps, plan.batch):
                 inside += f" && {first} + step < {plan.steps}"
-            with out.block(f"if (active && {inside})"):
+            with out.block(f"if ({active} && {inside})"):
                 # Start at the end, which the previous kernel left in the L2 cache.
                 backwards = reduces and plan.splits > 1 and not plan.by_rows
                 along = f"({plan.sweep_count - 1} - along)" if backwards else "along"
@@ -176,35 +225,46 @@ class _LoopWriter:
         with self._each_step(first):
             self.out.line(*(f"a{k}[step] = {self._load(k)};" for k in streamed))
 
-    def _compute_batch(self, sweep: Sweep, loads: list[int], first: str) -> None:
+    def _compute_batch(
+        self, sweep: Sweep, loads: list[int], first: str, carrying: Mapping[Expr, str] = {}
+    ) -> None:
         with self._each_step(first):
             for k in loads:
                 x = self.kernel.loads[k]
                 if self.kernel.is_swept(x.strides) and not self.plan.is_streamed(x):
                     self.out.line(f"const auto a{k} = {self._load(k)};")
-            self._compute(sweep, self.lanes)
+            self._compute(sweep, self.lanes, carrying)
 
-    def _compute(self, sweep: Sweep, lanes: int) -> None:
+    def _compute(self, sweep: Sweep, lanes: int, carrying: Mapping[Expr, str] = {}) -> None:
         out, kernel, lane = self.out, self.kernel, "0" if self.plan.by_rows else "lane"
-        leaves = out.states(lane)
-        for e in kernel.arguments:
-            x = kernel.operand(e)
-            if isinstance(x, Position):
-                shift = f" + lane * Index({x.strides[-1]})" if x.strides[-1] else ""
-                leaves[e] = out.position(x) + shift
-            else:
-                pack = f"a{e.payload}[step]" if self.plan.is_streamed(x) else f"a{e.payload}"
-                leaves[e] = out.read(f"{pack}.at[{'lane' if x.strides[-1] else 0}]", x, e.kind)
-        moving = out.moving(self._inner, sweep.reductions)  # A row's lanes take turns at one state.
-        out.line(*(f"{C_TYPES[kernel.results[k].kind]} result{k}[{lanes}];" for k in sweep.stores))
-        work = out.step(
-            sweep, lane, lambda k: Assignment(f"result{k}[lane] = {{}};", kernel.results[k])
-        )
+        carried = {} if sweep is kernel.last else self._carried
+        leaves = out.states(lane) | {e: self._operand(e) for e in kernel.arguments} | carried
+        # A row's lanes take turns at one state.
+        moving = [*out.moving(self._inner, sweep.reductions), *carried]
+        stores = [k for k in sweep.stores if k not in kernel.tallies]
+        out.line(*(f"{C_TYPES[kernel.results[k].kind]} result{k}[{lanes}];" for k in stores))
+
+        def storing(k: int) -> Assignment:
+            target = f"result{k}[lane] =" if k in stores else f"tally{k}[step].at[lane] +="
+            return Assignment(f"{target} {{}};", kernel.results[k])
+
+        work = out.step(sweep, lane, storing)
+        work += [Assignment(f"{target} = {{}};", e) for e, target in carrying.items()]
         out.across(lanes, work, leaves, moving)
-        for k in sweep.stores:
-            store = kernel.stores[k]
-            address = f"y{k} + ({out.index(store.strides)})"
-            if self._is_packed(store):
-                out.line(f"store_pack({address}, result{k});")
-            else:
-                out.line(f"scatter_pack({address}, result{k}, Index({store.strides[-1]}));")
+        for k in stores:
+            self._store(k, f"result{k}")
+
+    def _operand(self, leaf: Expr) -> str:
+        x = self.kernel.operand(leaf)
+        if isinstance(x, Position):
+            return self.out.position(x) + f" + lane * Index({x.strides[-1]})" * bool(x.strides[-1])
+        pack = f"a{leaf.payload}" + "[step]" * self.plan.is_streamed(x)
+        return self.out.read(f"lane_of({pack}, {'lane' if x.strides[-1] else 0})", x, leaf.kind)
+
+    def _store(self, k: int, values: str) -> None:
+        store = self.kernel.stores[k]
+        address = f"y{k} + ({self.out.index(store.strides)})"
+        if self._is_packed(store):
+            self.out.line(f"store_pack({address}, {values});")
+        else:
+            self.out.line(f"scatter_pack({address}, {values}, Index({store.strides[-1]}));")

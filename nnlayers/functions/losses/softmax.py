@@ -85,12 +85,18 @@ class LogSoftmax(_AlongAxis):
 
 @elementwise
 def _smoothed_target(label: Int, position: Int, *, smoothing: float, classes: int) -> Expr:
-    return s.where(position == label, 1 - smoothing, 0) + smoothing / classes
+    share = smoothing / classes
+    return s.where(position == label, 1 - smoothing + share, share)
 
 
 @elementwise
 def _weighted_logit(x: Expr, target: Expr, peak: Expr) -> Expr:
     return s.where(target == 0, 0, target * (x - peak))
+
+
+@elementwise
+def _labelled_logit(x: Expr, label: Int, position: Int, peak: Expr) -> Expr:
+    return s.where(position == label, x - peak, 0)
 
 
 @elementwise
@@ -124,7 +130,10 @@ class SoftmaxCrossEntropy(_AlongAxis):
         x, label = inputs
         peak, _, total = self._exponentials(x)
         with widened():
-            picked = self._sum(_weighted_logit(x, self._target(x, label), peak))
+            if self.smoothing:
+                picked = self._sum(_weighted_logit(x, self._target(x, label), peak))
+            else:
+                picked = self._sum(_labelled_logit(x, label, positions(x.shape, self.axis), peak))
             return (_cross_entropy(picked, total, label, classes=x.shape[self.axis]),)
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
@@ -132,7 +141,7 @@ class SoftmaxCrossEntropy(_AlongAxis):
         with widened():
             target = self._target(x, label)
             _, exponentials, total = self._exponentials(x)
-            probability = exponentials / total
+            probability = exponentials * (1 / total)
         return _cross_entropy_gradient(dy, probability, target, label), None
 
 

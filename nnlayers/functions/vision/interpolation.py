@@ -118,6 +118,7 @@ def _interpolate(
     if align_corners and half_pixel:
         raise ValueError("align_corners and half_pixel exclude each other")
     first = x.ndim - bool(channel_last) - len(output_size)
+    repeats = [1] * x.ndim  # They are made together, since a plan copies once for each call.
     for axis, size in reversed(list(enumerate(output_size, first))):
         n, target = x.shape[axis], np.arange(size)
         if mode == "nearest" and half_pixel_for_nn:
@@ -128,8 +129,12 @@ def _interpolate(
             source = (target + 0.5) * n / size - 0.5
         else:
             source = target * n / size
-        x = _resample(x, axis, _linear(source) if mode == "linear" else _nearest(source, "floor"))
-    return x
+        taps = _linear(source) if mode == "linear" else _nearest(source, "floor")
+        if 0 < n <= size and np.array_equal(taps.sources, [np.repeat(range(n), size // n)]):
+            repeats[axis] = size // n
+        else:
+            x = _resample(x, axis, taps)
+    return repeated(x, tuple(repeats), whole=False) if max(repeats) > 1 else x
 
 
 def interpolate(
