@@ -39,7 +39,10 @@ def run_tape(tape: Tape, as_one_plan: bool) -> None:
 
 
 def _count_run(outline: Outline) -> int:
-    return warm_up.count_of(warm_up.digest_of(outline.structure)).add()
+    """At any shapes, since the plans of a family share their work."""
+    wiring = (x for x in outline.structure if type(x) is int)
+    family = (*(node.name for node in outline.nodes), *wiring)
+    return warm_up.count_of(warm_up.digest_of(family)).add()
 
 
 def run_with_backward(root: Variable, seed: NdArray | None, clears: bool) -> bool:
