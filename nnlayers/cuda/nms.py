@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nnlayers.cuda.kernel import WARP, Kernel, power_of_two_above
+from nnlayers.cuda.kernel import WARP, Kernel, family_sizes, power_of_two_above
 from nnlayers.functions.vision.nms import Suppress
 from nnlayers.graph.function import Arrays, Specs
 
@@ -20,8 +20,8 @@ class SuppressCuda(Suppress, extension="cuda"):
             min(_MOST_THREADS, max(WARP, power_of_two_above(count))),
             T=inputs[0].dtype,
             GROUPS=groups,
-            COUNT=count,
             GREEDY=self.greedy,
+            **family_sizes("nms", COUNT=count),
         )
         return super().setup(inputs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from nnlayers.cuda import device
-from nnlayers.cuda.kernel import Kernel, launch_size
+from nnlayers.cuda.kernel import Kernel, family_sizes, launch_size
 from nnlayers.functions.vision.roi_align import OverRegions, PoolRegions, SpreadRegions
 from nnlayers.graph.function import Arrays, Specs
 
@@ -17,9 +17,8 @@ def _kernel(function: OverRegions, inputs: Specs, name: str, threads: int) -> Ke
         name,
         *launch_size(threads),
         T=inputs[0].dtype,
-        IMAGES=function.images,
-        BINS=function.bins,
         SAMPLES=function.samples,
+        **family_sizes("roi_align", IMAGES=function.images, BINS=function.bins),
     )
 
 

@@ -40,7 +40,8 @@ class NdArray(Operand):
     __slots__ = ("__weakref__", "_comparison", "_shape", "_storage")
 
     def __init__(self, shape: Any = (), *more_sizes: int) -> None:
-        self._shape = as_shape((shape, *more_sizes) if more_sizes else shape)
+        # An array outlives any plan, so its sizes must not stay Symbols.
+        self._shape = tuple(map(int, as_shape((shape, *more_sizes) if more_sizes else shape)))
         self._storage = Storage(math.prod(self._shape))
         self._comparison: Comparison | None = None
 

@@ -25,7 +25,9 @@ _Builder = Callable[[Sequence[str]], str]
 
 _ATOMS = (int, float, str, bytes, type(None), type, types.ModuleType, np.dtype, np.ndarray)
 _BUILT_IN = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_SHARED = (Context, Memory, NdArray, Storage, Variable)
+_SHARED = (Context, Memory)
+#: These belong to no plan, so they are never copied. Each has the attribute that leads to its size.
+_ARRAYS = {Variable: "_data", NdArray: "_storage", Storage: "size"}
 
 
 class Opaque:
@@ -96,6 +98,9 @@ class _Writer:
             return (kind, tuple(x)), self._calling(tuple.__new__)
         if kind in (set, frozenset, dict):
             return (list(x.items() if kind is dict else x),), self._calling(kind)
+        for array_type, attribute in _ARRAYS.items():
+            if isinstance(x, array_type):
+                return (getattr(x, attribute),), None
         if kind is Expr:
             return (x.op, x.args, x.kind, x.payload), self._calling(node)
         if kind is types.FunctionType:

@@ -97,6 +97,26 @@ def test_a_function_that_needs_its_size_gets_it():
         assert step(np.ones(size, np.float32)).d.tolist() == expected.tolist()
 
 
+class Shifted(nn.Function):
+    """Its gradient makes an array of its input's size."""
+
+    def setup(self, inputs):
+        return inputs
+
+    def forward(self, inputs, outputs):
+        outputs[0][...] = inputs[0] + 1
+
+    def backward(self, grads, inputs, outputs):
+        return (grads[0] * 3 + nn.Variable(inputs[0].shape),)
+
+
+def test_a_gradient_may_make_arrays():
+    for size in 11, 14, 9, 14:
+        x = leaf(np.ones(size, np.float32))
+        nn.compile(F.sum(Shifted()(x)), backward=True)()
+        assert x.g.tolist() == [3] * size
+
+
 def test_a_shape_that_no_longer_fits_raises_as_usual():
     step = nn.compile(lambda x: F.sum(F.reshape(x, (-1, 4)), axis=0))
     for size in 8, 20, 28:

@@ -10,7 +10,8 @@ __device__ inline real shared_length(const T* a, const T* b, int axis) {
 
 extern "C" __global__ void suppress(const T* __restrict__ boxes, const T* __restrict__ scores,
                                     const long long* __restrict__ order, unsigned char* kept,
-                                    real limit) {
+                                    real limit AND_SIZES) {
+  LOAD_SIZES;
   const long long start = (long long)blockIdx.x * COUNT;
   boxes += (long long)(blockIdx.x / GROUPS) * COUNT * 4;
   scores += start, order += start, kept += start;

@@ -1,7 +1,7 @@
 // RoI align between images of sizes IMAGES_* (N, C, H, W) and bins of sizes BINS_* (K, C, h, w).
 
-constexpr long long BINS_PER_MAP = (long long)BINS_2 * BINS_3;
-constexpr long long ALL_BINS = BINS_PER_MAP * BINS_1 * BINS_0;
+#define BINS_PER_MAP ((long long)BINS_2 * BINS_3)
+#define ALL_BINS (BINS_PER_MAP * BINS_1 * BINS_0)
 
 // Calls visit(pixel, weight) for both pixels around each sample of one bin, along one axis.
 template <typename Visit>
@@ -43,7 +43,8 @@ __device__ inline void over_bin(long long at, const long long* image, const real
 // One thread owns one bin.
 extern "C" __global__ void pool_regions(const T* __restrict__ x,
                                         const long long* __restrict__ image,
-                                        const real* __restrict__ corners, T* __restrict__ y) {
+                                        const real* __restrict__ corners, T* __restrict__ y AND_SIZES) {
+  LOAD_SIZES;
   const long long at = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   if (at >= ALL_BINS) return;
   real sum = 0;
@@ -54,7 +55,8 @@ extern "C" __global__ void pool_regions(const T* __restrict__ x,
 // One thread adds one bin. The order of the additions varies from run to run.
 extern "C" __global__ void spread_regions(const T* __restrict__ dy,
                                           const long long* __restrict__ image,
-                                          const real* __restrict__ corners, real* dx) {
+                                          const real* __restrict__ corners, real* dx AND_SIZES) {
+  LOAD_SIZES;
   const long long at = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   if (at >= ALL_BINS) return;
   over_bin(at, image, corners,
@@ -64,7 +66,8 @@ extern "C" __global__ void spread_regions(const T* __restrict__ dy,
 // One thread owns one channel of one image, and adds to it in the order of the bins.
 extern "C" __global__ void spread_regions_in_order(const T* __restrict__ dy,
                                                    const long long* __restrict__ image,
-                                                   const real* __restrict__ corners, real* dx) {
+                                                   const real* __restrict__ corners, real* dx AND_SIZES) {
+  LOAD_SIZES;
   const long long map = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   for (long long box = 0; box < BINS_0; ++box) {
     if (image[box] != map / IMAGES_1) continue;

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from nnlayers.ir.symbols import estimate, most
 from nnlayers.cuda.kernel import C_NAMES, VECTOR_BYTES, WARP, ceil_div
 from nnlayers.cuda.schedules.base import CUDA, Body, declare_types, define_state, state_bytes
 from nnlayers.cuda.schedules.dealing import RESIDENT_THREADS, deal
