@@ -158,7 +158,7 @@ class _Traceable:
         return isinstance(other, _Traceable) and other.key == self.key
 
 
-@cache_by_sizes(2048)
+@cache_by_sizes(512)
 def _cached_trace(traceable: _Traceable, inputs: Specs, context: Context) -> _Expansion:
     return traceable.function._trace(inputs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Reshape
 from nnlayers.ir.expression import Kind, argument, substitute, walk
 
-_CAPACITY = 4096
+_CAPACITY = 1024
 
 
 class GeneralCall(NamedTuple):
@@ -82,7 +83,9 @@ class PreparedCall:
         return GeneralCall(prepare(call, function.context, tuple(blanks)), values)
 
 
+#: The latest calls, and all that a graph or a template still holds.
 _known: dict[Hashable, PreparedCall] = {}
+_held: weakref.WeakValueDictionary[Hashable, PreparedCall] = weakref.WeakValueDictionary()
 
 
 def prepare(call: Function, context: Context, inputs: Variables) -> PreparedCall:
@@ -94,9 +97,9 @@ def prepare(call: Function, context: Context, inputs: Variables) -> PreparedCall
     signature = tuple(parts)
     found = _known.get(signature)
     if found is None:
-        found = PreparedCall(call, key, context, inputs)
+        found = _held.get(signature) or PreparedCall(call, key, context, inputs)
         if found.is_pure:
             if len(_known) >= _CAPACITY:
                 _known.clear()
-            _known[signature] = found
+            _known[signature] = _held[signature] = found
     return found

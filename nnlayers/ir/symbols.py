@@ -7,7 +7,7 @@ worst its guards hold for one value only.
 
 A set or a dict tells two numbers apart by their hashes, without comparing them. So a replay treats
 them as two even where they have become equal, except for 0 and 1. That suits a cache or a search
-for a match. A check for a clash must compare.
+for a match, and a check for a clash must compare. A lookup in a user's code fixes the value.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -211,6 +212,15 @@ def _called(function: Callable[..., Any]) -> Any:
     return of_numbers(lambda *operands: function(*operands))
 
 
+def _is_our_lookup(frame: Any) -> bool:
+    """Whether the code that wants a hash is the library's, and not a user's Function."""
+    while True:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if frame.f_code.co_name != "__hash__" and package not in sys.stdlib_module_names:
+            return bool(package == "nnlayers")
+        frame = frame.f_back
+
+
 class Symbol:
     """An int or a float, as `isinstance` also says. `others` are its values at earlier samples."""
 
@@ -237,11 +247,11 @@ class Symbol:
         return self.value
 
     def __hash__(self) -> int:
-        if not self._is_hashed and self.recording is _active.get():
-            self._is_hashed = True
-            if self.value in (0, 1):
+        if self.recording is _active.get():
+            if self.value in (0, 1) or not _is_our_lookup(sys._getframe()):
                 self.fixed()
-            else:
+            elif not self._is_hashed:
+                self._is_hashed = True
                 self.recording.guard(f"{self.name} not in (0, 1)")
         return hash(self.value)
 

@@ -37,10 +37,10 @@ class _WarmUp:
         self._needed = 4
         while self._needed <= self._own_needed:
             self._needed *= 4
-        self._own = run_count(trace)
-        self._family: RunCount | None = None
-        if self._own.runs < self._own_needed:
-            self._family = count_of(digest_of((family_key(trace), self._needed)))
+        family = count_of(digest_of((family_key(trace), self._needed)))
+        # Naming a job takes long, and no new shape of a warm family needs that.
+        self._own = RunCount() if family.runs > self._needed else run_count(trace)
+        self._family = family if self._own.runs < self._own_needed else None
 
     def add_run(self) -> bool:
         """Returns whether this run should be native."""

@@ -16,7 +16,7 @@ WORK = {
     "min": (lambda a, b: [min(a, b), sorted((b, a, 20))], True),
     "least": (lambda a, b: {"n": symbols.least(a, b, 20)}, True),
     "bits": (lambda a, b: 1 << (a - 1).bit_length(), True),
-    "a small set": (lambda a, b: (a - b in {0, 1}, a // b in {0: "", 1: ""}), True),
+    "a set": (lambda a, b: (a in {16, 24}, {(30, 0): "found"}.get((b, 0))), False),
     "a zero": (lambda a, b: repr(math.copysign(1, (a - 30) * -0.5)), False),
     "a division by zero": (lambda a, b: b // (a - 16), True),
     "a slice": (lambda a, b: (r := sliced(a, slice(-b, 2, -3)), length(r), bool(r)), True),
