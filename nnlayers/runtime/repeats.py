@@ -17,6 +17,8 @@ from nnlayers.runtime.template import Output, Template
 
 #: So many jobs are remembered, with so many items in all their keys.
 _CAPACITY, _KEY_CAPACITY = 256, 1 << 19
+#: The same limits for large jobs with no template, as those of ever new shapes are.
+_MANY_WAITING, _WAITING_CAPACITY = 32, 1 << 16
 #: A job gets a template when it has come so many times.
 _RUNS_FOR_TEMPLATE = 3
 #: A template stops copying an input that has been the same storage so many times.
@@ -138,6 +140,9 @@ def _repeat_of(outline: Outline) -> _Repeat:
 
 
 def _make_room() -> None:
+    waiting = [key for key, repeat in _repeats.items() if repeat.template is None]
+    if len(waiting) > _MANY_WAITING and sum(len(key) for _, key in waiting) > _WAITING_CAPACITY:
+        del _repeats[waiting[0]]
     items = sum(len(key) for _, key in _repeats)
     while len(_repeats) >= _CAPACITY or (items > _KEY_CAPACITY and len(_repeats) > _FEW):
         (_, key), oldest = _repeats.popitem(last=False)
