@@ -15,7 +15,7 @@ from nnlayers.cuda import device
 from nnlayers.graph.context import COMPUTE_TYPES, Context
 from nnlayers.graph.spec import DType, Spec
 from nnlayers.ir.sizes import Size, lifted, varies
-from nnlayers.ir.symbols import divisor, most, of_numbers
+from nnlayers.ir.symbols import as_int, divisor, most, of_numbers
 from nnlayers.plan.family import varying
 
 VECTOR_BYTES = 16
@@ -56,7 +56,7 @@ def power_of_two_above(n: int) -> int:
 
 def launch_size(elements: int) -> tuple[int, int]:
     """Blocks and threads for one thread an element. Small jobs get small blocks, to spread out."""
-    threads = _block_threads(elements)
+    threads = as_int(_block_threads(elements))  # Not a Size, since a source may need it.
     return ceil_div(elements, threads), threads
 
 

@@ -23,11 +23,13 @@ def prevailing_order(inputs: Sequence[Ref], ndim: int, by_rows: bool = False) ->
     if ndim < 2:
         return None
     whole = [ref for ref in inputs if len(ref.shape) == ndim and ref.size == math.prod(ref.shape)]
-    largest = most(0, 0, *(ref.size for ref in whole))
-    if not whole or any(ref.size > largest for ref in inputs):
+    orders = {ref: [axis for axis in order_of(ref.strides) if ref.shape[axis] > 1] for ref in whole}
+    if all(order == sorted(order) for order in orders.values()):
+        return tuple(range(ndim)) if whole else None
+    largest = most(0, *(ref.size for ref in whole))
+    if any(ref.size > largest for ref in inputs):
         return None
     whole = [ref for ref in whole if ref.size == largest]
-    orders = {ref: [axis for axis in order_of(ref.strides) if ref.shape[axis] > 1] for ref in whole}
     ref = max(whole, key=lambda ref: (orders[ref] == sorted(orders[ref])) == by_rows)
     longer = iter(orders[ref])  # Axes of size 1 say nothing, so they keep their places.
     return tuple(next(longer) if n > 1 else axis for axis, n in enumerate(ref.shape))

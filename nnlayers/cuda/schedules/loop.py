@@ -17,7 +17,7 @@ from nnlayers.ir.expression import Expr, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position, Sweep
 from nnlayers.ir.sizes import common_divisor, may_leave_rest, varies
 from nnlayers.ir.split import split
-from nnlayers.ir.symbols import estimate
+from nnlayers.ir.symbols import estimate, most
 
 _CARRIED_REGISTERS = 32
 
@@ -160,7 +160,8 @@ class _LoopWriter:
 
     def _sweeps(self) -> None:
         out, plan, kernel = self.out, self.plan, self.kernel
-        held = plan.steps <= plan.batch  # One batch stays in registers through all sweeps.
+        # One batch stays in registers through all sweeps.
+        held = most(estimate(plan.steps), plan.steps) <= plan.batch
         sweeps = kernel.sweeps
         if held and sweeps:
             sweeps = storing_early(kernel)
