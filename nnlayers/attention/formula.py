@@ -8,13 +8,31 @@ from functools import cached_property
 from typing import Any
 
 from nnlayers.ir import derivatives
-from nnlayers.ir.expression import Expr, Kind, argument, arguments_of, convert, substitute
+from nnlayers.ir.expression import (
+    Expr,
+    Kind,
+    argument,
+    arguments_of,
+    convert,
+    is_constant,
+    substitute,
+    walk,
+)
 
 #: The product of a query and a key in `score`, and the softmax's result in `weight`.
 VALUE = argument(0)
 #: In a derivative, the gradient of the formula's result.
 INCOMING = argument(1)
 _FIRST_INDEX = 2
+#: The operands that keep an operator linear: x is linear, 0 is zero and c is free of VALUE.
+_LINEAR = {
+    "mul": ("xc", "cx"),
+    "div": ("xc",),
+    "neg": ("x",),
+    "add": ("xx",),
+    "sub": ("xx",),
+    "where": ("cxx", "cx0", "c0x"),
+}
 
 
 class Normalizer(enum.Enum):
@@ -64,6 +82,20 @@ class Weighting:
     def values(self) -> tuple[Expr, ...]:
         """`score` and `weight` without their stated gradients."""
         return substitute([self.score, self.weight], {}, keep_gradients=False)
+
+    @cached_property
+    def is_linear(self) -> bool:
+        """Whether `weight` is a multiple of VALUE, and so commutes with the softmax's division."""
+        marks = {VALUE: "x"}
+        for e in walk([self.weight]):
+            operands = "".join(marks[arg] for arg in e.args)
+            if operands in _LINEAR.get(e.op, ()):
+                marks[e] = "x"
+            elif operands.strip("c0"):
+                marks[e] = "?"
+            else:
+                marks.setdefault(e, "0" if is_constant(e, 0) else "c")
+        return marks[self.weight] == "x"
 
     def derivatives(self, leaf: Expr) -> tuple[Expr | None, ...]:
         """The gradient of VALUE or an operand through `score`, and through `weight`."""

@@ -239,7 +239,7 @@ class AttentionChooser(Chooser):
         with self.isolated({}):
             twin = with_scale_after(function.nest, first._sources)
         products = [] if twin is None else products_behind(twin)[0]
-        if twin is None or [type(x.function) for x in products] != [MatMul]:
+        if twin is None or [isinstance(x.function, MatMul) for x in products] != [True]:
             raise Mismatch(_NOT_A_PRODUCT)
         # Under 16 bits a nest makes such a sum in float32, but only for the sake of its result.
         if first.context != CONTEXT.get() and self._origins[written].node != self.origin.node:

@@ -63,13 +63,12 @@ class Match:
         self.grid = grid = Grid([*factors, *flat(result), *flat(values.labels)])
         keyed = grid.parts(flat(self.k.labels + self.v.labels))
         free = [factor for factor in grid.along(Axis.QUERY) if factor not in keyed]
-        if not free:
-            raise Mismatch("each query has keys of its own")
-        query = max(reversed(free), key=lambda factor: factor.size)
-        others = [f for f in (*grid.along(Axis.BATCH), *grid.along(Axis.QUERY)) if f != query]
+        # If each query has keys of its own, each is a head with one query.
+        query = tuple(sorted(free, key=lambda factor: factor.size)[-1:])
+        others = [f for f in (*grid.along(Axis.BATCH), *grid.along(Axis.QUERY)) if f not in query]
         #: The labels of the primitive's axes. It wants one leading axis at least.
         self.leading: Labels = tuple((factor,) for factor in others) or ((),)
-        self.scores: Labels = (*self.leading, (query,), grid.along(Axis.KEY))
+        self.scores: Labels = (*self.leading, query, grid.along(Axis.KEY))
         self.shared = tuple(size_of(f for f in axis if f in keyed) for axis in self.leading)
         self.depth, self.width = grid.along(Axis.DEPTH), grid.along(Axis.WIDTH)
 

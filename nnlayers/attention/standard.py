@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nnlayers.attention.formula import VALUE, Normalizer, Weighting
 from nnlayers.ir import scalar as s
-from nnlayers.ir.expression import Expr, Kind, constant, substitute, walk
+from nnlayers.ir.expression import Expr, Kind, substitute, walk
 
 #: Beside a visible key, a key with such a score has no weight.
 _HIDING_SCORE = -1e9
@@ -22,6 +22,10 @@ class Band(NamedTuple):
     least: float = -math.inf
     most: float = math.inf
 
+    def mean_keys(self, keys: int) -> int:
+        """About how many of so many keys a query sees."""
+        return int(min(keys // (1 + (self.least == 0)), self.most - self.least + 1))
+
     def hiding(self, score: Expr, query: Expr, key: Expr) -> Expr:
         """`score` inside the band, and -inf outside."""
         if self.least > -math.inf:
@@ -32,15 +36,13 @@ class Band(NamedTuple):
 
 
 class Standard(NamedTuple):
-    """A softmax of `scale * q . k + bias` over a band."""
+    """A softmax of `scale * q . k` over a band."""
 
     scale: float = 1.0
     band: Band = Band()
-    #: A formula of the indices and the operands, with its stated gradients. Masks make it -inf.
-    bias: Expr | None = None
     #: Whether q and k have gradients.
     is_smooth: bool = True
-    #: Whether the band hides with -inf alone, and so also where the bias hides all else.
+    #: Whether the band hides with -inf alone.
     is_strict: bool = True
 
 
@@ -53,9 +55,7 @@ def as_standard(weighting: Weighting) -> Standard | None:
     if not is_smooth and weighting.derivatives(VALUE)[0] is not None:
         return None
     form = _parsed(score, *weighting.indices[-2:])
-    if form is None or (form.bias is not None and not form.is_strict):
-        return None
-    return form._replace(is_smooth=is_smooth)
+    return form and form._replace(is_smooth=is_smooth)
 
 
 def _parsed(e: Expr, query: Expr, key: Expr) -> Standard | None:
@@ -63,23 +63,19 @@ def _parsed(e: Expr, query: Expr, key: Expr) -> Standard | None:
         return Standard()
     sides = [i for i, arg in enumerate(e.args) if any(x is VALUE for x in walk([arg]))]
     form = _parsed(e.args[sides[0]], query, key) if len(sides) == 1 else None
-    if form is None or e.op not in ("add", "sub", "mul", "div", "where"):
+    if form is None or e.op not in ("mul", "div", "where"):
         return None
-    (side,), bias = sides, constant(0.0) if form.bias is None else form.bias
+    (side,) = sides
     if e.op == "where":
         return _masked(form, e.args[0], side == 1, e.args[3 - side], query, key) if side else None
     other = e.args[1 - side]
-    if e.op == "add" or (e.op == "sub" and side == 0):
-        return form._replace(bias=bias + other if e.op == "add" else bias - other)
     is_factor = e.op == "mul" or (e.op == "div" and side == 0)
     if not is_factor or other.op not in _NUMBERS or not 0 < other.payload < math.inf:
         return None
     factor = other.payload if e.op == "mul" else 1 / other.payload
     if not form.is_strict and factor < 1:
         return None  # It could lift the hidden scores into sight.
-    return form._replace(
-        scale=form.scale * factor, bias=None if form.bias is None else bias * factor
-    )
+    return form._replace(scale=form.scale * factor)
 
 
 def _masked(
@@ -95,10 +91,7 @@ def _masked(
         return first and _masked(first, test.args[1], holds, filling, query, key)
     form = form._replace(is_strict=form.is_strict and filling.payload == -math.inf)
     band = _narrowed(form.band, test, holds, query, key)
-    if band is not None:
-        return form._replace(band=band)
-    bias = 0.0 if form.bias is None else form.bias
-    return form._replace(bias=s.where(test if holds else ~test, bias, -math.inf))
+    return band and form._replace(band=band)
 
 
 def _narrowed(band: Band, test: Expr, holds: bool, query: Expr, key: Expr) -> Band | None:

@@ -22,6 +22,7 @@ _HIGHEST_HIDING_SCORE = -1e4
 _UNDERFLOW = 1000
 _MOST_CASES = 4
 _ALWAYS = constant(True)
+_LOGIC = ("and", "or", "not")
 #: Constants that a value is known to take, each with a condition under which it does.
 Cases = dict[float, Expr]
 #: For an operator: which operand decides its result alone, with which value, and that result.
@@ -39,17 +40,33 @@ class Visibility(NamedTuple):
     #: That holds only in rows whose greatest score is this or more.
     least_peak: float
 
-    def within(self, ranges: Mapping[Expr, Interval], fixed: Iterable[Expr]) -> Expr:
-        """Whether anything may be visible while some indices stay in `ranges`.
+    def implied(self) -> dict[Expr, bool]:
+        """The simple conditions that have one value wherever a key is visible."""
+        nodes = walk([self.visible], stop=lambda e: e.op not in _LOGIC)
+        simple = [e for e in nodes if e.op not in (*_LOGIC, "constant")]
+        known: dict[Expr, bool] = {}
+        for _, e, truth in itertools.product(simple, simple, (True, False)):
+            if e not in known:
+                values = {x: constant(value) for x, value in (known | {e: not truth}).items()}
+                points = {x: Interval(value, value) for x, value in values.items()}
+                if is_constant(intervals([self.visible], points)[self.visible].high, False):
+                    known[e] = truth
+        return known
 
-        The `fixed` leaves have one value meanwhile, and nothing is known of the others.
-        """
-        same, leaves = set(fixed), dict(ranges)
-        for e in walk([self.visible]):
-            if e in same or (e.op != "argument" and same.issuperset(e.args)):
-                same.add(e)
-                leaves |= {} if e.kind is Kind.FLOAT else {e: Interval(e, e)}
-        return intervals([self.visible], leaves)[self.visible].high
+
+def bounds_within(
+    condition: Expr, ranges: Mapping[Expr, Interval], fixed: Iterable[Expr]
+) -> Interval:
+    """Whether `condition` must hold, and may hold, while some indices stay in `ranges`.
+
+    The `fixed` leaves have one value meanwhile, and nothing is known of the others.
+    """
+    same, leaves = set(fixed), dict(ranges)
+    for e in walk([condition]):
+        if e in same or (e.op != "argument" and same.issuperset(e.args)):
+            same.add(e)
+            leaves |= {} if e.kind is Kind.FLOAT else {e: Interval(e, e)}
+    return intervals([condition], leaves)[condition]
 
 
 def visibility_of(weighting: Weighting, trained: Sequence[int] = ()) -> Visibility | None:
@@ -75,12 +92,6 @@ def visibility_of(weighting: Weighting, trained: Sequence[int] = ()) -> Visibili
     highest = max(hiding)
     least_peak = max(highest + _UNDERFLOW, highest / 2)  # Rounding loses a sum with -1e30.
     return Visibility(~functools.reduce(_either, hiding.values()), least_peak)
-
-
-def may_hide(weighting: Weighting, term: Expr) -> bool:
-    """Whether a mask can make a term of the score -inf."""
-    (value,) = substitute([term], {}, keep_gradients=False)
-    return -math.inf in _cases(value, _of_operands(weighting))
 
 
 def _of_operands(weighting: Weighting) -> dict[Expr, Cases]:

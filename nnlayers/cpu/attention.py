@@ -25,8 +25,7 @@ from nnlayers.graph.spec import Order, Shape, Spec, dense_strides
 from nnlayers.graph.views import broadcast_strides
 from nnlayers.ir.emit import number_words
 from nnlayers.ir.symbols import least, most
-from nnlayers.plan.epilogue import WritesAnywhere
-from nnlayers.plan.layout import Layouts
+from nnlayers.plan.layout import Layouts, WritesAnywhere
 from nnlayers.runtime.recent import Recent
 
 #: Queries lie along a vector, so with fewer the plain products are faster. Their scores are few.

@@ -8,13 +8,13 @@ import numpy as np
 
 from nnlayers.attention.formula import INCOMING, VALUE, Weighting
 from nnlayers.attention.primitive import scores_shape
-from nnlayers.attention.visibility import Visibility, visibility_of
+from nnlayers.attention.visibility import Visibility, bounds_within, visibility_of
 from nnlayers.cpu.kernel import c_type
 from nnlayers.cpu.schedules.base import C
 from nnlayers.graph.function import Specs
 from nnlayers.ir.emit import C_TYPES, Assignment, Names, Writer, literal
-from nnlayers.ir.expression import Expr, Kind, constant, narrowed, node, walk
-from nnlayers.ir.intervals import Interval, intervals
+from nnlayers.ir.expression import Expr, Kind, constant, node, walk
+from nnlayers.ir.intervals import Interval, in_32_bits
 
 _TILE = "const struct panel *panel, long first_key, long keys"
 _ZERO = constant(0.0)
@@ -77,7 +77,7 @@ class Formulas(Writer):
         """VALUE is in `from`, and INCOMING in `slopes`. `terms` add to the operands' gradients."""
         here = "[row * PANEL + lane]"
         with self.block(f"INLINE void {name}({_TILE}, const real *from, real *slopes, real *to)"):
-            roots = self._in_32_bits([*results.values(), *terms.values()])
+            roots = in_32_bits([*results.values(), *terms.values()], self._ranges)
             known, leaves = self._declare(roots), self._leaves()
             leaves |= {VALUE: f"from{here}", INCOMING: f"slopes{here}"} | self._stage(roots)
             targets = [f"{target}{here} = {{}};" for target in results]
@@ -109,11 +109,11 @@ class Formulas(Writer):
         ranges = {e: Interval(named[low], named[high]) for e, (low, high) in ends.items()}
         per_head = [e for e, (_, x) in self._operands.items() if x.shape[-2:] == (1, 1)]
         with self.block(f"INLINE bool may_be_visible({_TILE})"):
-            bound = visibility.within(ranges, leading + per_head) if visibility else visible
+            bound = bounds_within(visible, ranges, leading + per_head).high
             leaves = self._leaves() | {e: text for text, e in named.items()}
             self.assign([Assignment("return {};", bound)], leaves, self._declare([bound]))
         with self.block(f"INLINE bool is_visible({_TILE})"):
-            (visible,) = self._in_32_bits([visible])
+            (visible,) = in_32_bits([visible], self._ranges)
             by_query = any(e is query or self._by_query(e) for e in walk([visible]))
             known, count = self._declare([visible]), "panel->count" if by_query else 1
             self.line("int seen = 0;")
@@ -169,19 +169,6 @@ class Formulas(Writer):
             with self.block(f"for (long lane = 0; lane < PANEL; lane++) {rows}"):
                 self.line(f"{names[e]} = {self._element(e, 'min(lane, panel->count - 1)')};")
         return names
-
-    def _in_32_bits(self, roots: Sequence[Expr]) -> list[Expr]:
-        """Tells the compiler which integers are small, since few of its vectors take 64 bits."""
-        nodes = walk(roots)
-        values = {e: constant(e.payload) for e in nodes if e.op == "number"}
-        bounds = intervals(roots, self._ranges | {e: Interval(x, x) for e, x in values.items()})
-        new: dict[Expr, Expr] = {}
-        for e in nodes:
-            new[e] = node(e.op, tuple(new[x] for x in e.args), e.kind, e.payload) if e.args else e
-            is_small = e in bounds and all(abs(end.payload) < 2**31 for end in bounds[e])
-            if e.kind is Kind.INT and e.op != "constant" and is_small:
-                new[e] = narrowed(new[e], np.dtype(np.int32))
-        return [new[root] for root in roots]
 
 
 def _or_zero(e: Expr | None) -> Expr:

@@ -10,7 +10,11 @@ from typing import Any
 from nnlayers import forks
 from nnlayers.runtime import cache
 
-_OPTIONS = ("--std=c++17", "--diag-suppress=177,550")  # Generated code leaves names unused.
+_OPTIONS = (
+    "--std=c++17",
+    "--diag-suppress=177,550",  # Generated code leaves names unused.
+    "--device-as-default-execution-space",  # Or else NVRTC 13.0 refuses generic lambdas.
+)
 
 
 class CompileError(RuntimeError):

@@ -11,6 +11,7 @@ from nnlayers.cuda import device
 from nnlayers.cuda.capture import staggered
 from nnlayers.cuda.flow import Flow
 from nnlayers.cuda.kernel import Kernel, read_source
+from nnlayers.cuda.random_masks import draw_masks_apart
 from nnlayers.cuda.row_fusion import fuse_rows
 from nnlayers.cuda.rows import take_before_converting
 from nnlayers.cuda.tallies import tally_columns
@@ -43,7 +44,7 @@ class CudaExtension(Extension):
         return tally_columns(stages) if may_fuse else stages
 
     def rewrite(self, graph: Graph) -> Graph:
-        return fuse_rows(take_before_converting(graph))
+        return fuse_rows(take_before_converting(draw_masks_apart(graph)))
 
     def sources(self, function: Function) -> list[str]:
         values = (x for v in vars(function).values() for x in (v if isinstance(v, list) else [v]))

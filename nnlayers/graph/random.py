@@ -24,6 +24,8 @@ from nnlayers.ir.expression import Expr, Int, apply
 
 # The arrays of one draw differ in the bits of the index above any array's size.
 _STREAM_SHIFT = 48
+# 16 bits give such a probability to within a thousandth of itself.
+_LEAST_COARSE_CHANCE = 2**-7
 _SEED_GAP = 0x1E3779B97F4A7C15  # Far from the seeds that people choose.
 
 
@@ -77,14 +79,21 @@ def _advance(state: Int, field: Int) -> Int:
 
 
 @elementwise
-def _bits(key: Int, draw: Int, index: Int, *, stream: int) -> Int:
-    return apply("philox", key, draw, index + (stream << _STREAM_SHIFT))
+def _bits(key: Int, draw: Int, index: Int, *, stream: int, width: int = 32) -> Int:
+    return apply("philox", key, draw, index + (stream << _STREAM_SHIFT), width)
 
 
 @elementwise
 def _uniform(key: Int, draw: Int, index: Int, *, stream: int) -> Expr:
     # 23 bits and a half step are exact in float32, and never round to 0 or 1.
     return (s.shift_right(_bits(key, draw, index, stream=stream), 9) + 0.5) * 2.0**-23
+
+
+@elementwise
+def _is_below(key: Expr, draw: Expr, index: Expr, *, stream: int, width: int, limit: float) -> Expr:
+    # With no input annotated Int, a whole `limit` stays an integer.
+    bits: Expr = _bits(key, draw, index, stream=stream, width=width)
+    return bits < limit
 
 
 class Draws:
@@ -99,15 +108,21 @@ class Draws:
         overwrite(state, _advance(state, Arange(2)()))
         self._streams = itertools.count()
 
-    def _next(self, draw: Formula, shape: Shape) -> Variable:
+    def _next(self, draw: Formula, shape: Shape, **settings: float) -> Variable:
         index = reshape(Arange(math.prod(shape))(), shape)
         with widened():
-            values: Variable = draw(*self._counter, index, stream=next(self._streams))
+            values: Variable = draw(*self._counter, index, stream=next(self._streams), **settings)
         return values
 
     def bits(self, shape: Shape) -> Variable:
         """Integers in [0, 2 ** 32)."""
         return self._next(_bits, shape)
+
+    def chance(self, shape: Shape, p: float) -> Variable:
+        """Truth values, each true with the probability `p`, which is below 1."""
+        width = 16 if min(p, 1 - p) >= _LEAST_COARSE_CHANCE else 32
+        limit = min(round(p * 2**width), 2**width - 1)
+        return self._next(_is_below, shape, width=width, limit=limit)
 
     def uniform(self, shape: Shape) -> Variable:
         """Values in (0, 1)."""

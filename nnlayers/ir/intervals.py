@@ -10,8 +10,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from nnlayers.ir import scalar as s
-from nnlayers.ir.expression import Expr, Kind, apply, constant, convert, walk
+from nnlayers.ir.expression import Expr, Kind, apply, constant, convert, narrowed, node, walk
 from nnlayers.ir.operators import OPERATORS
 
 
@@ -36,6 +38,20 @@ def intervals(roots: Iterable[Expr], leaves: Mapping[Expr, Interval]) -> dict[Ex
         if bounds is not None:
             found[e] = bounds
     return found
+
+
+def in_32_bits(roots: Sequence[Expr], ranges: Mapping[Expr, Interval]) -> list[Expr]:
+    """Tells a compiler which integers are small, given constant `ranges` for some leaves."""
+    nodes = walk(roots)
+    values = {e: constant(e.payload) for e in nodes if e.op == "number"}
+    bounds = intervals(roots, {**ranges, **{e: Interval(x, x) for e, x in values.items()}})
+    new: dict[Expr, Expr] = {}
+    for e in nodes:
+        new[e] = node(e.op, tuple(new[x] for x in e.args), e.kind, e.payload) if e.args else e
+        is_small = e in bounds and all(abs(end.payload) < 2**31 for end in bounds[e])
+        if e.kind is Kind.INT and e.op != "constant" and is_small:
+            new[e] = narrowed(new[e], np.dtype(np.int32))
+    return [new[root] for root in roots]
 
 
 def _bounds(e: Expr, operands: Sequence[Interval | None]) -> Interval | None:

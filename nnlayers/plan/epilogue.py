@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nnlayers.graph.extension import load_extension
-from nnlayers.graph.spec import Spec
 from nnlayers.ir.expression import argument, substitute
 from nnlayers.ir.kernel import Access, KernelIR, plain_store
 from nnlayers.plan.kernel_call import KernelCall
-from nnlayers.plan.layout import on_axes_of
+from nnlayers.plan.layout import WritesAnywhere, on_axes_of
 from nnlayers.plan.ops import Product
 from nnlayers.plan.stage import Buffer, Ref, Stage, read_counts
 
@@ -23,16 +22,6 @@ class TakesEpilogue:
 
     def can_apply(self, epilogue: KernelIR) -> bool:
         return True
-
-
-class WritesAnywhere:
-    """A base for a Function whose kernel can write its outputs with other strides."""
-
-    #: By their positions, the outputs that go straight to where they would have been copied.
-    redirected: Mapping[int, Spec] = {}
-
-    def can_write(self, output: Spec) -> bool:
-        raise NotImplementedError
 
 
 def rewrite_stages(stages: Sequence[Stage], may_fuse: bool) -> list[Stage]:

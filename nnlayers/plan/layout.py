@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -12,7 +12,7 @@ from nnlayers.graph.elementwise import Elementwise, copier
 from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Specs
 from nnlayers.graph.generated import Generated
-from nnlayers.graph.spec import Order, dense_strides
+from nnlayers.graph.spec import Order, Spec, dense_strides
 from nnlayers.graph.views import Assemble, Region, Reshape, View, region_strides
 from nnlayers.ir.expression import kind_of, number
 from nnlayers.ir.spans import length
@@ -44,6 +44,16 @@ class ChoosesLayouts(Protocol):
 
     def layouts(self, inputs: Specs) -> Layouts:
         """The layouts that `forward` needs, given how the inputs lie now."""
+
+
+class WritesAnywhere:
+    """A base for a Function whose kernel can write its outputs with other strides."""
+
+    #: By their positions, the outputs that go straight to where they would have been copied.
+    redirected: Mapping[int, Spec] = {}
+
+    def can_write(self, output: Spec) -> bool:
+        raise NotImplementedError
 
 
 def _layouts_for(op: Op, inputs: Specs) -> Layouts:
@@ -147,8 +157,21 @@ class _Layout:
             layouts = _layouts_for(op, tuple(ref.spec for ref in inputs))
             pairs = zip(inputs, layouts.inputs, strict=True)
             inputs = [self._in_order(op, ref, order) for ref, order in pairs]
-            outputs = zip(op.outputs, layouts.outputs, strict=True)
+            op, orders = self._storing_directly(op, layouts.outputs)
+            outputs = zip(op.outputs, orders, strict=True)
             self._emit(op, inputs, [self._output(op, y, order) for y, order in outputs])
+
+    def _storing_directly(self, op: Op, orders: Sequence[Order]) -> tuple[Op, list[Order | None]]:
+        """A kernel that can write the user's arrays in C order does, which spares their copies."""
+        function = op.function
+        if not isinstance(function, WritesAnywhere):
+            return op, list(orders)
+        stored = {i: Spec(y.shape, y.dtype) for i, y in enumerate(op.outputs) if y in self._slots}
+        direct = {i: y for i, y in stored.items() if function.can_write(y)}
+        function = function._copy()
+        function.redirected = direct
+        orders_now = [None if i in direct else order for i, order in enumerate(orders)]
+        return replace(op, function=function), orders_now
 
     def _place_view(self, op: Op, view: View, x: Ref) -> None:
         (y,) = op.outputs

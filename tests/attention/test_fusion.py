@@ -264,8 +264,9 @@ def test_dump_says_why_it_did_not_fuse(reason, small_blocks):
     assert near_misses(step) == [reason]
 
 
+@pytest.mark.parametrize("extension", BOTH)
 @pytest.mark.parametrize("type_config", ["float", "bfloat16"])
-def test_sums_of_more_than_two_factors(type_config, small_blocks):
+def test_sums_of_more_than_two_factors(type_config, extension, small_blocks):
     nest = nn.loop_nest("""
         score[h, t, s] += q[h, t, d] / sqrt(q.shape[2]) * gain[h] * k[h, s, d]
         top[h, t] max= score[h, t, s]
@@ -276,7 +277,7 @@ def test_sums_of_more_than_two_factors(type_config, small_blocks):
     shapes, tolerance = [(2, 20, 4), (2,), (2, 20, 4), (2, 20, 3)], 2e-5
     if type_config == "bfloat16":
         tolerance = 8e-2
-    assert_fuses_faithfully(nest, shapes, "numpy", tolerance, type_config=type_config)
+    assert_fuses_faithfully(nest, shapes, extension, tolerance, type_config=type_config)
 
 
 @pytest.mark.parametrize("old", ["* k[b, h, s, d]", "* v[b, h, s, d]"])

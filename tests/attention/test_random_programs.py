@@ -66,7 +66,7 @@ def test_on_the_cpu(seed):
 
 
 @pytest.mark.parametrize("seed", seeds((), 12))
-def test_on_cuda_they_run_as_written(seed, cuda):
+def test_in_double_they_run_as_written_on_cuda(seed, cuda):
     program = Program(seed)
     with nn.context_scope(cuda.replace(type_config="double")):
         y = program.as_nest(*map(nn.Variable.from_numpy_array, program.arrays.values()))

@@ -11,10 +11,9 @@ from tests.support import plans
 from tests.support.compare import assert_matches_reference
 
 STEPS = 128
-HEADS, GROUPED = [(2, 4, STEPS, 16)] * 3, [(2, 4, STEPS, 16), *[(2, 2, STEPS, 16)] * 2]
+HEADS, GROUPED = [(2, 4, STEPS, 72)] * 3, [(2, 4, STEPS, 72), *[(2, 2, STEPS, 72)] * 2]
 #: The second sample is padded on the left, so under a causal mask its first queries see no key.
 VISIBLE = np.stack([np.arange(STEPS) < 100, np.arange(STEPS) >= 20]).reshape(2, 1, 1, STEPS)
-BIAS = np.float32(np.random.default_rng(0).integers(-8, 8, (4, STEPS, STEPS)) / 4)
 
 
 def attention(*mask, **options):
@@ -26,16 +25,14 @@ def bounds(left, right):
 
 
 CAUSAL, PLAIN = ({"use_causal_mask": flag} for flag in (True, False))
-#: The program, its shapes, cuDNN's options, and the shape of its bias.
+#: The program, its shapes and cuDNN's options.
 CASES = {
-    "grouped": (attention(causal=True), GROUPED, CAUSAL, None),
-    "one key head": (attention(), [HEADS[0], *[(2, 1, STEPS, 16)] * 2], PLAIN, None),
-    "causal window": (attention(causal=True, window=3), GROUPED, bounds(3, 0), None),
-    "window": (attention(window=3), HEADS, bounds(3, 2), None),
-    "padding": (attention(VISIBLE), GROUPED, PLAIN, (2, 1, STEPS, STEPS)),
-    "hidden rows": (attention(VISIBLE, causal=True), HEADS, CAUSAL, (2, 1, STEPS, STEPS)),
-    "bias": (attention(BIAS), GROUPED, PLAIN, (1, 4, STEPS, STEPS)),
-    "nest": (nn.loop_nest(WINDOWED), HEADS, bounds(6, 0), (1, 1, STEPS, STEPS)),
+    "grouped": (attention(causal=True), GROUPED, CAUSAL),
+    "one key head": (attention(), [HEADS[0], *[(2, 1, STEPS, 72)] * 2], PLAIN),
+    "causal window": (attention(causal=True, window=3), GROUPED, bounds(3, 0)),
+    "window": (attention(window=3), HEADS, bounds(3, 2)),
+    "many keys": (attention(), [(1, 2, 640, 16)] * 3, PLAIN),
+    "nest": (nn.loop_nest(WINDOWED.replace(" - 0.1 * (t - s)", "")), HEADS, bounds(6, 0)),
 }
 
 
@@ -52,29 +49,28 @@ def assert_is_fused(stages):
 
 @pytest.mark.parametrize("name", CASES)
 def test_what_cudnn_is_asked(name, card, libraries):
-    build, shapes, options, bias = CASES[name]
+    build, shapes, options = CASES[name]
     stages = planned(build, shapes)
     assert_is_fused(stages)
     forward, backward = (s.function._operation._graph for s in stages if "Flash" in s.function.name)
     for call in (forward.sdpa.call_args, backward.sdpa_backward.call_args):
         assert [tuple(x.get_dim()) for x in call.args[:3]] == shapes
         assert {k: v for k, v in call.kwargs.items() if "mask" in k or "band" in k} == options
-        assert bias == (tuple(call.kwargs["bias"].get_dim()) if "bias" in call.kwargs else None)
 
 
 @pytest.mark.parametrize(
     ("build", "shapes"),
     [
-        (F.scaled_dot_product_attention, [*HEADS, (STEPS, STEPS)]),
+        (attention(VISIBLE), HEADS),
         (attention(dropout=0.1), HEADS),
-        (attention(np.ones(192, bool)), [(1, 2, 192, 16)] * 3),
-        (attention(window=3), [(2, 4, 2 * STEPS, 16), *HEADS[1:]]),
+        (attention(), [(1, 2, 192, 64)] * 3),
+        (attention(window=3), [(2, 4, 2 * STEPS, 72), *HEADS[1:]]),
     ],
-    ids=["a trained bias", "dropout", "half a tile of keys", "queries past the window"],
+    ids=["padding", "dropout", "few keys", "queries past the window"],
 )
-def test_the_rest_runs_as_written(build, shapes, card, libraries):
+def test_the_rest_runs_on_own_kernels(build, shapes, card, libraries):
     names = plans.function_names(planned(build, shapes))
-    assert "MatMul" in names and not any("Flash" in name for name in names)
+    assert "AttentionGradient" in names and not any("Flash" in name for name in names)
 
 
 def second_order(build):
@@ -88,7 +84,7 @@ def second_order(build):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("type_config", ["bfloat16", "half"])
 def test_results(name, type_config, cudnn):
-    build, shapes, _, _ = CASES[name]
+    build, shapes, _ = CASES[name]
     assert_is_fused(planned(build, shapes))
     assert_matches_reference(build, shapes, type_config)
 
@@ -99,9 +95,8 @@ def test_results(name, type_config, cudnn):
 def test_long_sequences_with_hidden_rows(length, options, cudnn):
     shapes = [(3, 4, length, 64), *[(3, 2, length, 64)] * 2]
     build = attention(np.arange(length) >= np.reshape([0, 300, length], (3, 1, 1, 1)), **options)
-    assert_is_fused(planned(build, shapes))
     assert_matches_reference(build, shapes, "bfloat16")
 
 
 def test_second_order(cudnn):
-    assert_matches_reference(second_order(attention(VISIBLE, True, window=9)), GROUPED, "half")
+    assert_matches_reference(second_order(attention(None, True, window=9)), GROUPED, "half")

@@ -69,6 +69,7 @@ def test_every_file(sources):
     nn.compile(channels._Fold(windows, 32)(nn.Variable((2, 3, 8, 8)))).dump()
     for capability in (80, 90):
         plan_large_convolution(capability)
+    nn.compile(F.dropout(nn.Variable((512, 512)))).dump()
     sources.add(read_source("pause.cu"))
     users = {file: [s for s in sorted(sources) if read_source(file) in s] for file in FILES}
     assert [file for file, found in users.items() if not found] == []

@@ -40,10 +40,10 @@ def test_a_failing_device_is_no_refusal(card, libraries):
 
 
 @pytest.mark.parametrize("operation", ["sdpa", "sdpa_backward"])
-def test_attention_is_composed_if_either_part_is_refused(operation, card, libraries):
+def test_own_attention_runs_if_either_part_is_refused(operation, card, libraries):
     libraries.validate = refusing(operation, NotSupported())
     ran = stages(F.scaled_dot_product_attention, HEADS, "half")
-    assert "TiledMatMulCuda" in ran and not any("Flash" in name for name in ran)
+    assert "SweepCuda" in ran and not any("Flash" in name for name in ran)
 
 
 def test_all_refusals_cost_one_more_plan(card, libraries):

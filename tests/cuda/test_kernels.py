@@ -75,9 +75,9 @@ def test_cudnn_attention_reads_packed_heads(causal, cudnn):
         return F.scaled_dot_product_attention(q, k, v, causal=causal)
 
     with nn.context_scope(cudnn.replace(type_config="bfloat16")):
-        planned = stages(nn.compile(attend(nn.Variable((2, 128, 3, 3, 64)))))
+        planned = stages(nn.compile(attend(nn.Variable((2, 128, 3, 3, 128)))))
     assert any("Flash" in name for name in function_names(planned))
-    assert_matches_reference(attend, [(2, 128, 3, 3, 64)], "bfloat16")
+    assert_matches_reference(attend, [(2, 128, 3, 3, 128)], "bfloat16")
 
 
 def test_more_than_2_to_the_31_elements(gpu):

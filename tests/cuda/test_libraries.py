@@ -20,7 +20,7 @@ from tests.cuda.mock_libraries import NOTES, CublasError
 from tests.support import plans
 
 IMAGES = [(2, 16, 6, 6), (16, 8, 3, 3)]
-HEADS = [(1, 2, 64, 16)] * 3
+HEADS = [(1, 2, 64, 72)] * 3
 
 
 def grouped_convolution(x, w):
@@ -47,9 +47,11 @@ def test_bfloat16_convolution_needs_ampere(capability, type_config, expected, ca
 
 @pytest.mark.parametrize(
     ("capability", "deterministic", "fused"),
-    [(75, False, False), (80, False, True), (89, True, False), (90, True, True)],
+    [(75, False, False), (80, False, True), (90, False, True), (90, True, False)],
 )
-def test_repeatable_attention_needs_hopper(capability, deterministic, fused, card, libraries):
+def test_cudnn_attention_needs_ampere_and_is_not_repeatable(
+    capability, deterministic, fused, card, libraries
+):
     card.capability = capability
     ran = stages(F.scaled_dot_product_attention, HEADS, "half", deterministic=deterministic)
     assert ("_FlashGradientCudnn" in ran) == fused

@@ -9,6 +9,7 @@ from scipy import stats
 import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.ext_utils import get_extension_context
+from nnlayers.ir.philox import philox
 from tests.support.case import assert_close
 from tests.support.evaluate import evaluate
 
@@ -97,6 +98,24 @@ def test_every_backend_draws_the_same(backend):
         expected = draw_all()
     for have, want in zip(draw_all(), expected, strict=True):
         assert_close(have, want, 1e-4)
+
+
+def test_philox_gives_its_authors_numbers():
+    words = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    assert philox(0, 0, np.arange(4), 32).tolist() == words
+    assert philox(0, 0, np.arange(8), 16).tolist() == np.uint32(words).view(np.uint16).tolist()
+
+
+@pytest.mark.parametrize("p", [0.3, 0.001])
+def test_every_backend_drops_the_same_from_a_large_array(p, backend):
+    masks = []
+    for context in (backend, get_extension_context("numpy")):
+        with nn.context_scope(context):
+            y = F.dropout(F.constant(1, (3, 87_383)), p, seed=1)
+            nn.compile(y)()
+        masks.append(y.d == 0)
+    np.testing.assert_array_equal(*masks)
+    assert stats.binomtest(masks[0].sum(), masks[0].size, p).pvalue > 1e-3
 
 
 def test_dropout():

@@ -2,7 +2,7 @@
 
 namespace emulator {
 
-struct Copy { void* target; uint4 value; int group; };
+struct Copy { void* target; uint4 value; int bytes, group; };
 static std::deque<Copy> copies[MOST_THREADS];
 static int committed[MOST_THREADS];
 
@@ -31,8 +31,14 @@ inline char* dynamic_shared() { return emulator::dynamic_bytes; }
 inline void copy_async(void* target, const void* source, bool exists = true) {
   using namespace emulator;
   const uint4 value = exists ? *static_cast<const uint4*>(source) : uint4{};
-  copies[current].push_back({target, value, committed[current]});
+  copies[current].push_back({target, value, 16, committed[current]});
   *static_cast<uint4*>(target) = {~0u, ~0u, ~0u, ~0u};
+}
+
+inline void copy_word_async(void* target, const void* source) {
+  using namespace emulator;
+  copies[current].push_back({target, {*static_cast<const unsigned*>(source)}, 4, committed[current]});
+  *static_cast<unsigned*>(target) = ~0u;
 }
 
 inline void commit_copies() { ++emulator::committed[emulator::current]; }
@@ -42,7 +48,7 @@ void wait_for_copies() {
   using namespace emulator;
   for (auto& own = copies[current]; !own.empty(); own.pop_front()) {
     if (own.front().group >= committed[current] - PENDING) return;
-    *static_cast<uint4*>(own.front().target) = own.front().value;
+    memcpy(own.front().target, &own.front().value, own.front().bytes);
   }
 }
 

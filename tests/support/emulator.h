@@ -41,6 +41,9 @@ inline uint2 wide_product(unsigned a, unsigned b) { return bit_cast<uint2>(1ull 
 inline float coarse_exp(float x) { return expf(x); }
 inline float larger_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float coarse_tanh(float x) { return tanhf(x); }
+inline float coarse_exp2(float x) { return exp2f(x); }
+inline float __fsub_rn(float a, float b) { return a - b; }
+inline int __ffs(int x) { return __builtin_ffs(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
@@ -147,6 +150,13 @@ inline int __syncthreads_or(int flag) {
   emulator::vote |= flag, __syncthreads();
   const int result = emulator::vote;
   return __syncthreads(), result;
+}
+inline unsigned __ballot_sync(unsigned, int flag) {
+  using namespace emulator;
+  unsigned lanes = 0;
+  mailboxes[current] = flag != 0, __syncwarp();
+  for (int lane = 0; lane < 32; ++lane) lanes |= mailboxes[current / 32 * 32 + lane] << lane;
+  return __syncwarp(), lanes;
 }
 template <typename T> T __shfl_sync(unsigned, T x, int lane) { return emulator::exchange(x, lane); }
 template <typename T> T __shfl_xor_sync(unsigned, T x, int gap) { return emulator::exchange(x, emulator::current % 32 ^ gap); }

@@ -110,9 +110,9 @@ def _try_context(name: str) -> str:
     with nn.context_scope(context):
         maps = F.reshape(F.convolution(_ones(2, 8, 4, 4), _ones(8, 8, 3, 3)), (2, 32))
         product = F.sum(F.affine(maps, _ones(32, 8)))
-    # cuDNN takes attention only in 16 bits, and opens more libraries for it.
+    # cuDNN takes attention only for large heads in 16 bits, and opens more libraries for it.
     with nn.context_scope(context.replace(type_config="half") if name == "cudnn" else context):
-        heads = _ones(1, 2, 64, 16)
+        heads = _ones(1, 1, 64, 128)
         attention = F.sum(F.scaled_dot_product_attention(heads, heads, heads))
     step = nn.compile([product, attention])
     step()

@@ -19,10 +19,9 @@ from nnlayers.graph.composite import pull_back_through
 from nnlayers.graph.function import Function, Gradients, Role, Specs, Variables, takes_missing_grads
 from nnlayers.graph.spec import Order, Spec, dense_strides
 from nnlayers.graph.variable import Variable
-from nnlayers.ir.expression import Kind, number
+from nnlayers.ir.expression import number
 from nnlayers.plan.decline import Call, Declined
-from nnlayers.plan.epilogue import WritesAnywhere
-from nnlayers.plan.layout import Layouts
+from nnlayers.plan.layout import Layouts, WritesAnywhere
 
 _FEW_KEYS = 256
 _IN_ORDER: Order = (0, 1, 2, 3)
@@ -31,13 +30,10 @@ _HEADS_TOGETHER: Order = (0, 2, 1, 3)
 
 
 class _FlashPart(Function):
-    """On q (B, H, T, D), and k and v with as many heads or fewer. Any bias is the last input.
+    """On q (B, H, T, D), and k and v with as many heads or fewer.
 
     `call` is what to pass over if cuDNN declines.
     """
-
-    #: The number of inputs besides the bias.
-    _required: int
 
     def __init__(self, scale: float, band: Band, call: Call) -> None:
         self.scale, self.band, self.call = scale, band, call
@@ -45,19 +41,16 @@ class _FlashPart(Function):
     def layouts(self, inputs: Specs) -> Layouts:
         """Reads through any strides that keep vectors whole, as slices of a packed QKV do."""
 
-        def order(position: int, x: Spec) -> Order | None:
-            if x.shape[-1] == 1 or position == self._required:
+        def order(x: Spec) -> Order | None:
+            if x.shape[-1] == 1:
                 return _IN_ORDER
             return None if _in_whole_vectors(x) else _HEADS_TOGETHER
 
         outputs = self._definition.setup(self, inputs)
-        orders = [order(position, x) for position, x in enumerate(inputs)]
-        return Layouts(orders, list(map(_output_order, outputs)))
+        return Layouts(list(map(order, inputs)), list(map(_output_order, outputs)))
 
     def flops(self, inputs: Specs, outputs: Specs) -> int:
-        (least, most), keys = self.band, inputs[1].shape[2]
-        seen = min(keys // (1 + (least == 0)), most - least + 1)
-        return 2 * len(outputs) * inputs[0].size * int(seen)
+        return 2 * len(outputs) * inputs[0].size * self.band.mean_keys(inputs[1].shape[2])
 
 
 def _in_whole_vectors(x: Spec) -> bool:
@@ -74,60 +67,36 @@ def _output_order(y: Spec) -> Order:
 class Flash(_FlashPart):
     """Attention's result, and the logarithm of each row's sum of exponentials."""
 
-    _required = 3
-
     def setup(self, inputs: Specs) -> Specs:
         q, _, v = inputs[:3]
         return Spec((*q.shape[:3], v.shape[3]), q.dtype), Spec((*q.shape[:3], 1), np.float32)
 
     @takes_missing_grads
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
-        (q, k, v, *bias), (y, logarithms) = inputs, outputs
+        (q, k, v), (y, logarithms) = inputs, outputs
         gradient = _FlashGradient(self.scale, self.band, self.call)
-        refused = (_BiasGradient(self.call)(x) for x in bias)
-        return (*gradient(q, k, v, y, grads[0], logarithms, *bias), *refused)
-
-
-class _BiasGradient(Function):
-    """It declines, so if the plan turns out to need it, the attention runs as it was written."""
-
-    def __init__(self, call: Call) -> None:
-        self.call = call
-
-    def setup(self, inputs: Specs) -> Specs:
-        return inputs
-
-    def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
-        return (_BiasGradient(self.call)(grads[0]),)
-
-
-class _BiasGradientCudnn(_BiasGradient, extension="cudnn"):
-    def setup(self, inputs: Specs) -> Specs:
-        raise Declined("cuDNN is not asked for the gradient of attention's bias", [self.call])
+        return tuple(gradient(q, k, v, y, grads[0], logarithms))
 
 
 class _FlashGradient(_FlashPart):
     """The gradients of q, k and v, from q, k, v, the result, its gradient and the log-sum-exp."""
 
-    roles = (Role.VALUE,) * 5 + (Role.STORED, Role.VALUE)
-    _required = 6
+    roles = (Role.VALUE,) * 5 + (Role.STORED,)
 
     def setup(self, inputs: Specs) -> Specs:
         return tuple(Spec(x.shape, x.dtype) for x in inputs[:3])
 
     def backward(self, grads: Variables, inputs: Variables, outputs: Variables) -> Gradients:
         def reference(*operands: Any) -> Gradients:
-            q, k, v, _, dy, _, *bias = operands
-            return pull_back_through(self._composed, (q, k, v, *bias), (dy,))[:3]
+            q, k, v, _, dy, _ = operands
+            return pull_back_through(self._composed, (q, k, v), (dy,))
 
         return pull_back_through(reference, inputs, grads)
 
     def _composed(self, *inputs: Variable) -> Variables:
         """With one axis for the groups of heads, and one for their members."""
-        q, k, v = inputs[:3]
+        q, k, v = inputs
         score = formula.VALUE * number(self.scale)
-        if len(inputs) > 3:
-            score += formula.operand(5, 0, Kind.FLOAT)
         score = self.band.hiding(score, formula.index(3), formula.index(4))
         weighting = formula.Weighting(score, formula.Normalizer.SOFTMAX, formula.VALUE, 5)
         grouped = (
@@ -147,15 +116,13 @@ class _FlashCall(WritesAnywhere, CudnnCall, _FlashPart):
             moved.get(i) or Spec(y.shape, y.dtype, dense_strides(y.shape, _output_order(y)))
             for i, y in enumerate(outputs)
         )
-        biases = (_for_each_query(x, inputs[0].shape[2]) for x in inputs[self._required :])
-        described = (*inputs[: self._required], *biases)
         try:
-            return (*outputs, self._prepare(described, laid, self.scale, *self.band))
+            return (*outputs, self._prepare(inputs, laid, self.scale, *self.band))
         except Declined as error:
             # The gradient needs cuDNN's own logarithms, so both parts go or stay together.
             raise Declined(str(error), [self.call]) from error
 
-    def _options(self, tensors: Sequence[Any]) -> dict[str, Any]:
+    def _options(self) -> dict[str, Any]:
         least, most = self.band
         options: dict[str, Any] = {"attn_scale": self.scale}
         if most == math.inf and least in (0, -math.inf):
@@ -164,24 +131,18 @@ class _FlashCall(WritesAnywhere, CudnnCall, _FlashPart):
             # The left bound counts the query's own position, and the right one does not.
             options |= {"diagonal_band_left_bound": int(most) + 1} if most < math.inf else {}
             options |= {"diagonal_band_right_bound": -int(least)} if least > -math.inf else {}
-        return options | ({"bias": tensors[-1]} if len(tensors) > self._required else {})
-
-
-def _for_each_query(bias: Spec, queries: int) -> Spec:
-    """cuDNN wants the axis of queries whole, and takes a stride of 0 along it."""
-    (batch, heads, rows, keys), steps = bias.shape, dense_strides(bias.shape)
-    return Spec((batch, heads, queries, keys), bias.dtype, (*steps[:2], keys * (rows > 1), 1))
+        return options
 
 
 class _FlashCudnn(_FlashCall, Flash, extension="cudnn"):
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
-        return list(graph.sdpa(*tensors[:3], generate_stats=True, **self._options(tensors)))
+        return list(graph.sdpa(*tensors, generate_stats=True, **self._options()))
 
 
 class _FlashGradientCudnn(_FlashCall, _FlashGradient, extension="cudnn"):
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
         # Over few keys, Hopper's ordered algorithm is also its faster one.
         on_hopper = device.gpu_of(self.context).capability == 90
-        ordered = self.context.deterministic or (on_hopper and tensors[1].get_dim()[2] <= _FEW_KEYS)
-        options = self._options(tensors) | {"use_deterministic_algorithm": ordered}
-        return list(graph.sdpa_backward(*tensors[:6], **options))
+        ordered = on_hopper and tensors[1].get_dim()[2] <= _FEW_KEYS
+        options = self._options() | {"use_deterministic_algorithm": ordered}
+        return list(graph.sdpa_backward(*tensors, **options))

@@ -52,12 +52,15 @@ __device__ inline float coarse_tanh(float x) {
   return y;
 }
 
-// Right to about 18 bits, and 0 in place of a subnormal number.
-__device__ inline float coarse_exp(float x) {
+// Within two units in the last place.
+__device__ inline float coarse_exp2(float x) {
   float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.442695041f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
+
+// Right to about 18 bits, and 0 in place of a subnormal number.
+__device__ inline float coarse_exp(float x) { return coarse_exp2(x * 1.442695041f); }
 
 __device__ inline float larger_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800

@@ -15,6 +15,11 @@ __device__ inline void copy_async(void* target, const void* source, bool exists 
                :: "r"(shared_address(target)), "l"(source), "r"(exists ? 16 : 0) : "memory");
 }
 
+__device__ inline void copy_word_async(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+               :: "r"(shared_address(target)), "l"(source) : "memory");
+}
+
 // Closes a group of this thread's copies.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -17,7 +17,7 @@ from nnlayers.graph.context import widened
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.function import Gradients, Variables
 from nnlayers.graph.operation import operation
-from nnlayers.graph.random import uniform
+from nnlayers.graph.random import Draws, uniform
 from nnlayers.graph.reduce import reduce
 from nnlayers.graph.registry import registered
 from nnlayers.graph.spec import as_axis, as_shape, is_float
@@ -26,11 +26,6 @@ from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int
 
 __all__ = ["dropout", "random_choice", "vat_noise"]
-
-
-@elementwise
-def _is_below(draw: Expr, *, p: float) -> Expr:
-    return draw < p
 
 
 @elementwise
@@ -43,14 +38,14 @@ def dropout(x: Variable, p: float = 0.5, seed: int = -1) -> Variable:
     """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`.
 
     The result has the shape of `x`. It is always on, so leave it out of a graph for testing.
+    The chance of each element is `p` to within a thousandth of `p`, or 2 ** -32.
     """
     if not 0 <= p < 1:
         raise ValueError(f"p must be at least 0 and below 1, got {p}")
     if not p:
         return x
     # The mask is a value of its own, so that a plan can keep it for backward in one byte.
-    with widened():
-        dropped = _is_below(uniform(x.shape, seed), p=p)
+    dropped = Draws(seed).chance(x.shape, float(p))
     y: Variable = _drop(x, dropped, scale=1 / (1 - p))
     return y
 
