@@ -18,8 +18,14 @@ from benchmarks.workloads import WORKLOADS
 #: ReLU and max pooling turn rounding into a few wholly different terms, even in float32.
 FLOAT_TOLERANCE = 0.02
 ROUND_SECONDS = 0.15
+#: Each takes several times a step's memory.
+CHECKS_AT_ONCE = 3
 #: The models whose layers `sides/jax.py` has.
 JAX_MODELS = ("lenet", "mlp", "resnet18", "resnet50", "gpt", "depthwise")
+
+
+class Disagreement(Exception):
+    """Its arguments are lines to print."""
 
 
 def check_gradients(ours, peer, folder):
@@ -33,19 +39,20 @@ def check_gradients(ours, peer, folder):
         return loss, list(np.load(f"{folder}/gradients.npz").values())
 
     loss, grads = results(peer, exact=True)
-    errors = []
+    errors, report = [], []
     for process in (ours, peer):
         own_loss, own = results(process)
         pairs = zip(own, grads, strict=True)
         errors.append(np.array([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
-        print(
+        report.append(
             f"  {process.side} against float32: loss {own_loss:.5f} and {loss:.5f}, "
             f"gradients off by {errors[-1].min():.1e} to {errors[-1].max():.1e}"
         )
         if not abs(own_loss / loss - 1) < 0.01:
-            raise SystemExit("the two sides do not compute the same loss")
+            raise Disagreement(*report, "the two sides do not compute the same loss")
     if not np.all(errors[0] < 2 * errors[1] + FLOAT_TOLERANCE):
-        raise SystemExit("the two sides do not compute the same gradients")
+        raise Disagreement(*report, "the two sides do not compute the same gradients")
+    return report
 
 
 class Contest:
@@ -69,6 +76,20 @@ class Contest:
         self.start = start
         self.processes = list(map(start, self.sides))
 
+    def warm_up(self):
+        self.steps = []
+        for process in self.processes:
+            process("time", 6)
+            self.steps.append(max(1, round(ROUND_SECONDS / process("time", 3))))
+        self.memory = [process("memory") for process in self.processes]
+
+    def check(self):
+        """Lines that say how near each side's gradients are."""
+        ours, peers = self.processes[0], [p for p in self.processes if SIDES[p.side][0] != "ours"]
+        if SIDES[ours.side][0] != "ours":
+            return []
+        return [line for peer in peers for line in check_gradients(ours, peer, self.folder)]
+
 
 def first_steps(processes, together):
     """Each one's seconds. Ours always take turns, so that none disturbs another's tuning."""
@@ -81,24 +102,15 @@ def first_steps(processes, together):
 
 def measure(contest, first, options):
     sides, processes = contest.sides, contest.processes
-    print(contest.title, flush=True)
-    steps = []
-    for process in processes:
-        process("time", 6)
-        steps.append(max(1, round(ROUND_SECONDS / process("time", 3))))
-    memory = [process("memory") for process in processes]
-    for peer in processes:
-        if SIDES[peer.side][0] != "ours" and SIDES[sides[0]][0] == "ours":
-            check_gradients(processes[0], peer, contest.folder)
     rounds = [
-        [process("time", count) for process, count in zip(processes, steps, strict=True)]
+        [process("time", count) for process, count in zip(processes, contest.steps, strict=True)]
         for _ in range(options.rounds)
     ]
     if options.profile:
         print(processes[0]("profile"))
 
     medians = dict(zip(sides, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    for side, seconds, nbytes in zip(sides, map(first.get, processes), memory, strict=True):
+    for side, seconds, nbytes in zip(sides, map(first.get, processes), contest.memory, strict=True):
         peers = [peer for peer in SIDES[side][2] if peer in medians]
         ratios = ", ".join(f"{medians[peer] / medians[side]:.2f}x {peer}" for peer in peers)
         print(
@@ -137,12 +149,24 @@ def main():
     entries, together = options.workloads, options.start_together
     if unknown := {entry.partition(":")[0] for entry in entries} - WORKLOADS.keys():
         parser.error(f"no workload is named {', '.join(unknown)}")
+    failed = []
     for group in [entries] if together else [[entry] for entry in entries]:
         with contextlib.ExitStack() as stack:
             contests = [Contest(entry, options, stack) for entry in group]
             first = first_steps([p for contest in contests for p in contest.processes], together)
             for contest in contests:
-                measure(contest, first, options)
+                contest.warm_up()
+            with ThreadPoolExecutor(CHECKS_AT_ONCE) as pool:
+                checks = [pool.submit(contest.check) for contest in contests]
+            for contest, check in zip(contests, checks, strict=True):
+                try:
+                    print(contest.title, *check.result(), sep="\n", flush=True)
+                    measure(contest, first, options)
+                except Disagreement as error:
+                    print(contest.title, *error.args, sep="\n", flush=True)
+                    failed.append(contest.title)
+    if failed:
+        sys.exit(f"not timed, since the sides disagree: {'; '.join(failed)}")
 
 
 main()

@@ -3,13 +3,15 @@
 `window` is causal attention with a window and ALiBi, forward and backward. Its peer runs in a
 process of its own, and the two take turns: FlexAttention in a CUDA graph on a GPU, and on the CPU,
 where that has no backward, the fastest of several ways to call PyTorch's fused attention. `causal`
-is a plain causal nest beside `F.scaled_dot_product_attention`. `memory` is the arena of `window`.
+is a plain causal nest beside `F.scaled_dot_product_attention`, which under `cudnn` is held to
+cuDNN's kernels. `memory` is the arena of `window`.
 """
 
 import argparse
 import re
 import sys
 import tempfile
+from unittest import mock
 
 import numpy as np
 
@@ -86,7 +88,10 @@ def time_causal(nn, context, options):
     nest, values = nn.loop_nest(NEST.format(score=CAUSAL)), arrays(shape)[0]
     layers = nest, lambda *x: nn.functions.scaled_dot_product_attention(*x, causal=True)
     steps, results = zip(*(our_step(nn, layer, values) for layer in layers), strict=True)
-    ours, built_in = medians([timer(s, context.memory.synchronize) for s in steps], options.rounds)
+    timers = [timer(steps[0], context.memory.synchronize)]
+    with mock.patch("nnlayers.cuda.cudnn.attention._FEW_KEYS", 0):  # Under cudnn, cuDNN takes it.
+        timers.append(timer(steps[1], context.memory.synchronize))
+    ours, built_in = medians(timers, options.rounds)
     check(*([y.d for y in side] for side in results))
     print(f"causal: forward and backward of {shape}, {context.dtype}")
     print(f"  {'built-in':28} {built_in * 1e3:9.3f} ms")

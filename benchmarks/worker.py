@@ -1,5 +1,6 @@
 """What the process of one side does when it is asked."""
 
+import gc
 import importlib
 import os
 import re
@@ -35,6 +36,9 @@ class Worker:
         side = self.side if hasattr(self.side, "initial") else self._make(*self._arguments)
         loss, grads = side.exact_gradients() if exact else side.gradients()
         np.savez(path, *(grad.ravel() for grad in grads))
+        del side
+        gc.collect()
+        self.side.release_memory()
         return loss
 
     def time(self, steps):

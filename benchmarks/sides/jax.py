@@ -113,5 +113,8 @@ class Side:
     def step(self):
         self.state, _ = self._step(self.state, *self.batch)
 
+    def release_memory(self):
+        """JAX keeps its pool."""
+
     def wait(self):
         jax.block_until_ready(self.state)

@@ -168,6 +168,9 @@ class Side:
             self.solver.update()
         float(self.loss.d)
 
+    def release_memory(self):
+        getattr(self.context.memory, "release_unused", lambda: None)()
+
     def wait(self):
         self.context.memory.synchronize()
 

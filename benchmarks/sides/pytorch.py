@@ -322,6 +322,9 @@ class Side:
         else:
             self._train()
 
+    def release_memory(self):
+        torch.cuda.empty_cache()
+
     def wait(self):
         if self.gpu:
             torch.cuda.synchronize()

@@ -18,37 +18,37 @@ from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.function import Arrays, Function, Role, Specs
 from nnlayers.graph.spec import Spec
 from nnlayers.ir.expression import Kind, argument, substitute
-from nnlayers.ir.philox import BLOCK_BITS, philox
+from nnlayers.ir.philox import philox
 from nnlayers.plan.draws import large_draws
 from nnlayers.plan.ops import Graph
 from nnlayers.plan.rewrite import Rewrite
 
 #: Fewer are drawn sooner than another kernel is launched.
 _FEWEST_DRAWS = 1 << 10
-_OPERATIONS_PER_DRAW = 16
+_OPERATIONS_PER_DRAW = 64
 
 
 class RandomBits(Function):
-    """Philox's numbers of so many `bits`, for a key, a draw and `count` indices from `first` on."""
+    """Philox's words for a key, a draw and `count` indices from `first` on."""
 
     roles = (Role.INDEX,)
 
-    def __init__(self, first: int, count: int, bits: int) -> None:
-        self.first, self.count, self.bits = first, count, bits
+    def __init__(self, first: int, count: int) -> None:
+        self.first, self.count = first, count
 
     def setup(self, inputs: Specs) -> Specs:
-        return (Spec((self.count,), f"uint{self.bits}"),)
+        return (Spec((self.count,), np.uint32),)
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         key, draw = inputs
-        outputs[0][...] = philox(key, draw, self.first + np.arange(self.count), self.bits)
+        outputs[0][...] = philox(key, draw, self.first + np.arange(self.count))
 
 
 class RandomBitsCpu(Native, RandomBits, extension="cpu"):
     def setup(self, inputs: Specs) -> Specs:
         (y,) = super().setup(inputs)
         work = _OPERATIONS_PER_DRAW * y.size
-        self._range = Words([self.first * self.bits // BLOCK_BITS, y.nbytes])
+        self._range = Words([self.first, self.count])
         self.kernel = CpuKernel("philox.c", {"draw": task_count(y.size, work)}, y.dtype, work)
         return (y,)
 
@@ -65,8 +65,7 @@ def draw_apart(graph: Graph) -> Graph:
         (key, draw, _), (y,) = op.inputs, op.outputs
         results = substitute(function.values, {bits: argument(0, Kind.INT)})
         with rewrite.beside(op):
-            stream = RandomBits(first, math.prod(y.shape), bits.args[3].payload)
-            words = stream(*map(rewrite.variable, (key, draw)))
+            words = RandomBits(first, math.prod(y.shape))(*map(rewrite.variable, (key, draw)))
             formula = Elementwise(results, function.name, dtype=y.dtype)
             rewrite.replace(y, formula(views.reshape(words, y.shape)))
     return rewrite.result()

@@ -54,10 +54,9 @@ class Formulas(Writer):
             for name, factor in factors.items():
                 with self.block(f"__device__ real {name}_factor() const"):
                     self._write_return([factor])
-            *counter, bits = [constant(32)] if mask is None else mask.args[0].args
-            with self.block(f"__device__ RandomMask<{bits.payload}> dropout(Place at) const"):
+            with self.block("__device__ RandomMask dropout(Place at) const"):
                 self.line("constexpr bool IS_CLEAR = false;")
-                self._write_return([] if mask is None else [*counter, mask.args[1]])
+                self._write_return([] if mask is None else [*mask.args[0].args, mask.args[1]])
             self._write_sights()
 
     @property
@@ -194,7 +193,7 @@ def dropout_mask(weighting: Weighting) -> Expr | None:
         return e is key or any(is_fixed(a) and counts_keys(b) for a, b in pairs)
 
     for e in filter(is_random_mask, walk(weighting.values)):
-        *counter, index, _ = e.args[0].args
+        *counter, index = e.args[0].args
         if counts_keys(index) and all(x.op == "argument" and is_fixed(x) for x in counter):
             return e
     return None

@@ -1,7 +1,6 @@
 """Draws dropout's large masks in a kernel of their own.
 
-There four elements share one block of Philox. A fused kernel would make a block for each, again in
-each of its sweeps, and again in backward.
+It waits for no data, so its multiplications run beside kernels that are bound by memory.
 """
 
 from __future__ import annotations
@@ -28,8 +27,8 @@ class RandomMask(Function):
 
     roles = (Role.INDEX,)
 
-    def __init__(self, first: int, count: int, bits: int, limit: int) -> None:
-        self.first, self.count, self.bits, self.limit = first, count, bits, limit
+    def __init__(self, first: int, count: int, limit: int) -> None:
+        self.first, self.count, self.limit = first, count, limit
 
     def setup(self, inputs: Specs) -> Specs:
         return (Spec((self.count,), bool),)
@@ -39,7 +38,7 @@ class RandomMaskCuda(RandomMask, extension="cuda"):
     def setup(self, inputs: Specs) -> Specs:
         source = read_source("random_mask.cuh") + read_source("random_mask.cu")
         size = launch_size(ceil_div(self.count, VECTOR_BYTES))
-        self.kernel = Kernel(self.context, source, "random_mask", *size, BITS=self.bits)
+        self.kernel = Kernel(self.context, source, "random_mask", *size)
         return super().setup(inputs)
 
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
@@ -51,8 +50,8 @@ def is_random_mask(e: Expr) -> bool:
     """Whether it tests that random bits are below a number, as `Draws.chance` does."""
     if e.op != "less" or e.args[0].op != "philox":
         return False
-    limit, bits = e.args[1], e.args[0].args[3].payload
-    return limit.op == "number" and limit.kind is Kind.INT and 0 <= limit.payload < 2**bits
+    limit = e.args[1]
+    return limit.op == "number" and limit.kind is Kind.INT and 0 <= limit.payload < 2**32
 
 
 def draw_masks_apart(graph: Graph) -> Graph:
@@ -61,10 +60,10 @@ def draw_masks_apart(graph: Graph) -> Graph:
     if not masks:
         return graph
     rewrite = Rewrite(graph, native=True)
-    for op, formula, bits, first in masks:
+    for op, formula, _, first in masks:
         (y,), limit = op.outputs, formula.values[0].args[1].payload
         with rewrite.beside(op):
             counter = map(rewrite.variable, op.inputs[:2])
-            mask = RandomMask(first, math.prod(y.shape), bits.args[3].payload, limit)(*counter)
+            mask = RandomMask(first, math.prod(y.shape), limit)(*counter)
             rewrite.replace(y, views.reshape(mask, y.shape))
     return rewrite.result()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nnlayers.graph.composite import overwrite
-from nnlayers.graph.context import widened
+from nnlayers.graph.context import CONTEXT, widened
 from nnlayers.graph.edits import next_serial
 from nnlayers.graph.elementwise import Arange
 from nnlayers.graph.formula import Formula, elementwise
@@ -24,8 +24,6 @@ from nnlayers.ir.expression import Expr, Int, apply
 
 # The arrays of one draw differ in the bits of the index above any array's size.
 _STREAM_SHIFT = 48
-# 16 bits give such a probability to within a thousandth of itself.
-_LEAST_COARSE_CHANCE = 2**-7
 _SEED_GAP = 0x1E3779B97F4A7C15  # Far from the seeds that people choose.
 
 
@@ -79,8 +77,8 @@ def _advance(state: Int, field: Int) -> Int:
 
 
 @elementwise
-def _bits(key: Int, draw: Int, index: Int, *, stream: int, width: int = 32) -> Int:
-    return apply("philox", key, draw, index + (stream << _STREAM_SHIFT), width)
+def _bits(key: Int, draw: Int, index: Int, *, stream: int) -> Int:
+    return apply("philox", key, draw, index + (stream << _STREAM_SHIFT))
 
 
 @elementwise
@@ -90,9 +88,9 @@ def _uniform(key: Int, draw: Int, index: Int, *, stream: int) -> Expr:
 
 
 @elementwise
-def _is_below(key: Expr, draw: Expr, index: Expr, *, stream: int, width: int, limit: float) -> Expr:
+def _is_below(key: Expr, draw: Expr, index: Expr, *, stream: int, limit: float) -> Expr:
     # With no input annotated Int, a whole `limit` stays an integer.
-    bits: Expr = _bits(key, draw, index, stream=stream, width=width)
+    bits: Expr = _bits(key, draw, index, stream=stream)
     return bits < limit
 
 
@@ -119,10 +117,9 @@ class Draws:
         return self._next(_bits, shape)
 
     def chance(self, shape: Shape, p: float) -> Variable:
-        """Truth values, each true with the probability `p`, which is below 1."""
-        width = 16 if min(p, 1 - p) >= _LEAST_COARSE_CHANCE else 32
-        limit = min(round(p * 2**width), 2**width - 1)
-        return self._next(_is_below, shape, width=width, limit=limit)
+        """`uniform(shape) < p`, as a test of the bits themselves."""
+        steps = float(CONTEXT.get().wide_dtype.type(p)) * 2**23
+        return self._next(_is_below, shape, limit=math.ceil(steps - 0.5) << 9)
 
     def uniform(self, shape: Shape) -> Variable:
         """Values in (0, 1)."""

@@ -101,7 +101,7 @@ OPERATORS: dict[str, Operator] = {
     "floordiv": Operator(Signature.INT, np.floor_divide, "nl_floordiv({0}, {1})"),
     "shift_left": Operator(Signature.INT, np.left_shift, "nl_shift_left({0}, {1})"),
     "shift_right": Operator(Signature.INT, np.right_shift, "nl_shift_right({0}, {1})"),
-    "philox": Operator(Signature.INT, philox, "nl_philox({0}, {1}, {2}, {3})"),
+    "philox": Operator(Signature.INT, philox, "nl_philox({0}, {1}, {2})"),
     # Its payload says what the index is; {3} is that text's code in `faults`.
     "checked": Operator(Signature.INT, _checked, "nl_checked({0}, {1}, {2}, {3}, fault)"),
     "less": Operator(Signature.COMPARISON, np.less, "{0} < {1}"),

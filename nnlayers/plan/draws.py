@@ -8,7 +8,6 @@ from typing import NamedTuple
 from nnlayers.graph import views
 from nnlayers.graph.elementwise import Arange, Elementwise
 from nnlayers.ir.expression import Expr, Kind, argument, walk
-from nnlayers.ir.philox import BLOCK_BITS
 from nnlayers.plan.ops import Graph, Op
 
 _KEY, _DRAW, _INDEX = (argument(i, Kind.INT) for i in range(3))
@@ -20,7 +19,7 @@ class Draw(NamedTuple):
     op: Op
     formula: Elementwise
     bits: Expr
-    #: The index of the first element's bits, which begin a block. The others' follow in order.
+    #: The index of the first element's bits. The others' follow in order.
     first: int
 
 
@@ -49,8 +48,8 @@ def _as_draw(op: Op, fewest: int) -> Draw | None:
     leaves = [e for e in nodes if e.op in ("philox", "argument")]
     if len(leaves) != 1 or leaves[0].op != "philox":
         return None
-    (key, draw, index, _), first = leaves[0].args, 0
+    (key, draw, index), first = leaves[0].args, 0
     if index.op == "add" and index.args[1].op == "constant":
         index, first = index.args[0], int(index.args[1].payload)
-    is_plain = key is _KEY and draw is _DRAW and index is _INDEX and first % BLOCK_BITS == 0
+    is_plain = key is _KEY and draw is _DRAW and index is _INDEX
     return Draw(op, function, leaves[0], first) if is_plain else None

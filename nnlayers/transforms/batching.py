@@ -73,7 +73,7 @@ def is_generator(state: Variable) -> bool:
 
 @elementwise
 def _generator_state(key: Int, draw: Int, sample: Int, field: Int) -> Int:
-    high, low = (apply("philox", key, draw, 2 * sample + half, 32) for half in (0, 1))
+    high, low = (apply("philox", key, draw, 2 * sample + half) for half in (0, 1))
     return s.where(field == 0, s.shift_right(high, 1) * 2**32 + low, 0)
 
 

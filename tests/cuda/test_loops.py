@@ -143,8 +143,9 @@ def test_a_norm_makes_its_column_sums_in_the_pass_over_its_rows(card):
 
 def test_a_mask_is_drawn_once(card):
     card.has_libraries = False
-    planned = kernels(large_accesses(between_products(dropped_norm), (4096, 384), (384, 384)))
-    assert sum(any(e.op == "philox" for e in kernel.nodes) for kernel in planned) == 1
+    planned = large_accesses(between_products(dropped_norm), (4096, 384), (384, 384))
+    assert [stage.function.name for stage in planned].count("RandomMask") == 1
+    assert not any(e.op == "philox" for kernel in kernels(planned) for e in kernel.nodes)
 
 
 def test_a_lookup_converts_only_its_rows(card):

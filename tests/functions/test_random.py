@@ -100,10 +100,25 @@ def test_every_backend_draws_the_same(backend):
         assert_close(have, want, 1e-4)
 
 
-def test_philox_gives_its_authors_numbers():
-    words = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
-    assert philox(0, 0, np.arange(4), 32).tolist() == words
-    assert philox(0, 0, np.arange(8), 16).tolist() == np.uint32(words).view(np.uint16).tolist()
+def test_a_seed_draws_what_it_drew_in_earlier_releases():
+    numbers, y = (
+        F.randint(0, 1000, shape=(6,), seed=7),
+        F.dropout(F.constant(1, (24,)), 0.3, seed=7),
+    )
+    nn.forward_all([numbers, y])
+    assert numbers.d.tolist() == [827, 445, 412, 207, 228, 362]
+    assert np.flatnonzero(y.d == 0).tolist() == [2, 4, 7, 8, 13, 14, 15, 18, 20, 21]
+
+
+def test_philox_gives_its_authors_first_word():
+    assert philox(0, 0, 0) == 0x6627E8D5
+
+
+@pytest.mark.parametrize("p", [0.3, 0.5, 2**-24, 3 * 2**-24, 1 - 2**-24])
+def test_dropout_drops_where_a_uniform_draw_is_below_p(p):
+    y, draws = F.dropout(F.constant(1, (4000,)), p, seed=1), F.rand(shape=(4000,), seed=1)
+    nn.forward_all([y, draws])
+    np.testing.assert_array_equal(y.d == 0, draws.d < np.float32(p))
 
 
 @pytest.mark.parametrize("p", [0.3, 0.001])

@@ -98,18 +98,15 @@ INLINE long long nl_shift_right(long long a, unsigned long long by) {
 }
 
 INLINE long long nl_philox(unsigned long long key, unsigned long long draw,
-                           unsigned long long index, int bits) {
-  const unsigned long long block = index / (128 / bits);
-  unsigned k0 = key, k1 = key >> 32, c0 = block, c1 = block >> 32, c2 = draw, c3 = draw >> 32;
+                           unsigned long long index) {
+  unsigned k0 = key, k1 = key >> 32, c0 = index, c1 = index >> 32, c2 = draw, c3 = draw >> 32;
   UNROLLED for (int round = 0; round < 10; round++) {
     const unsigned long long first = 0xD2511F53ULL * c0, second = 0xCD9E8D57ULL * c2;
     c0 = (unsigned)(second >> 32) ^ c1 ^ k0, c1 = second;
     c2 = (unsigned)(first >> 32) ^ c3 ^ k1, c3 = first;
     k0 += 0x9E3779B9, k1 += 0xBB67AE85;
   }
-  const unsigned at = (unsigned)index * bits;
-  const unsigned word = at & 64 ? (at & 32 ? c3 : c2) : (at & 32 ? c1 : c0);
-  return word >> at % 32 & ~0u >> (32 - bits);
+  return c0;
 }
 
 INLINE long long nl_checked(long long index, long long low, long long high, long long code,

@@ -216,8 +216,8 @@ __device__ inline long long nl_shift_right(long long a, long long bits) {
   return a >> (bits < 0 || bits > 63 ? 63 : bits);
 }
 
-__device__ inline uint4 philox_block(long long key, long long draw, unsigned long long block) {
-  unsigned k0 = key, k1 = key >> 32, c0 = block, c1 = block >> 32, c2 = draw, c3 = draw >> 32;
+__device__ inline long long nl_philox(long long key, long long draw, long long index) {
+  unsigned k0 = key, k1 = key >> 32, c0 = index, c1 = index >> 32, c2 = draw, c3 = draw >> 32;
 #pragma unroll
   for (int round = 0; round < 10; ++round) {
     const uint2 first = wide_product(0xD2511F53u, c0), second = wide_product(0xCD9E8D57u, c2);
@@ -225,14 +225,7 @@ __device__ inline uint4 philox_block(long long key, long long draw, unsigned lon
     c2 = first.y ^ c3 ^ k1, c3 = first.x;
     k0 += 0x9E3779B9u, k1 += 0xBB67AE85u;
   }
-  return {c0, c1, c2, c3};
-}
-
-__device__ inline long long nl_philox(long long key, long long draw, unsigned long long index, int bits) {
-  const uint4 words = philox_block(key, draw, index / (128 / bits));
-  const unsigned at = unsigned(index) * bits;
-  const unsigned word = at & 64 ? (at & 32 ? words.w : words.z) : (at & 32 ? words.y : words.x);
-  return word >> at % 32 & ~0u >> (32 - bits);
+  return c0;
 }
 
 __device__ inline long long nl_checked(long long index, long long low, long long high,

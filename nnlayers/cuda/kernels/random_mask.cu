@@ -1,8 +1,8 @@
-// A thread fills 16 elements of the mask. `first` begins a block.
+// A thread fills 16 elements of the mask.
 extern "C" __global__ void random_mask(const long long* key, const long long* draw, bool* mask,
                                        long long first, long long count, long long limit) {
   const long long start = ((long long)blockIdx.x * blockDim.x + threadIdx.x) * 16;
-  const unsigned bits = RandomMask<BITS>{*key, *draw, first + start, limit}.of_blocks<16>();
+  const unsigned bits = RandomMask{*key, *draw, first + start, limit}.word<16>();
   unsigned bytes[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) bytes[i] = (bits >> 4 * i & 15) * 0x204081 & 0x1010101;

@@ -38,7 +38,6 @@ def dropout(x: Variable, p: float = 0.5, seed: int = -1) -> Variable:
     """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`.
 
     The result has the shape of `x`. It is always on, so leave it out of a graph for testing.
-    The chance of each element is `p` to within a thousandth of `p`, or 2 ** -32.
     """
     if not 0 <= p < 1:
         raise ValueError(f"p must be at least 0 and below 1, got {p}")
