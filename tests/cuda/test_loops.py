@@ -176,3 +176,9 @@ def test_quick_operators_keep_their_edge_values(name, gpu):
         with nn.context_scope(context), nn.auto_forward():
             found.append(getattr(F, name)(nn.Variable.from_numpy_array(x)).d.astype(np.float32))
     np.testing.assert_allclose(*found, rtol=1e-2)
+
+
+@pytest.mark.parametrize("classes", [2048, pytest.param(2501, marks=pytest.mark.slow)])
+def test_labels_at_the_ends_of_vectors_in_long_rows(classes, cuda):
+    labels = np.array([[0], [7], [8], [classes - 1], [-1], [1029]])
+    assert_matches_reference(F.softmax_cross_entropy, [(len(labels), classes), labels], "half")

@@ -10,10 +10,11 @@ from dataclasses import replace
 from nnlayers.cuda.kernel import C_NAMES, VECTOR_BYTES, WARP, ceil_div
 from nnlayers.cuda.schedules.base import CUDA, Body, declare_types, define_state, state_bytes
 from nnlayers.cuda.schedules.dealing import RESIDENT_THREADS, deal
+from nnlayers.cuda.schedules.one_hot import one_hot_test
 from nnlayers.cuda.schedules.sweeps import needed_again, roots_of, storing_early
 from nnlayers.cuda.schedules.threads import Threads
 from nnlayers.ir.emit import C_TYPES, Assignment, Emitter, Names
-from nnlayers.ir.expression import Expr, walk
+from nnlayers.ir.expression import Expr, constant, substitute, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position, Sweep
 from nnlayers.ir.sizes import common_divisor, may_leave_rest, varies
 from nnlayers.ir.split import split
@@ -251,9 +252,28 @@ class _LoopWriter:
 
         work = out.step(sweep, lane, storing)
         work += [Assignment(f"{target} = {{}};", e) for e, target in carrying.items()]
-        out.across(lanes, work, leaves, moving)
+        self._across(lanes, work, leaves, moving)
         for k in stores:
             self._store(k, f"result{k}")
+
+    def _across(
+        self, lanes: int, work: list[Assignment], leaves: Names, moving: list[Expr]
+    ) -> None:
+        """Few vectors hold a row's label, so the others take a path that does not look for it."""
+        out, values = self.out, [assignment.value for assignment in work]
+        found = one_hot_test(self.kernel, values, leaves, moving) if lanes > 1 else None
+        if found is None:
+            return out.across(lanes, work, leaves, moving)
+        test, position, label = found
+        known = dict(out.known)
+        out.compute([label], leaves, known)
+        gap = f"(unsigned long long){known[label]} - (long long)({out.position(position)})"
+        with out.block(f"if (__builtin_expect({gap} < {lanes}, 0))"):
+            out.across(lanes, work, leaves, moving)
+        values = list(substitute(values, {e: e for e in leaves} | {test: constant(False)}))
+        with out.block("else"):
+            plain = [a._replace(value=value) for a, value in zip(work, values, strict=True)]
+            out.across(lanes, plain, leaves, moving)
 
     def _operand(self, leaf: Expr) -> str:
         x = self.kernel.operand(leaf)

@@ -50,7 +50,10 @@ def _choose(offers: dict[Hashable, Offer]) -> dict[Hashable, Choice]:
         if len(candidates) > 1 and tuning.may_tune(offer.context):
             contests[key] = _Contest(offer, candidates)
     # By now all are compiling in the background.
-    return choices | {key: contest.winner() for key, contest in contests.items()}
+    choices |= {key: contest.winner() for key, contest in contests.items()}
+    for gpu in {contest.gpu for contest in contests.values()}:
+        gpu.release_unused()
+    return choices
 
 
 def _candidates(offer: Offer) -> Iterator[Choice]:
@@ -66,7 +69,7 @@ def _candidates(offer: Offer) -> Iterator[Choice]:
 
 class _Contest:
     def __init__(self, offer: Offer, candidates: Sequence[Choice]) -> None:
-        self._gpu, self._candidates = device.gpu_of(offer.context), candidates
+        self.gpu, self._candidates = device.gpu_of(offer.context), candidates
         self._offer, self._path = offer, self._entry(offer)
         self._known = cache.read(self._path)
         own = () if self._known else filter(None, candidates)
@@ -74,7 +77,7 @@ class _Contest:
 
     def _entry(self, offer: Offer) -> Path:
         rival, kernel = type(offer.product.function).__name__, offer.tail.kernel
-        facts = self._gpu.model, offer.problem, rival, kernel.shape, self._candidates
+        facts = self.gpu.model, offer.problem, rival, kernel.shape, self._candidates
         return cache.entry_path(repr(facts), tail_source(offer.tail))
 
     def winner(self) -> Choice:
@@ -84,8 +87,6 @@ class _Contest:
             seconds = [self._seconds(candidate) for candidate in self._candidates]
         except MemoryError:
             return self._candidates[0]
-        finally:
-            self._gpu.release_unused()
         seconds[0] *= _MARGIN
         best = seconds.index(min(seconds))
         cache.write(self._path, json.dumps(best).encode())
@@ -94,6 +95,6 @@ class _Contest:
     def _seconds(self, candidate: Choice) -> float:
         try:
             stages = self._trials[candidate] if candidate else map(set_up, self._offer.trial(None))
-            return tuning.seconds_of_stages(self._gpu, list(stages))
+            return tuning.seconds_of_stages(self.gpu, list(stages))
         except Declined:
             return math.inf
