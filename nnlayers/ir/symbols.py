@@ -131,10 +131,10 @@ class StaleSymbolError(RuntimeError):
 
 
 def _operands(a: Any, b: Any) -> tuple[Any, Any] | None:
-    """Both, if they are Python's numbers or can stand for those."""
+    """Both, if they are Python's numbers or Symbols, and else None."""
     if type(a) in _COMMONEST and type(b) in _COMMONEST:
         return a, b
-    a, b = (int(x) if isinstance(x, (bool, np.integer)) else x for x in (a, b))
+    a, b = (int(x) if isinstance(x, bool) else x for x in (a, b))
     plain = all(isinstance(x, (int, float)) and not isinstance(x, np.generic) for x in (a, b))
     return (a, b) if plain else None
 
@@ -143,7 +143,18 @@ def _on_values(function: Callable[..., Any], a: Any, b: Any) -> Any:
     """Beside an array or the like, a Symbol counts as its value."""
     if not any(isinstance(x, (np.ndarray, np.generic, Sequence, complex)) for x in (a, b)):
         return NotImplemented
-    return function(*(x.fixed() if isinstance(x, Symbol) else x for x in (a, b)))
+    return function(*_fixed((a, b)))
+
+
+def _fixed(x: Any) -> Any:
+    """`x` with each Symbol fixed at its value, also inside lists and tuples."""
+    if type(x) in (list, tuple):
+        return type(x)(map(_fixed, x))
+    return x.fixed() if isinstance(x, Symbol) else x
+
+
+def _call_on_values(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(*_fixed(args), **{name: _fixed(x) for name, x in kwargs.items()})
 
 
 def _arithmetic(function: Callable[..., Any], sign: str) -> tuple[Any, Any]:
@@ -184,7 +195,7 @@ def _comparison(function: Callable[..., Any], sign: str) -> Any:
 
 
 def _like(operands: Sequence[Any], result: Any) -> Any:
-    """A kind of number that spreads through arithmetic, as a Size does, names its `spread`."""
+    """`result` as a Size if an operand is one. Such a type has `spread`, which converts it."""
     for x in operands:
         if (spread := getattr(type(x), "spread", None)) and type(_value_of(result)) is int:
             return spread(result)
@@ -225,7 +236,6 @@ class Symbol:
     """An int or a float, as `isinstance` also says. `others` are its values at earlier samples."""
 
     __slots__ = ("_is_hashed", "name", "others", "recording", "value")
-    __array_priority__ = 100
 
     def __init__(self, recording: Recording, name: str, value: Any, others: Sequence[Any]) -> None:
         self.recording, self.name, self.value, self.others = recording, name, value, others
@@ -270,6 +280,13 @@ class Symbol:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.fixed(), dtype)
 
+    # NumPy must get Python's own numbers, which unlike an array do not widen a result's type.
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return _call_on_values(getattr(ufunc, method), args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _call_on_values(function, args, kwargs)
+
     def __format__(self, spec: str) -> str:
         return format(self.fixed() if self.recording is _active.get() else self.value, spec)
 
@@ -298,6 +315,9 @@ class Symbol:
     __lshift__, __rlshift__ = _arithmetic(operator.lshift, "<<")
     __rshift__, __rrshift__ = _arithmetic(operator.rshift, ">>")
     __and__, __rand__ = _arithmetic(operator.and_, "&")
+    __or__, __ror__ = _arithmetic(operator.or_, "|")
+    __xor__, __rxor__ = _arithmetic(operator.xor, "^")
+    __pos__, __invert__ = _called(operator.pos), _called(operator.invert)
     __eq__, __ne__ = _comparison(operator.eq, "=="), _comparison(operator.ne, "!=")
     __lt__, __le__ = _comparison(operator.lt, "<"), _comparison(operator.le, "<=")
     __gt__, __ge__ = _comparison(operator.gt, ">"), _comparison(operator.ge, ">=")
