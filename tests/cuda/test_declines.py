@@ -54,7 +54,7 @@ def test_all_refusals_cost_one_more_plan(card, libraries):
 
     shapes = [(256, 256), (256, 264), (264, 272), (272, 280)]
     with mock.patch.object(pipeline, "lower", wraps=pipeline.lower) as lower:
-        ran = stages(network, shapes, "bfloat16")
+        ran = stages(network, shapes, "bfloat16", runs=1)  # A second run may plan again, to tune.
     assert "TiledMatMulCuda" in ran and "MatMulCuda" not in ran
     assert lower.call_count == 2
 
