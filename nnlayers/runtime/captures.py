@@ -56,6 +56,11 @@ class Captures:
         return None
 
 
+def reads_global(name: str, classes: Iterable[type], methods: Iterable[str]) -> bool:
+    """Whether the user's code that these methods reach loads this global or built-in."""
+    return name in _Search(classes, methods).global_names
+
+
 def _same(old: Any, new: Any) -> bool:
     if old is new:
         return True
@@ -99,10 +104,11 @@ def _entries(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:
 class _Search:
     """An object's attribute counts if any code that has been reached reads one of that name."""
 
-    def __init__(self, sources: Iterable[Any]) -> None:
+    def __init__(self, sources: Iterable[Any], attributes: Iterable[str] = ()) -> None:
         self.captures: list[Capture] = []
+        self.global_names: set[str] = set()
         self.variables: list[tuple[str, Variable]] = []
-        self._attributes = set(_IMPLICIT)
+        self._attributes = {*_IMPLICIT, *attributes}
         #: Each object that has attributes, with the names of those that are not captured yet.
         self._objects: list[tuple[Any, set[str]]] = []
         self._entries: set[tuple[int, str]] = set()
@@ -160,6 +166,7 @@ class _Search:
         code = function.__code__
         global_names, attributes = _names_read(code)
         self._attributes |= attributes
+        self.global_names |= global_names
         for name in global_names & function.__globals__.keys():
             self._capture_entry(function.__globals__, name, function.__globals__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

@@ -15,16 +15,19 @@ from nnlayers.ir.expression import Expr, node, walk
 from nnlayers.ir.spans import span
 from nnlayers.ir.symbols import Symbol
 from nnlayers.plan.trace import Trace
+from nnlayers.runtime.captures import reads_global
 from nnlayers.runtime.guard import Guard
 from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.recordings import Numbers
 
 _INFINITY = float("inf")
+#: The methods of a Function that may meet a Symbol.
+_PLANNING_METHODS = ("__init__", "setup", "expand", "backward")
 Change = Callable[[Any], Any]
 
 
 def _with_numbers(value: Any, change: Change) -> Any:
-    """`value` with each number changed, but for those that so often decide what a call does."""
+    """`value` with its numbers changed, except 0, ±1 and infinity, on which calls often branch."""
     kind = type(value)
     if kind is int:
         return change(value) if abs(value) > 1 else value
@@ -82,12 +85,16 @@ def split_job(trace: Trace, guard: Guard) -> tuple[Hashable, Numbers]:
     shapes = [x._data._shape for x in trace.numbers]
     sizes = list(itertools.chain.from_iterable(shapes))
     units = tuple([n if n < 2 else None for n in sizes])
-    skeleton = _wiring(trace), guard.state, calls, tuple(map(len, shapes)), units
+    # The update is not copied, so no Symbol would guard its sizes.
+    updated = tuple([x._data._shape for n in trace.update_nodes for x in n._sources])
+    skeleton = _wiring(trace), guard.state, calls, tuple(map(len, shapes)), units, updated
     return skeleton, (*sizes, *itertools.chain.from_iterable(arguments))
 
 
 def with_numbers(trace: Trace, numbers: Sequence[Any]) -> Trace:
     """A copy of the job, on the same storages, with Symbols among its `numbers`."""
+    if reads_global("type", {type(n._call) for n in trace.nodes}, _PLANNING_METHODS):
+        raise TypeError("a user's Function calls `type`, which tells a Symbol from a number")
     remaining = iter(numbers)
     copies: dict[int, Variable] = {}
     computed = {id(y) for n in trace.nodes for y in trace.results[n]}

@@ -9,6 +9,7 @@ import pytest
 
 import nnlayers as nn
 import nnlayers.functions as F
+import nnlayers.solvers as S
 from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.spec import Spec
 from nnlayers.runtime import family_plan, plans
@@ -95,6 +96,50 @@ def test_a_function_that_needs_its_size_gets_it():
     for size in 11, 12, 13, 21, 12, 14, 30, 9, 13:
         expected = (np.arange(size) % (3 if size > 12 else 2))[::5] + 1
         assert step(np.ones(size, np.float32)).d.tolist() == expected.tolist()
+
+
+def count_of(rows, total):
+    return rows if type(rows) is int else int(rows * total)
+
+
+class ZeroRows(nn.Function):
+    """It takes a count or a fraction."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def setup(self, inputs):
+        self.count = count_of(self.rows, inputs[0].size)
+        return inputs
+
+    def forward(self, inputs, outputs):
+        outputs[0][...] = inputs[0] * (np.arange(inputs[0].size) >= self.count)
+
+
+class Masked(nn.Composite):
+    def expand(self, inputs):
+        return (ZeroRows(inputs[0].size // 2)(inputs[0]),)
+
+
+@pytest.mark.parametrize("layer", [lambda x: ZeroRows(x.size // 2)(x), Masked()])
+def test_a_function_that_asks_for_a_number_s_type_gets_it(layer):
+    step = nn.compile(lambda x: layer(x))
+    for size in 10, 12, 16:
+        assert step(np.ones(size, np.float32)).d.sum() == size // 2
+
+
+def test_the_update_follows_shapes_that_the_graph_does_not_show(alone):
+    def train():
+        weights = {str(n): leaf(np.sin(np.arange(24) ** 2).reshape(n, -1)) for n in (2, 3, 4)}
+        flat = {k: w.reshape((24,), unlink=True).apply(need_grad=True) for k, w in weights.items()}
+        solver = S.Muon(0.1, steps=1)
+        solver.set_parameters(weights)
+        step = nn.compile(lambda x, name: F.sum(F.sin(x * flat[name])), solver=solver)
+        for rows, name in enumerate(weights, 5):
+            step(np.ones((rows, 24), np.float32), name)
+        return [w.d.tolist() for w in weights.values()]
+
+    assert train() == alone(train)
 
 
 class Shifted(nn.Function):
