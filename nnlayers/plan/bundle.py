@@ -56,7 +56,7 @@ def _go_together(first: Stage, second: Stage) -> bool:
 
 
 def _writes_piece(stage: Stage) -> bool:
-    if not isinstance(stage.function, KernelCall) or not load_extension(stage.extension).overlaps:
+    if not _is_one_kernel(stage) or not load_extension(stage.extension).overlaps:
         return False
     return not _kernel(stage).swept and all(y.size < y.buffer.size for y in stage.outputs)
 
@@ -97,9 +97,9 @@ def _off_critical_path(stages: list[Stage]) -> list[list[Stage]]:
 
 def _can_move_up(stage: Stage) -> bool:
     """Moving a large temporary up would hold its memory for longer."""
-    if not isinstance(stage.function, KernelCall) or len(stage.function.kernels) > 1:
+    if not _is_one_kernel(stage):
         return False
-    size = stage.function.kernels[0].size
+    size = _kernel(stage).size
     from_storage = any(ref.buffer.loaded and ref.size == size for ref in stage.inputs)
     early = stage.phase is Phase.FORWARD and from_storage
     return early or stage.phase is Phase.UPDATE or estimate(size) <= _SMALL_KERNEL
@@ -123,9 +123,15 @@ def _merged(stages: list[Stage]) -> list[Stage]:
     return [batch[0] if len(batch) == 1 else _one_stage(batch) for batch in batches]
 
 
+def _is_one_kernel(stage: Stage) -> bool:
+    """The `overlap` pass has bundled some stages already."""
+    return isinstance(stage.function, KernelCall) and len(stage.function.kernels) == 1
+
+
 def _kernel(stage: Stage) -> KernelIR:
     assert isinstance(stage.function, KernelCall)
-    return stage.function.kernels[0]
+    (kernel,) = stage.function.kernels
+    return kernel
 
 
 def _one_stage(batch: list[Stage]) -> Stage:

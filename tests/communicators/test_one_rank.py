@@ -16,6 +16,8 @@ from nnlayers.communicators import MultiProcessCommunicator
 from nnlayers.cuda.collectives import NcclLink
 from nnlayers.ext_utils import get_extension_context
 from tests.communicators import programs
+from tests.support.emulator import CollectingGpu, standing_in
+from tests.support.plans import is_generated, uncompiled_stages
 
 
 class LoneNccl:
@@ -94,6 +96,24 @@ def test_nccl_is_called_while_capturing_and_then_only_replayed(gpu, monkeypatch)
         step()
     assert capturing == [True]
     assert (w.d == -10).all()
+
+
+def test_every_gradient_of_a_large_bucket_is_packed_on_cuda():
+    with standing_in(CollectingGpu()), nn.context_scope(get_extension_context("cuda")):
+        comm, h = joined(), nn.Variable((2, 512))
+        comm.bucket_bytes = 1 << 28
+        for layer in range(6):
+            h = F.tanh(PF.affine(h, 512, name=str(layer)))
+        solver = S.Sgd(0.1)
+        solver.set_parameters(nn.get_parameters())
+        planned = uncompiled_stages(nn.compile(F.sum(h), solver=solver, communicator=comm))
+    (bucket,) = (stage.inputs[0].buffer for stage in planned if stage.is_collective)
+    kernels = (
+        kernel for stage in planned if is_generated(stage) for kernel in stage.function.kernels
+    )
+    stores = [ref for stage in planned if is_generated(stage) for ref in stage.outputs]
+    assert sum(len(kernel.stores) for kernel in kernels) == len(stores)
+    assert sum(ref.size for ref in stores if ref.buffer is bucket) == bucket.size
 
 
 def test_buckets_wait_for_their_own_gradients_and_each_other_only(context):
