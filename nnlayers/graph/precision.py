@@ -155,6 +155,13 @@ def _is_double(x: Variable) -> bool:
 
 
 def exceeds_float32(inputs: Sequence[Variable]) -> bool:
-    """Whether an input is too large for float32 to tell it from the next integer."""
+    """Whether an input has a finite number that float32 cannot tell from the next integer."""
     arrays = (x._data._storage.read(HOST) for x in inputs if x.dtype == np.float64 and x.size)
-    return any(max(array.max(), -array.min()) >= _FLOAT32_COUNTS_TO for array in arrays)
+    return any(_largest_finite(array) >= _FLOAT32_COUNTS_TO for array in arrays)
+
+
+def _largest_finite(array: np.ndarray) -> float:
+    largest = max(array.max(), -array.min())  # This needs no temporary array.
+    if not np.isfinite(largest):
+        largest = np.abs(array).max(initial=0, where=np.isfinite(array))
+    return float(largest)

@@ -54,7 +54,7 @@ class Variable(Operand):
     _readers: set[weakref.ref[Node]] | None = None
     #: Whether it comes from a reduction, and so keeps 32 bits or more under a 16-bit context.
     _wide = False
-    #: Whether a call under `auto_forward` has made an index of it, and has seen to its sources.
+    #: Whether a call under `auto_forward` has used it as an index, and widened its sources.
     _feeds_index = False
     #: This Variable and those unlinked from it, by id. They count as equal, and share `_hash`.
     _twins: weakref.WeakValueDictionary[int, Variable] | None = None

@@ -117,3 +117,9 @@ def test_other_work_on_float64_takes_the_compute_type():
     computed = [line for line in step.dump(after="differentiate").splitlines() if " = " in line]
     assert computed
     assert not any("float64" in line for line in computed)
+
+
+def test_only_finite_numbers_decide_where_there_is_no_graph():
+    with nn.auto_forward(), nn.no_grad():
+        assert (leaf([BIG, np.nan]) + 2).d[0] == BIG + 2
+        assert (leaf([1, -np.inf]) + 2).dtype == np.float32
