@@ -67,7 +67,7 @@ class _Depthwise(convolution.ConvolutionPart):
         return tiling(windows, self.part, int(channels), widest, self._planar, words)
 
     def _kernel(self, x: Spec, y: Spec, parts: int = 0, finish: str = "") -> Kernel:
-        """`parts` blocks share all tiles, or else each worker takes one."""
+        """With `parts`, that many blocks share all tiles. Without, each worker takes one tile."""
         windows, constants = self.windows, window_constants(self.windows)
         if not self.context.deterministic:  # A tile for any size may add in another order.
             windows = windows.in_3d()._replace(input=constants["INPUT"], output=constants["OUTPUT"])

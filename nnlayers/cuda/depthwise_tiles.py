@@ -69,7 +69,8 @@ def tiling(
     is_free = [varies(n, m) or is_symbolic(n, m) for n, m in zip(*windows[:2], strict=True)]
     targets = [_ANY_SIZE if free else n for n, free in zip(sizes, is_free, strict=True)]
     lanes, registers, resident = _budget(part, taps * words, targets[2])
-    lanes = math.gcd(lanes, widest)
+    # A row of the weight's gradient passes through shared memory, which must hold all its lanes.
+    lanes = math.gcd(lanes, widest) if taken[2] * words <= _LONGEST_ROW else 1
     gaps = [d if k > 1 else 1 for k, d in zip(taken, windows.dilation, strict=True)]
 
     def sides(axis: int) -> range:

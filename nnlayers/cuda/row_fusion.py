@@ -31,7 +31,7 @@ from nnlayers.plan.rewrite import Rewrite, is_formula
 
 #: How many views and formulas may lie between a gather and its sum.
 _DEEPEST = 16
-#: One thread adds up this many terms at most, and the shorter count whatever the parallelism.
+#: The most terms that one thread adds up: with `_MANY_OUTPUTS`, and with fewer.
 _MOST_TERMS, _FEW_TERMS = 4096, 128
 #: So many outputs keep the GPU busy however long each takes.
 _MANY_OUTPUTS = 1 << 16

@@ -1,7 +1,8 @@
 """Moves sums down the columns into the kernel that works on the same rows.
 
 So a normalisation's backward makes the gradients of its gain and of the biases around it while the
-rows are in registers. Each block leaves one row of partial sums, which the column kernel then adds.
+rows are in registers. Each block leaves one row of partial sums, its tally, and the column kernel
+then adds those.
 """
 
 from __future__ import annotations

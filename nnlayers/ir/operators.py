@@ -92,7 +92,7 @@ OPERATORS: dict[str, Operator] = {
     "coarse_tanh": Operator(Signature.FLOAT, np.tanh, "nl_coarse_tanh({0})"),
     # These two are right to about 18 bits, and give 0 in place of a subnormal number.
     "coarse_exp": Operator(Signature.FLOAT, np.exp, "nl_coarse_exp({0})"),
-    "coarse_div": Operator(Signature.FLOAT, np.divide, "nl_coarse_div({0}, {1})"),
+    "coarse_reciprocal": Operator(Signature.FLOAT, np.reciprocal, "nl_coarse_reciprocal({0})"),
     # The reciprocal of a count may be off in its last bit, since a GPU's exact division branches.
     "per_count": Operator(Signature.FLOAT, np.reciprocal, "nl_per_count({0})"),
     "pow": Operator(Signature.FLOAT, np.power, "nl_pow({0}, {1})"),

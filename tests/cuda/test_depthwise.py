@@ -5,6 +5,7 @@ import pytest
 
 import nnlayers as nn
 import nnlayers.functions as F
+from nnlayers.cuda import compiler
 from nnlayers.ext_utils import get_extension_context
 from tests.support.compare import assert_matches_reference, results
 from tests.support.plans import stages
@@ -48,6 +49,29 @@ def test_on_the_emulator(seed, emulator):
 def test_on_a_gpu(seed, gpu):
     type_config = ("float", "bfloat16", "half", "float", "double")[seed % 5]
     assert_matches_reference(*random_layer(seed, 8), type_config)
+
+
+def test_a_pixel_outside_every_window_does_not_reach_the_weights(emulator):
+    x, w = np.ones((1, 36, 36, 8), np.float32), np.ones((8, 3, 3, 1), np.float32)
+    x[:, -1], x[:, :, -1] = np.inf, np.nan
+    w = nn.Variable.from_numpy_array(w, need_grad=True)
+    with nn.context_scope(get_extension_context("cuda")):
+        y = F.convolution(x, w, stride=(2, 2), group=8, channel_last=True)
+        (gradient,) = nn.grad(F.sum(y), [w])
+        gradient.forward()
+    assert (gradient.d == 17 * 17).all()
+
+
+@pytest.mark.slow
+def test_a_long_filter_leaves_shared_memory_for_the_sizes(card):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    w = nn.Variable((8, 24, 1), need_grad=True)
+    with nn.context_scope(get_extension_context("cuda", type_config="double")):
+        step = nn.compile(lambda x: F.convolution(x, w, group=8, channel_last=True), backward=True)
+        for length in (90, 101):
+            step(np.zeros((2, length, 8)))
+    (source,) = (s for s in card.sources if "#define PART 2" in s and "#define SIZES 0" not in s)
+    assert compiler.compile_to_cubin(source, "sm_75").startswith(b"\x7fELF")
 
 
 def lengths_of(step, *lengths):

@@ -182,3 +182,10 @@ def test_quick_operators_keep_their_edge_values(name, gpu):
 def test_labels_at_the_ends_of_vectors_in_long_rows(classes, cuda):
     labels = np.array([[0], [7], [8], [classes - 1], [-1], [1029]])
     assert_matches_reference(F.softmax_cross_entropy, [(len(labels), classes), labels], "half")
+
+
+def test_a_quotient_of_two_large_exponentials_is_not_flushed(emulator):
+    logistic = nn.elementwise(lambda x: F.exp(x) / (1 + F.exp(x)))
+    x = nn.Variable.from_numpy_array(np.float32([80, 87.5, 88, 88.5]))
+    with nn.context_scope(get_extension_context("cuda", type_config="bfloat16")), nn.auto_forward():
+        assert logistic(x).d.tolist() == [1] * 4

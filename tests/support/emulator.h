@@ -36,9 +36,10 @@ inline unsigned to_bfloat16(float x) {
   return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
 }
 inline unsigned floats_to_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
-inline float coarse_reciprocal(float x) { return 1 / x; }
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 * x : x; }
+inline float coarse_reciprocal(float x) { return flushed(1 / x); }
 inline uint2 wide_product(unsigned a, unsigned b) { return bit_cast<uint2>(1ull * a * b); }
-inline float coarse_exp(float x) { return expf(x); }
+inline float coarse_exp(float x) { return flushed(expf(x)); }
 inline float larger_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float coarse_tanh(float x) { return tanhf(x); }
 inline float coarse_exp2(float x) { return exp2f(x); }

@@ -63,7 +63,7 @@ INLINE unsigned short to_float16(float x) {
 #define nl_fmod LIBM(fmod)
 #define nl_coarse_tanh nl_tanh
 #define nl_coarse_exp nl_exp
-#define nl_coarse_div(a, b) ((a) / (b))
+#define nl_coarse_reciprocal(x) (1 / (x))
 #define nl_maximum(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
 #define nl_minimum(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
 #define nl_per_count(n) (1 / (n))

@@ -1,4 +1,4 @@
-"""The own depthwise kernels come before cuDNN's, which are slower."""
+"""Our depthwise kernels come before cuDNN's, which are slower."""
 
 from nnlayers.cuda import depthwise
 

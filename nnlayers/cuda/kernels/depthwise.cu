@@ -179,7 +179,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 
 using FilterRow = Sums<Width::TAPS * LANES>;
 
-// Each of PARTS blocks sums every so-manyth tile, into its share: (part, tap, channel).
+// PARTS blocks take the tiles in turns, and each sums its own into its share: (part, tap, channel).
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     depthwise(const T* __restrict__ x, const T* __restrict__ dy, real* __restrict__ shares
               AND_SIZES) {
@@ -201,7 +201,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       each_product(
           x, tile, channel / MULTIPLIER, pass,
           [&](const Values& values, int i, int j, int row, int column) {
-            UNROLLED(lane, LANES)
+            // Past the target's edge the gradient is 0, which would still pass on an inf or a NaN.
+            if (tile.has_target(row, column)) UNROLLED(lane, LANES)
               sums[i].at[j * LANES + lane] += values[lane] * grads[row][column][lane];
           });
     }

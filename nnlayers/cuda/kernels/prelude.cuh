@@ -123,7 +123,7 @@ struct Sums {
 
 // Merges `state` over the threads whose indices differ only in the bits from FIRST up to LAST, both
 // powers of two. Every thread of the one-dimensional block must call it. The first of them gets the
-// result, or else `everyone`. `shared` holds one state a thread, and is unused within a warp.
+// result, and with `everyone` all do. `shared` has one state a thread, and is unused within a warp.
 template <int FIRST, int LAST, typename State>
 __device__ inline void reduce_threads(State& state, void* shared, bool everyone) {
   constexpr int WORDS = sizeof(State) / 4, STEP = FIRST > 32 ? FIRST : 32;
@@ -182,7 +182,7 @@ __device__ inline real nl_atan2(real y, real x) { return atan2(y, x); }
 __device__ inline real nl_fmod(real x, real y) { return fmod(x, y); }
 __device__ inline real nl_coarse_tanh(real x) { return coarse_tanh(x); }
 __device__ inline real nl_coarse_exp(real x) { return coarse_exp(x); }
-__device__ inline real nl_coarse_div(real a, real b) { return a * coarse_reciprocal(b); }
+__device__ inline real nl_coarse_reciprocal(real x) { return coarse_reciprocal(x); }
 __device__ inline real nl_maximum(real a, real b) {
   return sizeof(real) == 4 ? larger_or_nan(a, b) : (a > b) | (a != a) ? a : b;
 }

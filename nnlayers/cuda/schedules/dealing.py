@@ -20,7 +20,7 @@ _THREADS_PER_PROCESSOR = 1024
 RESIDENT_THREADS = 512
 # Below this a launch is all latency, and a second stage of reduction would only add to it.
 _SMALL_KERNEL = 1 << 15
-#: A thread with tallies should hold so many elements of a row, and can hold so many.
+#: How many elements of a row a thread with tallies holds: at best, and at most.
 _TALLIED, _MOST_TALLIED = 12, 32
 _CROSSED_ROWS = 8
 #: Steps of a row that is swept again, whose arithmetic takes more registers than its loads do.
