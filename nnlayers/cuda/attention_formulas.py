@@ -16,6 +16,7 @@ from nnlayers.graph.function import Specs
 from nnlayers.ir.emit import C_TYPES, Names, Writer
 from nnlayers.ir.expression import Expr, Kind, apply, constant, is_constant, node, substitute, walk
 from nnlayers.ir.intervals import Interval, in_32_bits
+from nnlayers.ir.symbols import upper_bound
 
 _ONE = constant(1.0)
 _DRAWN = node("drawn", (), Kind.BOOL)
@@ -32,7 +33,7 @@ class Formulas(Writer):
         self._operands = dict(zip(weighting.operands, enumerate(inputs[3:]), strict=False))
         sizes = (*leading, queries + _OVERHANG, keys + _OVERHANG)
         self._ranges = {
-            e: Interval(constant(0), constant(n - 1))
+            e: Interval(constant(0), constant(upper_bound(n) - 1))
             for e, n in zip(weighting.indices, sizes, strict=True)
         }
         self._numbers: dict[Expr, int] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,7 +23,9 @@ from nnlayers.graph.keys import Key
 from nnlayers.graph.spec import Order, Spec, dense_strides
 from nnlayers.graph.views import broadcast_strides
 from nnlayers.ir.emit import number_words
+from nnlayers.ir.symbols import is_recording
 from nnlayers.plan.layout import Layouts, WritesAnywhere
+from nnlayers.plan.stage import ReplaysSetup, takes_addresses
 from nnlayers.runtime.recent import Recent
 
 #: The places of the arrays in a kernel's `Problem`. The operands come last.
@@ -96,7 +99,7 @@ class Sweep(Function):
         return 2 * math.prod(scores_shape(inputs)) * (depth + width + mixed)
 
 
-class SweepCuda(WritesAnywhere, Sweep, extension="cuda"):
+class SweepCuda(ReplaysSetup, WritesAnywhere, Sweep, extension="cuda"):
     def can_write(self, output: Spec) -> bool:
         """Writes the gradients of a packed QKV where they belong."""
         return self._makes_lines and output.shape[-1] > 1 and _has_lines(output)
@@ -127,7 +130,9 @@ class SweepCuda(WritesAnywhere, Sweep, extension="cuda"):
         ]
         arrays = dict(zip((*self._input_slots, *self.made), (*inputs, *laid), strict=True))
         call = weighting, inputs[: 3 + len(weighting.operands)], task.trained
-        formulas = _formulas.get(Key(call), lambda: Formulas(*call))
+        write = functools.partial(Formulas, *call)
+        # A recording must see the guards on which the formulas depend.
+        formulas = write() if is_recording() else _formulas.get(Key(call), write)
         *heads, queries, keys = scores_shape(inputs)
         self._write_problem((self.parts.number, *heads, queries, keys), arrays, formulas)
 
@@ -145,7 +150,7 @@ class SweepCuda(WritesAnywhere, Sweep, extension="cuda"):
             "attend",
             (blocks, ceil_div(max(features, default=1), SLICE)),
             THREADS,
-            shared_bytes=self.tiling.shared_bytes(swept),
+            shared_bytes=int(self.tiling.shared_bytes(swept)),
             T=inputs[0].dtype,
             Out=outputs[0].dtype,
             BFLOAT16=self.context.type_config == "bfloat16",
@@ -174,12 +179,13 @@ class SweepCuda(WritesAnywhere, Sweep, extension="cuda"):
         )
         return outputs
 
+    @takes_addresses
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
         gpu, words = device.gpu_of(self.context), list(self._words)
         for slot, array in zip((*self._input_slots, *self.made), inputs + outputs, strict=True):
             words[self._problem_arrays[slot]] = gpu.address(array)
         if self.task.goal is Goal.PLACES:
-            gpu.memset(gpu.address(outputs[0]), 0, outputs[0].nbytes)
+            gpu.memset(gpu.address(outputs[0]), 0, Spec(*self.results[0]).nbytes)
         self.kernel(by_value(words))
 
     @property
@@ -231,4 +237,4 @@ def _has_lines(x: Spec) -> bool:
 
 def _is_aligned(x: Spec) -> bool:
     steps = (*broadcast_strides(x.shape, x.strides, x.ndim)[:-1], x.shape[-1])
-    return math.gcd(x.alignment, *(n * x.dtype.itemsize for n in steps)) % VECTOR_BYTES == 0
+    return all(n % VECTOR_BYTES == 0 for n in (x.alignment, *(n * x.dtype.itemsize for n in steps)))

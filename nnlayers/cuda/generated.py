@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from nnlayers.cuda import device
+from nnlayers.cuda.counters import new_counters
 from nnlayers.cuda.kernel import Kernel, by_value, read_source
 from nnlayers.cuda.schedules.base import Body
 from nnlayers.cuda.schedules.contraction import ContractionSchedule
@@ -98,19 +99,16 @@ class KernelCallCuda(KernelCall, extension="cuda"):
         }
         self._counter_count = sum(as_int(body.counters) for body in self._split.values())
         if not is_recording():
-            self._make_counters()
+            # They must start at zero, so they cannot live in the arena.
+            self._counters = self._gpu.allocate(self._counter_count, np.dtype(np.uint32))
+            self._gpu.fill(self._counters, 0)
         return tuple(Spec((as_int(x.scratch_bytes),), np.uint8) for x in self._split.values())
-
-    def _make_counters(self) -> None:
-        """They must start at zero, so they cannot live in the arena."""
-        self._counters = self._gpu.allocate(self._counter_count, np.dtype(np.uint32))
-        self._gpu.fill(self._counters, 0)
 
     def for_stage(self) -> Self:
         if not self._split:
             return self
         own = self._copy()
-        own._make_counters()
+        own._counters = new_counters(self._gpu, self._counter_count)
         return own
 
     def _groups(self, kernels: Sequence[KernelIR]) -> list[dict[int, Body]]:

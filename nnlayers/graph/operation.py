@@ -56,6 +56,10 @@ class Operation(Composite):
     def arguments(self) -> dict[str, Any]:
         return dict(self.settings)
 
+    @property
+    def _replays_trace(self) -> bool:
+        return self.definition.body.__module__.startswith("nnlayers.")
+
     def expand(self, inputs: Variables) -> Variables:
         definition, starred = self.definition, self.definition.binder.variadic
         pairs = list(zip(self.given, inputs, strict=True))

@@ -16,16 +16,19 @@ def ordered_nodes(roots: Iterable[Variable], since: int = 0) -> list[Node]:
     Nodes whose serial number is below `since` are left out, with all that is behind them.
     """
     done: dict[Node, None] = {}
-    stack = [(root._parent, False) for root in reversed(list(roots))]
-    while stack:
-        node, finished = stack.pop()
-        if node is None or node in done or node._serial < since:
-            continue
-        if finished:
-            done[node] = None
+    path: list[Node] = []
+    unread = [iter(roots)]  # The roots, and the sources of each node on the path.
+    while unread:
+        for x in unread[-1]:
+            node = x._parent
+            if node is not None and node not in done and node._serial >= since:
+                path.append(node)
+                unread.append(iter(node._sources))
+                break
         else:
-            stack.append((node, True))
-            stack.extend((x._parent, False) for x in reversed(node._sources))
+            unread.pop()
+            if path:
+                done[path.pop()] = None
     return list(done)
 
 

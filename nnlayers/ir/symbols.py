@@ -354,6 +354,15 @@ def estimate(size: int) -> int:
     return largest
 
 
+def upper_bound(size: int) -> int:
+    """`size`, or for a Symbol a plain number that its other values seldom pass."""
+    if not isinstance(size, Symbol):
+        return size
+    bound: int = max([size.value, *size.others]) * _MOST_GROWTH
+    size.live_recording().guard(f"{size.name} <= {bound}")
+    return bound
+
+
 def divisor(size: int | Symbol, of: int) -> int:
     """A divisor of `size` and of the power of two `of`: the largest, unless `size` is a Symbol."""
     if not isinstance(size, Symbol):

@@ -28,7 +28,7 @@ class Allocation(NamedTuple):
     offsets: dict[Buffer, int]
     sizes: dict[Memory, int]
     #: For each stage, the earlier ones that must have finished.
-    after: list[set[int]]
+    after: list[tuple[int, ...]]
 
 
 class _Arena:
@@ -159,7 +159,7 @@ def allocate(
         memory, large = regions[buffer]
         if large:
             offsets[buffer] += small.get(memory, 0)
-    return Allocation(offsets, dict(sizes), after)
+    return Allocation(offsets, dict(sizes), [tuple(sorted(x)) for x in after])
 
 
 def _dying_input(

@@ -55,6 +55,11 @@ class WritesAnywhere:
     def can_write(self, output: Spec) -> bool:
         raise NotImplementedError
 
+    def _identity(self) -> tuple[object, ...]:
+        """A key takes a dict by its identity, which would tell equal stages apart."""
+        state = vars(self) | {"redirected": tuple(self.redirected.items())}
+        return (type(self), *state, *state.values())
+
 
 def _layouts_for(op: Op, inputs: Specs) -> Layouts:
     if isinstance(op.function, ChoosesLayouts):

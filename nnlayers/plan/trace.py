@@ -111,17 +111,19 @@ class Trace:
         return (node._key, node.context, sources)
 
     def _number(self, x: Variable) -> int:
-        if x not in self.numbers:
-            if x._parent in self.results:
-                return self.numbers[self.canonical(x)]
-            self.given.append(x)
-            self._add(x)
-        return self.numbers[x]
+        if (number := self.numbers.get(x)) is not None:
+            return number
+        if x._parent in self.results:
+            return self.numbers[self.canonical(x)]
+        self.given.append(x)
+        return self._add(x)
 
-    def _add(self, x: Variable) -> None:
-        x._planned = True
-        self.numbers[x] = len(self._variables)
-        self._variables.append((self.slot(x._data._storage), x.shape, x.need_grad, x._recompute))
+    def _add(self, x: Variable) -> int:
+        x._planned, array = True, x._data
+        number = self.numbers[x] = len(self._variables)
+        slot = self.slots.setdefault(array._storage, len(self.slots))
+        self._variables.append((slot, array._shape, x.need_grad, x._recompute))
+        return number
 
     def _kept_storages(self) -> set[Storage]:
         if self.job.nodes is not None:

@@ -29,7 +29,7 @@ from nnlayers.runtime.step import Step, StepMaker
 from nnlayers.runtime.tracing import NO_VALUES, TRACING, TracedGraph, is_variable
 
 #: How many kinds of call keep their graph and plan, which take megabytes.
-_FEWEST_SIGNATURES, _MOST_SIGNATURES = 8, 128
+_FEWEST_SIGNATURES, _MOST_SIGNATURES = 4, 128
 #: How many graphs one kind of call keeps, for settings such as `training`.
 _MOST_VARIANTS = 4
 #: A warning names a captured value once it has caused this many traces.

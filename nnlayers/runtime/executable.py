@@ -57,19 +57,19 @@ class Executable:
         self.segments = [self._segment(stages, list(group)) for _, group in groups]
 
     def _segment(self, stages: Sequence[Stage], positions: list[int]) -> Segment:
-        first, calls = positions[0], []
+        first, calls, locations = positions[0], [], self._locations
         for i in positions:
-            stage = stages[i]
-            operands = list(map(self._operand, stage.inputs + stage.outputs))
-            after = tuple(sorted([j - first for j in self.allocation.after[i] if j >= first]))
+            stage, after = stages[i], self.allocation.after[i]
+            refs = stage.inputs + stage.outputs
+            operands = [self._inside(r) if r.offset else locations[r.buffer] for r in refs]
+            if first:
+                after = tuple([j - first for j in after if j >= first])
             calls.append(StageCall(stage, operands, after, stage.is_compute_bound))
         return Segment(stages[first], calls, stages[first].memory is HOST)
 
-    def _operand(self, ref: Ref) -> Location:
-        whole = self._locations[ref.buffer]
-        return (
-            (whole[0], whole[1] + ref.offset * ref.buffer.dtype.itemsize) if ref.offset else whole
-        )
+    def _inside(self, ref: Ref) -> Location:
+        base, start = self._locations[ref.buffer]
+        return base, start + ref.offset * ref.buffer.dtype.itemsize
 
 
 def executables(stages: Sequence[Stage], allocation: Allocation, split: bool) -> list[Executable]:

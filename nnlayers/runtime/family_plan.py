@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nnlayers.graph.keys import Key
+from nnlayers.graph.recordings import Numbers, Recordings
+from nnlayers.graph.stencil import Opaque, Stencil
 from nnlayers.graph.storage import Storage
 from nnlayers.plan.allocate import Allocation, allocate, overwrites, room_for, temporaries
 from nnlayers.plan.ops import Origin, Phase
@@ -17,9 +19,7 @@ from nnlayers.plan.trace import Trace
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.prepare import Prepared, input_specs, prepared, scratch_refs
 from nnlayers.runtime.recent import Recent
-from nnlayers.runtime.recordings import Numbers, Recordings
 from nnlayers.runtime.skeleton import with_numbers
-from nnlayers.runtime.stencil import Opaque, Stencil
 
 #: No size is this large.
 _BLANK = 1 << 52
@@ -104,7 +104,7 @@ class FamilyPlan:
 
     @property
     def has_samples(self) -> bool:
-        return self._outlines.has_samples
+        return self._outlines.samples > 0
 
     def replay(self, trace: Trace, numbers: Numbers, arena: Arena | None) -> Replayed | None:
         """The stages, set up and placed for `arena`, or None if no recording holds."""

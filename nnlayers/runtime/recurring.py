@@ -19,26 +19,27 @@ class Recurring(Generic[T]):
         self._room, self._fewest, self._most = fewest, fewest, most
         self._items: OrderedDict[Hashable, T] = OrderedDict()
         self._dropped: OrderedDict[int, None] = OrderedDict()  # Hashes, which keep nothing alive.
-        #: The last key, if it has come only once.
-        self._newcomer: Hashable = None
+        #: Whether the last key was a new one.
+        self._in_stream = False
 
     def find(self, key: Hashable) -> T | None:
         if (found := self._items.get(key)) is not None:
             self._items.move_to_end(key)
-            self._newcomer = None
+            self._in_stream = False
         return found
 
     def put(self, key: Hashable, item: T) -> None:
         """Call `trim` afterwards."""
-        if key not in self._items:
-            is_back = self._dropped.pop(hash(key), False) is None
-            room = self._room + (_GAIN if is_back else -_LOSS)
-            self._room = min(max(room, self._fewest), self._most)
-            if self._newcomer in self._items:
-                # In a stream of new keys, each goes before the collector has had to look at it.
-                self._items.move_to_end(self._newcomer, last=False)
-            self._newcomer = None if is_back else key
-        self._items[key] = item
+        is_known, self._items[key] = key in self._items, item
+        if is_known:
+            return
+        is_back = self._dropped.pop(hash(key), False) is None
+        room = self._room + (_GAIN if is_back else -_LOSS)
+        self._room = min(max(room, self._fewest), self._most)
+        if self._in_stream and not is_back:
+            # In a stream of new keys, each goes before the collector has had to look at it.
+            self._items.move_to_end(key, last=False)
+        self._in_stream = not is_back
 
     def trim(self) -> None:
         while len(self._items) > self._room:

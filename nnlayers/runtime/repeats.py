@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from threading import get_ident
 
 from nnlayers.graph.storage import Storage
 from nnlayers.plan.trace import keeps_its_type
 from nnlayers.runtime.arena import Arena
+from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.outline import Outline
 from nnlayers.runtime.runner import Runner
 from nnlayers.runtime.template import Output, Template
@@ -75,7 +75,8 @@ class _Repeat:
 
 
 # Both go by thread, since threads may queue their work on different streams.
-_repeats: OrderedDict[tuple[int, tuple[Hashable, ...]], _Repeat] = OrderedDict()
+# The oldest comes first. An OrderedDict would hash each long key again whenever it is walked.
+_repeats: dict[tuple[int, tuple[Hashable, ...]], _Repeat] = {}
 _arenas: weakref.WeakValueDictionary[Hashable, Arena] = weakref.WeakValueDictionary()
 #: While shapes keep changing, no template holds a model's arena. These do, for a few turns.
 _kept_arenas: weakref.WeakKeyDictionary[Storage, tuple[Arena | None, int]]
@@ -101,6 +102,12 @@ def _run_in_place(outline: Outline) -> None:
         storages = list(outline.slots)
         Template(outline, storages, range(len(storages)), _runner(outline)).run(outline, storages)
         return
+    # The binding ends within the pause, so the collector never has to walk it.
+    with collector_paused():
+        _run_once(outline)
+
+
+def _run_once(outline: Outline) -> None:
     runner = _runner(outline)
     runner.run(outline.job)
     if outline.gradients and runner.binding.plan.is_replayed:
@@ -145,9 +152,9 @@ def _make_room() -> None:
         del _repeats[waiting[0]]
     items = sum(len(key) for _, key in _repeats)
     while len(_repeats) >= _CAPACITY or (items > _KEY_CAPACITY and len(_repeats) > _FEW):
-        (_, key), oldest = _repeats.popitem(last=False)
-        oldest.drop_template()
-        items -= len(key)
+        oldest = next(iter(_repeats))
+        _repeats.pop(oldest).drop_template()
+        items -= len(oldest[1])
 
 
 def _drop_idle(turn: int) -> int:

@@ -10,6 +10,7 @@ from nnlayers.graph.function import Function
 from nnlayers.graph.keys import Key
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
+from nnlayers.graph.recordings import Numbers
 from nnlayers.graph.variable import Variable
 from nnlayers.ir.expression import Expr, node, walk
 from nnlayers.ir.spans import span
@@ -18,7 +19,6 @@ from nnlayers.plan.trace import Trace
 from nnlayers.runtime.captures import reads_global
 from nnlayers.runtime.guard import Guard
 from nnlayers.runtime.recent import Recent
-from nnlayers.runtime.recordings import Numbers
 
 _INFINITY = float("inf")
 #: The methods of a Function that may meet a Symbol.

@@ -128,8 +128,7 @@ class _Withholding:
         self.results: set[Storage] = set()
 
     def call(self, function: Function, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        with BUILDER.scope(self._builder):
-            results = self._builder.call(function, inputs)
+        results = BUILDER.call(self._builder, self._builder.call, function, inputs)
         for y in () if AUTO_FORWARD.get() else results:
             if isinstance(y, Variable) and y.parent is not None:
                 storage = y._data._storage

@@ -129,7 +129,7 @@ def test_buckets_wait_for_their_own_gradients_and_each_other_only(context):
     plan = step._next()[1].binding.plan
     behind = []
     for after in plan.allocation.after:
-        behind.append(after.union(*(behind[i] for i in after)))
+        behind.append(set(after).union(*(behind[i] for i in after)))
     sums = [i for i, stage in enumerate(plan.stages) if stage.is_collective]
     products = {i for i, stage in enumerate(plan.stages) if stage.function.name == "MatMul"}
     assert len(sums) >= 6

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 
+from nnlayers.graph.recordings import Recordings
 from nnlayers.ir import symbols
 from nnlayers.ir.spans import length, sliced
-from nnlayers.runtime.recordings import Recordings
 
 #: Each takes two numbers. With it, whether one recording serves other numbers at all.
 WORK = {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -10,8 +11,11 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.solvers as S
+from nnlayers.cuda.attention_kernels import SweepCuda
 from nnlayers.ext_utils import get_extension_context
+from nnlayers.graph.composite import Composite
 from nnlayers.graph.spec import Spec
+from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.runtime import family_plan, plans
 from tests.cases import CASES
 from tests.plan.test_families import MOVES, WIDTH, Tagger, tokens
@@ -264,6 +268,77 @@ def test_every_case_at_other_sizes(case, alone):
         for new in 19, 23, 29, 32, 2:
             other = resized(case, old, new)
             np.testing.assert_equal(case_results(other), alone(case_results, other))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [c for c in CASES if tuple in map(type, c.inputs)], ids=str)
+def test_a_node_at_other_sizes_is_as_its_expansion_gives_it(case):
+    shape = next(x for x in case.inputs if isinstance(x, tuple))
+    for old, new in itertools.product(shape[:1] + shape[-1:], (19, 23, 29, 32, 38, 2, 3, 4, 1, 0)):
+        other = resized(case, old, new)
+        nn.clear_parameters()
+        try:
+            outputs = other(*other.variables())
+        except (ValueError, IndexError, np.linalg.LinAlgError):
+            continue
+        for node in ordered_nodes(outputs):
+            if getattr(f := node.function, "_replays_trace", False):
+                specs = node._prepared._inputs if node._prepared else node.inputs
+                results = tuple(Spec(y.shape, y.dtype) for y in node.outputs)
+                have = results, f._writes, f._state, f._usage, f._expansion_is_pure, f._checks
+                assert have == f._trace(specs)
+
+
+def test_an_operation_is_not_expanded_for_each_new_shape(monkeypatch):
+    def noting(function, inputs, trace=Composite._trace):
+        traced.append(inputs[0].shape)
+        return trace(function, inputs)
+
+    traced, w = [], nn.Variable((7, 5))
+    monkeypatch.setattr(Composite, "_trace", noting)
+    for rows in range(300, 320):
+        assert F.affine(nn.Variable((rows, 7)), w).shape == (rows, 5)
+    assert len(traced) <= 4
+    with pytest.raises(ValueError, match=r"affine: .*\(321, 6\)"):
+        F.affine(nn.Variable((321, 6)), w)
+
+
+def test_a_users_expansion_builds_its_node_on_plain_sizes():
+    class Doubled(nn.Composite):
+        def expand(self, inputs):
+            kinds.add(type(inputs[0].shape[0]))
+            return (inputs[0] * 2,)
+
+    kinds = set()
+    for rows in range(10, 20):
+        Doubled()(nn.Variable((rows,)))
+    assert kinds == {int}
+
+
+def test_attention_on_a_gpu_is_not_set_up_for_each_new_length(monkeypatch):
+    def launches_at(length):
+        q, k, v = (nn.Variable((2, 4, length, 64), need_grad=True) for _ in range(3))
+        y = F.scaled_dot_product_attention(q, k, v, causal=True)
+        functions = (stage.function for stage in nn.compile(F.sum(y), backward=True)._plan().stages)
+        return [f for f in functions if isinstance(f, SweepCuda)]
+
+    def noting(function, inputs, setup=SweepCuda.setup):
+        setups.append(None)
+        return setup(function, inputs)
+
+    setups, context = [], nn.Context(["cuda:tf32"])
+    monkeypatch.setattr(SweepCuda, "setup", noting)
+    with standing_in(CollectingGpu()), nn.context_scope(context):
+        launches_at(70), launches_at(101)
+        setups.clear()
+        replayed = launches_at(133)
+        assert not setups
+        monkeypatch.setattr(plans, "_replayed", lambda *_: None)
+        monkeypatch.setattr(plans, "_plans", plans.Recent(8))
+        own = launches_at(133)
+    have, want = ([(f.kernel.source, f.kernel.grid, f._words) for f in x] for x in (replayed, own))
+    assert len(have) == 3
+    assert have == want
 
 
 @pytest.mark.slow

@@ -313,7 +313,8 @@ def test_graphs_are_kept_only_for_shapes_that_come_back():
         return len(traced) - before
 
     assert run(range(100, 140)) == 40
-    assert sum(y() is not None for y in traced) == 8
+    assert sum(y() is not None for y in traced) == 4
+    assert run([150, 150, 150, 151, 151]) == 3
     assert [run(range(1, 41)) for _ in range(4)][-1] == 0
     # Too many to keep, so that keeping more of them would only take memory.
     run(np.random.default_rng(0).integers(200, 700, 400))

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -24,6 +25,7 @@ HEADER = Path(__file__).with_name("emulator.h").read_text()
 WARP_MMA = Path(__file__).with_name("emulated_warp_mma.h").read_text()
 # A misaligned vector access traps, as it does on a GPU.
 FLAGS = "-std=c++17 -fPIC -w -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+_header_lock = threading.Lock()
 
 
 def compile_text(text, *options):
@@ -50,7 +52,8 @@ def build(source, name):
     def compile_library():
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder, "kernel.so")
-            header = Path(precompiled_header().name, "emulator.h")
+            with _header_lock:  # Of two folders made at once, one would be removed while in use.
+                header = Path(precompiled_header().name, "emulator.h")
             # The C++ library is slow to link, and few kernels need it.
             needed = ["-lstdc++"] * ("std::" in text) + ["-lm", "-lc", "-lgcc"]
             options = ["-shared", "-nodefaultlibs", "-include", header, "-o", library]

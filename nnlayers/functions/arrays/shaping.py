@@ -58,6 +58,10 @@ def stack(*x: Variable, axis: int = 0) -> Variable:
 class Split(Composite):
     """Its gradient is one `stack`, where that of each slice would be a padded array."""
 
+    @property
+    def _replays_trace(self) -> bool:
+        return True
+
     def __init__(self, axis: int) -> None:
         self.axis = axis
 

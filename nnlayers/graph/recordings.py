@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
+from nnlayers.graph.stencil import Stencil
 from nnlayers.ir.symbols import Recording
-from nnlayers.runtime.stencil import Stencil
 
 T = TypeVar("T")
 Numbers = tuple[Any, ...]
@@ -58,8 +58,8 @@ class Recordings(Generic[T]):
         self._attempts = self._misses = 0
 
     @property
-    def has_samples(self) -> bool:
-        return bool(self._samples)
+    def samples(self) -> int:
+        return len(self._samples)
 
     def note(self, numbers: Numbers) -> None:
         if numbers not in self._samples:
