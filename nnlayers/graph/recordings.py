@@ -13,14 +13,14 @@ T = TypeVar("T")
 Numbers = tuple[Any, ...]
 
 _MOST_REPLAYS = _MOST_SAMPLES = 8
-#: After so many recordings that served no other numbers, each waits twice as long as the last.
+#: After this many recordings that were never replayed, the wait before the next one doubles.
 _FREE_ATTEMPTS = 3
 
 _logger = logging.getLogger(__name__)
 
 
 class _Replay(Generic[T]):
-    """One recording. The places that were equal in every sample share a variable."""
+    """One recording. Positions whose numbers were equal in every sample share a variable."""
 
     def __init__(self, samples: Sequence[Numbers], work: Callable[[Numbers], T]) -> None:
         recording = Recording()

@@ -27,7 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 #: From the variables' values to those of some Symbols, or to None if a guard fails.
 Formulas = Callable[..., tuple[Any, ...] | None]
 
-#: An estimate serves for values up to so many times larger, and so many times smaller.
+#: An estimate holds while the size grows or shrinks by no more than these factors.
 _MOST_GROWTH, _MOST_SHRINKING = 4, 32
 _LARGEST_DIVISOR = 16
 _NEUTRAL = {"+": 0, "-": 0, "*": 1, "//": 1}
@@ -233,7 +233,7 @@ def _is_our_lookup(frame: Any) -> bool:
 
 
 class Symbol:
-    """An int or a float, as `isinstance` also says. `others` are its values at earlier samples."""
+    """`isinstance` takes it for an int or a float. `others` are its values at earlier samples."""
 
     __slots__ = ("_is_hashed", "name", "others", "recording", "value")
 
@@ -251,7 +251,7 @@ class Symbol:
         return self.recording
 
     def fixed(self) -> Any:
-        """Its value, which is then the only one for which the recording holds."""
+        """Returns its value, and adds a guard that a replay has the same one."""
         recording = self.live_recording()
         recording.guard(f"{self.name} == {recording.text(self.value)}")
         return self.value

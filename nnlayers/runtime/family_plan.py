@@ -21,7 +21,7 @@ from nnlayers.runtime.prepare import Prepared, input_specs, prepared, scratch_re
 from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.skeleton import with_numbers
 
-#: No size is this large.
+#: Numbers from here on replace a stage's Symbols in a key. No real size is this large.
 _BLANK = 1 << 52
 
 
@@ -60,7 +60,7 @@ class _Placement(Opaque):
         self._last: tuple[list[int], list[int], list[int], Allocation] | None = None
 
     def allocation(self, stages: list[Stage], reuse: bool, arena: Arena | None) -> Allocation:
-        """It spends more than the stages need only if `arena` has that much already."""
+        """Buffers keep the room that earlier shapes needed only while `arena` is that large."""
         buffers, scratch = list(temporaries(stages)), [stage.scratch for stage in stages]
         rooms = list(map(room_for, buffers))
         if self._last is not None and arena is not None:
@@ -90,7 +90,7 @@ class _Outline(NamedTuple):
 
 
 def _kind(stage: Stage) -> Key:
-    """Equal for stages whose setups are."""
+    """A key that is equal for stages that can share one setup."""
     return Key((stage.function, stage.extension, input_specs(stage), len(stage.outputs)))
 
 
@@ -139,7 +139,7 @@ class FamilyPlan:
         return outline
 
     def _setup(self, stage: Stage, stencil: Stencil[Stage]) -> _Setup:
-        """That of an earlier recording, if the stage is the same but for the numbers that vary."""
+        """Reuses an earlier recording's setup, if the stages differ only in their Symbols."""
         if not isinstance(stage.function, ReplaysSetup):
             return _Setup(stencil, False)
         blanks = [type(x.value)(_BLANK + i) for i, x in enumerate(stencil.symbols)]

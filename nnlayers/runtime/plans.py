@@ -146,7 +146,7 @@ def _weight(plan: Plan) -> int:
 
 
 def _is_worth_room(plan: Plan) -> bool:
-    """Replaying a large one again costs about what binding it does, and a family has many."""
+    """Large replayed plans are not kept: they are many, and a replay costs about one binding."""
     return not plan.is_replayed or len(plan.stages) < _MANY_STAGES
 
 

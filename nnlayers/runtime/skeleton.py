@@ -70,7 +70,7 @@ def _split_call(of: Node) -> tuple[Key, Numbers]:
 
 
 def _wiring(trace: Trace) -> Hashable:
-    """A trace's key without its shapes, and without the calls of all but the update."""
+    """A trace's key without its shapes and its graph's calls. The update's calls stay."""
     (options, wiring, variables, roots), *rest = trace.key
     slots, _, *flags = zip(*variables, strict=True)
     count = len(trace.nodes)
