@@ -61,7 +61,9 @@ class Trace:
         #: Leaves, and results that an earlier call computed.
         self.given: list[Variable] = []
         self._variables: list[tuple[Any, ...]] = []
-        wiring = tuple(map(self._wire, self.results))
+        wiring = tuple([self._wire(node, self.results[node]) for node in self.nodes])
+        # No backward follows an update, so what it overwrites is not saved, and needs no slot.
+        wiring += tuple([self._wire(node, self._outputs(node)) for node in self.update_nodes])
         roots = tuple(map(self._number, job.roots))
 
         self.given_storages = {x._data._storage for x in self.given}
@@ -70,7 +72,7 @@ class Trace:
         self.computed = {
             y._data._storage: node
             for node in self.nodes
-            for y in self.results[node][: len(node._arrays) - len(node._writes)]
+            for y in self._outputs(node)
             if y._data._storage not in self.given_storages or not isinstance(node.function, Reshape)
         }
         self.trained: list[Variable] = []
@@ -104,9 +106,13 @@ class Trace:
         node = x._parent
         return self.results[node][node._position(x)] if node in self.results else x
 
-    def _wire(self, node: Node) -> tuple[Any, ...]:
+    def _outputs(self, node: Node) -> list[Variable]:
+        """Its results, without the old values of the state that it overwrites."""
+        return self.results[node][: len(node._arrays) - len(node._writes)]
+
+    def _wire(self, node: Node, results: Sequence[Variable]) -> tuple[Any, ...]:
         sources = tuple(map(self._number, node._sources))
-        for result in self.results[node]:
+        for result in results:
             self._add(result)
         return (node._key, node.context, sources)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from nnlayers.graph.memory import HOST, Memory
@@ -14,6 +15,9 @@ from nnlayers.plan.stage import Buffer, Ref, Stage
 #: An array, and how many bytes into it. The array is the arena in a Memory, or the one at a
 #: position among the executable's reads and then writes.
 Location = tuple[Memory | int, int]
+
+
+_memory_of: Callable[[Buffer], Memory] = attrgetter("memory")
 
 
 class StageCall(NamedTuple):
@@ -85,8 +89,3 @@ def _recorder(stage: Stage) -> object:
         return stage
     # The host's update stands apart, since Ctrl-C must wait for it and for nothing else.
     return (stage.extension, stage.phase is Phase.UPDATE) if stage.memory is HOST else stage.memory
-
-
-def _memory_of(buffer: Buffer) -> Memory:
-    assert buffer.memory is not None
-    return buffer.memory

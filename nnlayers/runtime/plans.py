@@ -97,7 +97,7 @@ def _contexts(trace: Trace) -> set[Context]:
 def _replayed(family: Family, trace: Trace, guard: Guard, arena: Arena | None) -> Plan | None:
     """The plan of a further shape, without running the passes, if a recording of them holds."""
     # On a GPU, a replay may add in another order than the plan for one shape does.
-    is_exact = any(c.deterministic and c.memory is not HOST for c in _contexts(trace))
+    is_exact = any(n.context.deterministic and n.context.memory is not HOST for n in trace.nodes)
     if is_exact or trace.overlaps or not trace.nodes:
         return None
     if trace.shareable:

@@ -132,9 +132,10 @@ class Runner:
 
     def _is_warm(self, trace: Trace) -> bool:
         self._warm_up = None
-        contexts = {node.context for node in trace.results}
-        waiting = any(load_extension(c.extension).waits_for_repeats for c in contexts)
-        if trace.job.options.hot or not waiting:
+        if trace.job.options.hot:
+            return True
+        extensions = {node.context.extension for node in trace.results}
+        if not any(load_extension(name).waits_for_repeats for name in extensions):
             return True
         warm_up = _WarmUp(trace)
         self._warm_up = None if warm_up.add_run() else warm_up

@@ -130,13 +130,13 @@ class _Withholding:
     def call(self, function: Function, inputs: Sequence[Any]) -> tuple[Any, ...]:
         results = BUILDER.call(self._builder, self._builder.call, function, inputs)
         for y in () if AUTO_FORWARD.get() else results:
-            if isinstance(y, Variable) and y.parent is not None:
+            if isinstance(y, Variable) and (node := y._parent) is not None:
                 storage = y._data._storage
-                if all(storage is not x._data._storage for x in y.parent._sources):  # No reshape.
+                if all(storage is not x._data._storage for x in node._sources):  # No reshape.
                     storage.clear(NO_VALUES)
                     self.results.add(storage)
-                if y.parent.inputs and 0 in y.parent._writes:
-                    self.assignments[y.parent] = tick()
+                if 0 in node._writes and node.inputs:
+                    self.assignments[node] = tick()
         return results
 
 
@@ -245,7 +245,7 @@ def _refuse_carried_state(nodes: Sequence[Node], changed: Sequence[Capture]) -> 
 def _refuse_unlinked_results(nodes: Sequence[Node], results: set[Storage]) -> None:
     computed: set[Storage] = set()
     for node in nodes:
-        sources = (x._data._storage for x in node._sources if x.parent is None)
+        sources = (x._data._storage for x in node._sources if x._parent is None)
         if any(storage in results and storage not in computed for storage in sources):
             raise ValueError(
                 f"compile: {node.name} reads an unlinked Variable that nothing computes before it: "
