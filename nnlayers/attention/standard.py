@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nnlayers.attention.formula import VALUE, Normalizer, Weighting
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Kind, substitute, walk
+from nnlayers.ir.symbols import as_int
 
 #: Beside a visible key, a key with such a score has no weight.
 _HIDING_SCORE = -1e9
@@ -24,7 +25,7 @@ class Band(NamedTuple):
 
     def mean_keys(self, keys: int) -> int:
         """About how many of so many keys a query sees."""
-        return int(min(keys // (1 + (self.least == 0)), self.most - self.least + 1))
+        return as_int(min(keys // (1 + (self.least == 0)), self.most - self.least + 1))
 
     def hiding(self, score: Expr, query: Expr, key: Expr) -> Expr:
         """`score` inside the band, and -inf outside."""

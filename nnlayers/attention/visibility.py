@@ -124,10 +124,12 @@ def _cases(root: Expr, given: Mapping[Expr, Cases]) -> Cases:
     cases: dict[Expr, Cases] = {}
     # A condition must be cheap to test, before the product is made.
     costly: set[Expr] = set()
-    for e in walk([root]):
+    # Random bits have no cases, and reading the sizes in their index would tie a plan to those.
+    for e in walk([root], stop=lambda e: e.op == "philox"):
         if e is VALUE or e.op == "philox" or not costly.isdisjoint(e.args):
             costly.add(e)
-        found = given[e] if e in given else _node_cases(e, [cases[x] for x in e.args], costly)
+        operands = [cases.get(x, {}) for x in e.args]
+        found = given[e] if e in given else _node_cases(e, operands, costly)
         cases[e] = dict(sorted(found.items())[:_MOST_CASES])
     return cases[root]
 

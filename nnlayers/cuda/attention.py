@@ -117,7 +117,7 @@ class _Sweeps:
     def _of_operand(self, position: int, by_queries: Named, by_keys: Named) -> Variable:
         shape, (*heads, queries, keys) = self.inputs[3 + position].shape, self.shape
         is_by_key = shape[-2] == 1 and shape[-1] > 1
-        # It may need tiles that forward skipped, and so it draws again.
+        # This gradient may need tiles that forward skipped, for which no dropout bits were kept.
         given = dict(by_keys if is_by_key else by_queries)
         given.pop(Slot.DRAWS, None)
         if min(shape[-2:]) > 1:
@@ -139,7 +139,7 @@ class _Sweeps:
         sums: Mapping[Slot, Spec | Variable],
         others: Mapping[Slot, Spec] = {},
     ) -> Named:
-        """`sums` are outputs to which each part adds."""
+        """Each part of the sweep makes its share of the `sums`, which are then added up."""
         parts = self._parts(task, sums[Slot.FIRST].shape[:-2])
         made = {slot: _partial(y.shape, y.dtype, parts) for slot, y in sums.items()}
         found = self._launch(task, parts, given, made | dict(others))
@@ -147,7 +147,7 @@ class _Sweeps:
             return found | {slot: sum_to(found[slot], y.shape) for slot, y in sums.items()}
 
     def _parts(self, task: Task, heads: Sequence[int], fewest_tiles: int = _FEWEST_TILES) -> Parts:
-        """Enough for every processor to have work on a result that has these `heads`."""
+        """Enough parts to give every processor work, for a result that has these `heads`."""
         tiling, (rows, columns) = self._tiling(task), self.shape[-2:][:: -1 if task.by_keys else 1]
         blocks = math.prod(heads) * ceil_div(rows, ROWS)
         wanted = most(1, self.gpu.processors * tiling.resident // blocks)

@@ -14,18 +14,28 @@ from nnlayers.cuda.random_masks import is_random_mask
 from nnlayers.cuda.schedules.base import CUDA
 from nnlayers.graph.function import Specs
 from nnlayers.ir.emit import C_TYPES, Names, Writer
-from nnlayers.ir.expression import Expr, Kind, apply, constant, is_constant, node, substitute, walk
+from nnlayers.ir.expression import (
+    Expr,
+    Kind,
+    apply,
+    arguments_of,
+    constant,
+    is_constant,
+    node,
+    substitute,
+    walk,
+)
 from nnlayers.ir.intervals import Interval, in_32_bits
 from nnlayers.ir.symbols import upper_bound
 
 _ONE = constant(1.0)
 _DRAWN = node("drawn", (), Kind.BOOL)
-#: Columns past the last one compute too.
+#: The formulas also run where a tile sticks out past the last query or key, by less than this.
 _OVERHANG = 256
 
 
 class Formulas(Writer):
-    """`trained` is the operand whose terms are wanted."""
+    """`trained` is the position of the operand whose gradient is wanted, if any is."""
 
     def __init__(self, weighting: Weighting, inputs: Specs, trained: int | None) -> None:
         super().__init__()
@@ -45,7 +55,7 @@ class Formulas(Writer):
         factors = self._take_factors(maps, inputs[0].dtype == np.float16)
         used = set(walk(maps.values()))
         known = self.visibility.implied() if self.visibility else {}
-        #: The conditions that a clear tile settles.
+        #: The conditions that have one value all over a clear tile, with that value.
         self._masks = {e: truth for e, truth in known.items() if e in used}
 
         with self.block("struct Formulas", end=";"):
@@ -71,11 +81,13 @@ class Formulas(Writer):
     @property
     def constants(self) -> dict[str, bool]:
         by_query, by_key = self._looks
+        weight = substitute(self._weighting.values[1:], self._kept)
         return {
             "DROPS": bool(self._kept),
             "HAS_MASKS": bool(self._masks),
             "LOOKS_BY_QUERY": by_query,
             "LOOKS_BY_KEY": by_key,
+            "WEIGHS_BY_PLACE": any(e is not VALUE for e in arguments_of(weight)),
         }
 
     @property
@@ -131,7 +143,7 @@ class Formulas(Writer):
             self._write_return([mixed])
 
     def _write_sights(self) -> None:
-        """`bound` knows a tile's corners alone, and `look` also one place's masks."""
+        """`bound` judges a tile by its corners alone. `look` also reads the masks at one place."""
         *leading, query, key = self._weighting.indices
         names, ranges = Names(), dict[Expr, Interval]()
         for e, field in ((query, "query"), (key, "key")):

@@ -36,7 +36,7 @@ Slot = enum.IntEnum(
 )
 #: The inputs whose lines are vectors of features.
 _LINES = (Slot.Q, Slot.K, Slot.V, Slot.Y, Slot.DY)
-#: A network's layers have the same ones.
+#: A network's layers share their formulas, so each is written once.
 _formulas: Recent[Formulas] = Recent(64)
 
 

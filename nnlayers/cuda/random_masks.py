@@ -1,6 +1,6 @@
 """Draws dropout's large masks in a kernel of their own.
 
-It waits for no data, so its multiplications run beside kernels that are bound by memory.
+That kernel reads only the generator's state, so it can run beside kernels that wait for memory.
 """
 
 from __future__ import annotations

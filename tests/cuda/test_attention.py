@@ -1,10 +1,13 @@
 """Attention through cuDNN: what it is asked for, on any machine, and its results on a GPU."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import nnlayers as nn
 import nnlayers.functions as F
+from nnlayers.cuda.attention import AttentionCuda
 from nnlayers.ext_utils import get_extension_context
 from tests.attention.test_fusion import WINDOWED
 from tests.support import plans
@@ -71,6 +74,20 @@ def test_what_cudnn_is_asked(name, card, libraries):
 def test_the_rest_runs_on_own_kernels(build, shapes, card, libraries):
     names = plans.function_names(planned(build, shapes))
     assert "AttentionGradient" in names and not any("Flash" in name for name in names)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_lengths_on_own_kernels_share_their_plans(dropout, card, libraries):
+    with (
+        nn.context_scope(get_extension_context("cudnn", type_config="bfloat16")),
+        mock.patch.object(
+            AttentionCuda, "expand", autospec=True, side_effect=AttentionCuda.expand
+        ) as expand,
+    ):
+        step = nn.compile(attention(causal=True, dropout=dropout))
+        for length in range(131, 190, 6):
+            step(*[np.zeros((1, 2, length, 64), np.float32)] * 3)
+    assert 0 < expand.call_count <= 3
 
 
 def second_order(build):

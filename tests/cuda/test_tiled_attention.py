@@ -87,6 +87,15 @@ def scaled_twice(q, k, v, a, b):
     return (F.softmax(scores(q, k) * F.tanh(a) / 4) * b) @ v
 
 
+# The divisor is 0 just past the last of 20 keys.
+by_distance_to_the_end = nn.loop_nest("""
+    score[b, h, t, s] += q[b, h, t, d] * k[b, h, s, d]
+    top[b, h, t] max= score[b, h, t, s]
+    e[b, h, t, s] = exp(score[b, h, t, s] - top[b, h, t])
+    total[b, h, t] += e[b, h, t, s]
+    p[b, h, t, s] = e[b, h, t, s] / total[b, h, t] / (20 - s)
+    y[b, h, t, d] += p[b, h, t, s] * v[b, h, s, d]
+""")
 PADDING = np.arange(200) < np.reshape([130, 0], (2, 1, 1, 1))
 SOME_ROWS_HIDDEN = np.tri(140, dtype=bool) & (np.arange(140) != 9)[:, None]
 BIAS = np.float32(np.where(np.arange(150) >= 64, draw((2, 70, 150))[0], -np.inf))
@@ -117,6 +126,7 @@ CASES = {
     "by query and by key": (scaled_twice, [*heads(70, 90), (70, 1), (2, 1, 90)]),
     "by head and by place": (scaled_twice, [*heads(70, 90), (2, 1, 1), (70, 90)]),
     "squared weights": (lambda q, k, v: F.softmax(scores(q, k) / 4) ** 2 @ v, heads(70, 90)),
+    "a pole past the last key": (by_distance_to_the_end, heads(20, 20, 4, 4)),
     "no softmax": (lambda q, k, v: F.sigmoid(scores(q, k)) @ v, heads(70, 600)),
 }
 
@@ -139,6 +149,13 @@ def test_forms(name, type_config, cuda):
 def test_on_the_emulator(name, emulator):
     nn.set_default_context(get_extension_context("cuda", fallback=False))
     check(*CASES[name], "bfloat16")
+
+
+def test_large_weights_stay_in_halfs_range(cuda):
+    """Later keys score a little higher than the first tile's, and no weight is above 40."""
+    q, k, v = np.ones((1, 1, 32, 8), "f"), np.zeros((1, 1, 200, 8), "f"), (1, 1, 200, 8)
+    k[:, :, 64:] = 0.36
+    check(lambda q, k, v: (F.softmax(scores(q, k)) * 4096) @ v, [q, k, v], "half", slack=3)
 
 
 def random_case(seed, order):
@@ -169,12 +186,16 @@ def test_bits_repeat(name, gpu):
         np.testing.assert_array_equal(a, b)
 
 
-def test_lengths_share_one_step(cuda):
-    step = nn.compile(attention(causal=True))
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_lengths_share_one_step(dropout, cuda):
+    build = attention(causal=True, dropout=dropout)
+    step = nn.compile(build)
     for length in (37, 70, 45, 128, 131, 64, 90):
         arrays = draw(*heads(length, length))
+        nn.seed(length)
         with nn.context_scope(get_extension_context("numpy")):
-            expected = attention(causal=True)(*map(nn.NdArray.from_numpy_array, arrays)).data
+            expected = build(*map(nn.NdArray.from_numpy_array, arrays)).data
+        nn.seed(length)
         np.testing.assert_allclose(step(*arrays).d, expected, atol=1e-5)
 
 

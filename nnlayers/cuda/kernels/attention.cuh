@@ -11,7 +11,7 @@ struct Head { int at[AXES]; };
 
 struct Place {
   int query, key;
-  bool drawn;  // If the formulas DROP, whether this weight is dropped.
+  bool drawn;  // Under DROPS, whether dropout drops this weight.
 };
 
 struct Array {

@@ -6,7 +6,8 @@ using Keys = Tile<COLUMNS, DEPTH>;
 using Values = Tile<COLUMNS, WIDTH>;
 constexpr int STAGE_BYTES = Keys::BYTES + Values::BYTES;
 // A row's peak may lag this far behind its greatest score, so that its sums are seldom rescaled.
-constexpr float SLACK = 3;
+// Exponentials then reach exp(SLACK), for which half has no room once a formula multiplies them.
+constexpr float SLACK = WEIGHS && sizeof(T) == 2 && !BFLOAT16 ? 0 : 3;
 
 __device__ inline float shift_of(float peak) { return peak == -INFINITY ? 0 : peak; }
 
@@ -63,7 +64,8 @@ attend(const __grid_constant__ Problem problem) {
         const float p = COUNTS ? e : MASKED && total[i / 2] == 0 ? 0 : e / total[i / 2];
         x[j][i] = formulas.weigh<false>(place(j, i), p);
       }
-      if constexpr (!LINEAR) sweep.fill_past_end(x, first, 0);
+      // Past the last key a weight need not stay 0: think of `p / (keys - key)`.
+      if constexpr (!LINEAR || WEIGHS_BY_PLACE) sweep.fill_past_end(x, first, 0);
       if constexpr (MIXES) mix_lines(y, x, values(stage)), await_products(y);
     });
   };

@@ -137,7 +137,7 @@ struct Sweep {
   }
 };
 
-// Dropout's bits for a query and 32 keys. If it KEEPS_DRAWS, forward stores them for the gradient.
+// Dropout's bits for a query and 32 keys. Under KEEPS_DRAWS, forward stores them for the gradient.
 __device__ inline unsigned* kept_draws(const Sweep& sweep, int query, int key) {
   const Array& array = sweep.problem.arrays[DRAWS];
   return array.of<unsigned>(sweep.head) + key / 32 * array.line + query;

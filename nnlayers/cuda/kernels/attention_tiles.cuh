@@ -20,7 +20,7 @@ __device__ inline float row_sum(float x) {
   return across_row(x, [](float a, float b) { return a + b; });
 }
 
-// In bytes, this takes one instruction.
+// `start` moved on by so many lines. Counting in bytes makes that one instruction.
 __device__ inline const T* advanced(const T* start, int lines, int stride) {
   return reinterpret_cast<const T*>(reinterpret_cast<const char*>(start) + (long long)lines * int(stride * sizeof(T)));
 }
