@@ -215,13 +215,17 @@ class StepWriter(Writer):
         at = [f"p{axis}" for axis in range(len(state.shape))]
         return f"{self._element(state.state, at, state.shape)} = {{}};".format
 
-    def _advance(self, state: Recurrence) -> None:
-        t, loops = state.time, [self.along(axis, f"p{axis}") for axis in state.across]
+    def step_of(self, state: Recurrence) -> Reduction:
+        loops = [self.along(axis, f"p{axis}") for axis in state.across]
         terms, kind = self.terms(state.gathers(self.kinds)), self.kinds[state.state]
+        return Reduction(loops, terms, state.reducer, kind, self.storing(state))
+
+    def _advance(self, state: Recurrence) -> None:
+        t = state.time
         steps = self.along(t, "step")._replace(start="0")
         with self.block(steps.head):
             self.line(f"const Index p{t} = o{t} + {f'n{t} - 1 - ' * state.reverse}step;")
-            self.reduce(Reduction(loops, terms, state.reducer, kind, self.storing(state)))
+            self.reduce(self.step_of(state))
             if state.coupled:
                 self.barrier()
         if self._rings:

@@ -49,7 +49,8 @@ def test_generated_code_matches_reference(seed, make, backend, monkeypatch):
     for sums in (cpu.SumOverStatesCpu, gpu.SumOverStatesCuda):
         monkeypatch.setattr(sums, "ring_bytes", (1 << 12, 1 << 14)[seed % 2])
     monkeypatch.setattr(linear_steps, "_HELD_STEPS", (2, 16)[seed % 3 == 0])
-    monkeypatch.setattr(steps, "_MOST_THREADS", (32, 512)[seed % 5 == 0])
+    monkeypatch.setattr(steps, "_MOST_THREADS", (32, 1024)[seed % 5 == 0])
+    monkeypatch.setattr(steps, "_FEWEST_TERMS", (1, 8)[seed % 4 == 0])
     lengths = {"lengths": (3, 14, 29, 71)} if make is random_recurrence else {}
     assert_matches_reference(make(seed, extents=(1, 3, 9, 19), **lengths), backend)
 
