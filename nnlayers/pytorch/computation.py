@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from nnlayers.graph.spec import ALIGNMENT, dense_strides
 from nnlayers.pytorch.executable import Executable
 from nnlayers.pytorch.layer_graph import LayerGraph
 from nnlayers.pytorch.pages import LARGE, use_huge_pages
+from nnlayers.pytorch.residuals import MissingResidualError
 from nnlayers.pytorch.signature import TORCH_TYPES
 from nnlayers.pytorch.tracing import KEY
 
@@ -27,6 +29,13 @@ _describe = operator.attrgetter("shape", "dtype", "is_cuda")
 
 class Computation:
     def __init__(self, graph: LayerGraph) -> None:
+        self._adopt(graph)
+
+    def forget_residuals(self) -> None:
+        """From now on, backward computes them again."""
+        self._adopt(replace(self.graph, residuals={}))
+
+    def _adopt(self, graph: LayerGraph) -> None:
         self.graph = graph
         self._on_gpu = graph.context.extension != "cpu"
         self.results = [(y.shape, TORCH_TYPES[y.dtype]) for y in graph.results]
@@ -138,7 +147,11 @@ class Differentiable(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, computation: Computation, saves: bool, *tensors: Any) -> tuple[Any, ...]:
         needed, count = ctx.needs_input_grad[2:], len(computation.results)
         saving = computation.saving(needed) if saves and True in needed else computation
-        results = saving.run(tensors)
+        try:
+            results = saving.run(tensors)
+        except MissingResidualError:
+            saving.forget_residuals()
+            results = saving.run(tensors)
         ctx.call = computation, saving, needed
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors, *results[count:])

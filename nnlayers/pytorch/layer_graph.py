@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
 
@@ -22,8 +23,10 @@ from nnlayers.graph.views import Alias, Assemble, Reshape, View, detach, reshape
 from nnlayers.plan.choose import Chooser
 from nnlayers.plan.job import Job, Keep, Options
 from nnlayers.plan.lower import lower
+from nnlayers.plan.ops import Value
 from nnlayers.plan.simplify import remove_dead
 from nnlayers.plan.trace import Trace
+from nnlayers.pytorch.residuals import MissingResidualError, Residual, reading_saved, residuals_in
 
 _OPTIONS = Options(forward=Keep.NONE, hot=True, saves_state=False)
 #: Backward computes these again, since they fuse into its kernels.
@@ -46,20 +49,26 @@ class LayerGraph:
     draws: bool = False
     #: Intermediate values that it computes after the outputs, and that its gradients take.
     saved: Variables = ()
+    #: Further such values that no node shows, each with a placeholder of its shape and type.
+    residuals: Mapping[Residual, Variable] = field(default_factory=dict)
+
+    @property
+    def kept(self) -> Variables:
+        return (*self.saved, *self.residuals.values())
 
     @property
     def results(self) -> Variables:
-        return self.outputs + self.saved
+        return self.outputs + self.kept
 
     def gradient(self, seeded: Sequence[int], wanted: Sequence[int]) -> LayerGraph:
-        """The `wanted` inputs' gradients, from the inputs, `saved` and the `seeded` outputs'."""
-        inputs = self.inputs + self.saved + tuple(placeholder(self.outputs[i]) for i in seeded)
+        """The `wanted` inputs' gradients, from the inputs, `kept` and the `seeded` outputs'."""
+        inputs = self.inputs + self.kept + tuple(placeholder(self.outputs[i]) for i in seeded)
         with building(self.context), BUILDER.scope(Tracer()):
             gradients = _as_tuple(_Gradient(self, seeded, wanted)(*inputs))
         return LayerGraph(self.name, self.context, inputs, gradients)
 
     def saving(self, wanted: Sequence[int]) -> LayerGraph:
-        """This graph, with the costly values that the `wanted` inputs' gradients read as `saved`.
+        """This graph, with the costly values that the `wanted` inputs' gradients read as `kept`.
 
         One that is larger than every input and output is left out.
         """
@@ -70,44 +79,66 @@ class LayerGraph:
         if not (offered and floats):
             return self
         # Only the planner knows what is read, since it may fuse several functions into attention.
-        gradient = replace(self, saved=offered).gradient(floats, wanted)
+        residuals = {r: y for r, y in self._all_residuals().items() if y.size <= largest}
+        gradient = replace(self, saved=offered, residuals=residuals).gradient(floats, wanted)
         leaves, trace = gradient.instantiate([0] * len(gradient.inputs))
         try:
             read = set(remove_dead(lower(trace, native=True)[0]).loads.values())
         except NotImplementedError:  # A function has no gradient, which is for backward to say.
             return self
         slots = (trace.slots[leaf._data._storage] for leaf in leaves[len(self.inputs) :])
-        return replace(self, saved=tuple(compress(offered, (slot in read for slot in slots))))
+        is_read = [slot in read for slot in slots]
+        residuals = dict(compress(residuals.items(), is_read[len(offered) :]))
+        return replace(self, saved=tuple(compress(offered, is_read)), residuals=residuals)
+
+    def _all_residuals(self) -> dict[Residual, Variable]:
+        instance = _Instance(self)
+        lower(self._traced(instance, [0] * len(self.inputs))[1], native=True)
+        return {r: placeholder(Spec(y.shape, y.dtype)) for r, y in instance.found.items()}
 
     def instantiate(self, offsets: Sequence[int]) -> tuple[Variables, Trace]:
         """The leaves of a graph to plan, and its trace, whose roots are the results.
 
         Each input starts `offsets` bytes into its leaf, which tells the plan how it is aligned.
         """
+        return self._traced(_Instance(self), offsets)
+
+    def _traced(self, instance: _Instance, offsets: Sequence[int]) -> tuple[Variables, Trace]:
         leaves = tuple(
             Variable._blank((offset // x.dtype.itemsize + x.size,), x.dtype)
             for x, offset in zip(self.inputs, offsets, strict=True)
         )
         with building(self.context):
-            roots = _as_tuple(_Instance(self)(*leaves))
+            roots = _as_tuple(instance(*leaves))
         return leaves, Trace(Job(roots, _OPTIONS))
 
 
 class _Instance(Composite):
     def __init__(self, graph: LayerGraph) -> None:
         self.graph = graph
+        #: The residuals of its latest expansion. Its copies share this.
+        self.found: dict[Residual, Value] = {}
 
     @property
     def name(self) -> str:
         return self.graph.name
 
+    def setup(self, inputs: Specs) -> Specs:
+        return tuple(Spec(y.shape, y.dtype) for y in self.graph.results)
+
     def expand(self, inputs: Variables) -> Variables:
-        graph = self.graph
+        graph, chooser = self.graph, BUILDER.get()
+        assert isinstance(chooser, Chooser)
+        self.found.clear()
         shaped = [
             reshape(window(flat, slice(flat.size - x.size, None)), x.shape)
             for flat, x in zip(inputs, graph.inputs, strict=True)
         ]
-        results = rebuilt(graph.results, graph.inputs, shaped, call_again)
+        call = functools.partial(_call_noting, chooser, self.found)
+        results = rebuilt(graph.outputs + graph.saved, graph.inputs, shaped, call)
+        if not self.found.keys() >= graph.residuals.keys():
+            raise MissingResidualError
+        results += tuple(chooser.symbol(self.found[residual]) for residual in graph.residuals)
         return tuple(cast(y, like.dtype) for y, like in zip(results, graph.results, strict=True))
 
 
@@ -124,9 +155,10 @@ class _Gradient(Composite):
         graph, count, chooser = self.graph, len(self.graph.inputs), BUILDER.get()
         assert isinstance(chooser, Chooser)
         saved = dict(zip(map(id, graph.saved), inputs[count:], strict=False))
+        start, found = len(chooser.ops), dict[Residual, Value]()
 
         def call(node: Node, sources: Variables) -> Variables:
-            results = call_again(node, sources)
+            results = _call_noting(chooser, found, node, sources)
             # The planner may take a reshape straight from attention's result, past its source.
             if isinstance(node.function, Reshape) and id(node.inputs[0]) in saved:
                 saved[id(node.outputs[0])] = reshape(saved[id(node.inputs[0])], results[0].shape)
@@ -137,12 +169,25 @@ class _Gradient(Composite):
 
         operands = [Alias()(x) for x in inputs[:count]]
         ys = rebuilt(graph.outputs, graph.inputs, operands, call)
-        seeds = zip((ys[i] for i in self.seeded), inputs[count + len(graph.saved) :], strict=True)
+        seeds = zip((ys[i] for i in self.seeded), inputs[count + len(graph.kept) :], strict=True)
         xs = [operands[i] for i in self.wanted]
-        return tuple(
+        gradients = tuple(
             full(x.shape, 0, x.dtype) if g is None else cast(g, x.dtype)
             for x, g in zip(xs, pull_back(list(seeds), xs), strict=True)
         )
+        given = zip(graph.residuals, inputs[count + len(graph.saved) :], strict=False)
+        if kept := {found[r]: chooser.value(x) for r, x in given if r in found}:
+            chooser.ops[start:] = reading_saved(chooser.ops[start:], kept)
+        return gradients
+
+
+def _call_noting(
+    chooser: Chooser, found: dict[Residual, Value], node: Node, sources: Variables
+) -> Variables:
+    start = len(chooser.ops)
+    results = call_again(node, sources)
+    found.update(residuals_in(node, chooser.ops[start:]))
+    return results
 
 
 @contextmanager

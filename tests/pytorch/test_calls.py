@@ -10,6 +10,7 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.parametric_functions as PF
+from nnlayers.plan.decline import Declined, call_of
 from nnlayers.plan.pipeline import run_passes
 from nnlayers.pytorch.tracing import trace
 from tests.pytorch.layers import (
@@ -201,6 +202,63 @@ def test_backward_keeps_attention_fused_and_does_not_repeat_it():
 
     inputs = leaf(2, 1, 64, 8), leaf(8, 8)
     assert_agree(nn.to_torch(layer), reference, *inputs, tolerance=1e-4)
+
+
+class SineAndCosine(nn.Function):
+    """It counts its runs."""
+
+    runs = 0
+
+    def setup(self, inputs):
+        return inputs * 2
+
+    def forward(self, inputs, outputs):
+        SineAndCosine.runs += 1
+        outputs[0][...], outputs[1][...] = np.sin(inputs[0]), np.cos(inputs[0])
+
+
+class Sine(nn.Function):
+    """Like attention on a GPU, its gradient reads a result that only a plan knows of."""
+
+    def setup(self, inputs):
+        return inputs
+
+    def expand(self, inputs):
+        return SineAndCosine()(inputs[0] + 1)[:1]
+
+    def backward(self, grads, inputs, outputs):
+        return (grads[0] * SineAndCosine()(inputs[0] + 1)[1],)
+
+
+def test_backward_repeats_no_kernel_for_the_sake_of_its_other_results():
+    layer, x, before = nn.to_torch(lambda x: Sine()(Sine()(x))), leaf(5), SineAndCosine.runs
+    assert_agree(layer, lambda x: ((x + 1).sin() + 1).sin(), x)
+    assert SineAndCosine.runs == before + 2
+
+
+def test_backward_computes_them_if_forward_declined_that_kernel():
+    class Fast(Sine):
+        def expand(self, inputs):
+            return (F.sin(inputs[0] + 1),)
+
+    class Declining(SineAndCosine):
+        pass
+
+    class DecliningCpu(Declining, extension="cpu"):
+        def forward(self, inputs, outputs):
+            pytest.fail("it declined")
+
+        def setup(self, inputs):
+            raise Declined("no plan", [call_of(FastCpu, inputs)])
+
+    class FastCpu(Fast, extension="cpu"):
+        def expand(self, inputs):
+            return Declining()(inputs[0] + 1)[:1]
+
+        def backward(self, grads, inputs, outputs):
+            return (grads[0] * Declining()(inputs[0] + 1)[1],)
+
+    assert_agree(nn.to_torch(Fast()), lambda x: (x + 1).sin(), leaf(5))
 
 
 def test_a_nests_indices_are_not_saved():

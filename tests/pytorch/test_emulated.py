@@ -5,6 +5,7 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.graph.spec import ALIGNMENT
+from nnlayers.plan.pipeline import run_passes
 from nnlayers.pytorch.executable import Executable
 from nnlayers.pytorch.tracing import trace
 from tests.pytorch.layers import CASES, Case, snake, torch, torch_snake
@@ -30,7 +31,7 @@ def runner(graph, offset):
 
     def run(*tensors):
         inputs = [placed(x.detach(), offset) for x in tensors]
-        outputs = [placed(torch.full(y.shape, torch.nan), 0) for y in graph.outputs]
+        outputs = [placed(torch.full(y.shape, torch.nan), 0) for y in graph.results]
         workspace = torch.full((executable.workspace_bytes + 1,), 0xFF, dtype=torch.uint8)
         executable.run([x.data_ptr() for x in inputs + outputs], workspace.data_ptr() + 1)
         return outputs
@@ -55,3 +56,28 @@ def test_values_and_gradients_are_pytorchs(case, offset):
             expected = [y, *torch.autograd.grad(y, inputs, seed)]
             results = forward(*inputs) + backward(*inputs, seed)
             torch.testing.assert_close(results, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_attention_saves_its_statistics_and_sweeps_forward_once():
+    from tests.support.emulator import emulated_gpu
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, causal=True)
+
+    inputs = [torch.randn(1, 2, 64, 16, requires_grad=True) for _ in "qkv"]
+    y = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+    seed = torch.randn_like(y)
+    with emulated_gpu():
+        context = nn.ext_utils.get_extension_context("cuda", fallback=False)
+        plain = trace(attend, "attend", context, [nn.Spec(x.shape, "float32") for x in inputs])
+        saving = plain.saving(range(3))
+        sweeps = []
+        for graph in (plain, saving):
+            gradient = graph.gradient([0], range(3))
+            stages, *_ = run_passes(gradient.instantiate([0] * len(gradient.inputs))[1], True)
+            sweeps.append(sum(stage.function.name.startswith("Attention") for stage in stages))
+        result, *kept = runner(saving, 0)(*inputs)
+        results = [result, *runner(gradient, 0)(*inputs, *kept, seed)]
+    assert sweeps == [3, 2]
+    expected = [y, *torch.autograd.grad(y, inputs, seed)]
+    torch.testing.assert_close(results, expected, rtol=1e-3, atol=1e-3)
