@@ -72,6 +72,10 @@ class Executable:
             else:
                 self._steps += itertools.chain(*map(self._steps_of, stages))
         self._lock = forks.lock()
+        is_one_launch = len(self._steps) == 1 and isinstance(plan.stages[0].function, KernelCall)
+        waits = any(stage.function.waits for stage in plan.stages)
+        #: Whether a GPU may record it, and would then need less of the host.
+        self.gains_from_replay = bool(self._steps) and not (is_one_launch or waits)
         #: With room to align it.
         self.workspace_bytes = self._used_bytes + ALIGNMENT if self._used_bytes else 0
 

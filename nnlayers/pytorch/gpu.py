@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,10 +15,14 @@ import numpy as np
 import torch
 
 from nnlayers.cuda.device import gpu_of
+from nnlayers.graph.extension import Task
 from nnlayers.ir import faults
 from nnlayers.pytorch.executable import Executable
 from nnlayers.pytorch.layer_graph import LayerGraph
+from nnlayers.runtime.recent import Recent
 
+#: Each of a model's layers brings other addresses, and some addresses come only a few times.
+_KEPT_GRAPHS, _CALLS_BEFORE_REPLAY = 128, 3
 #: A captured graph uses their kernels and constants for as long as it lives, which nothing tells.
 _captured: set[Executable] = set()
 #: For each GPU, those that are no longer wanted, but whose kernels may still be queued.
@@ -44,6 +49,8 @@ class GpuExecutable:
         self.workspace_bytes = self._executable.workspace_bytes
         record = (ctypes.c_int64 * faults.RECORD_LENGTH).from_address(gpu.fault_address)
         self._fault = np.asarray(record)
+        self._calls: Recent[Iterator[int]] = Recent(_KEPT_GRAPHS)
+        self._graphs: Recent[Callable[[], None]] = Recent(_KEPT_GRAPHS)
 
     def run(self, addresses: Sequence[int], workspace: int) -> None:
         faults.raise_recorded(self._fault)  # Of an earlier call, since none waits for its kernels.
@@ -51,7 +58,18 @@ class GpuExecutable:
         with self._gpu.current(), _stream(self._index, pointer):
             if _is_capturing(pointer):
                 _captured.add(self._executable)
+            elif self._executable.gains_from_replay:
+                return self._replay(addresses, workspace)
             self._executable.run(addresses, workspace)
+
+    def _replay(self, addresses: Sequence[int], workspace: int) -> None:
+        """A training loop's addresses repeat, and a CUDA graph costs the host one launch."""
+        key = (*addresses, workspace)
+        run = functools.partial(self._executable.run, addresses, workspace)
+        if next(self._calls.get(key, itertools.count)) < _CALLS_BEFORE_REPLAY:
+            run()
+        else:
+            self._graphs.get(key, lambda: self._gpu.capture([Task(run, ())]))()
 
 
 def _current_stream(index: int) -> int:

@@ -76,6 +76,22 @@ def test_it_runs_on_the_callers_streams():
         assert_close(repeats, [with_gradients(torch_energy, 2 * x, alpha)] * len(repeats))
 
 
+def test_calls_at_the_same_addresses_replay_with_new_values_on_any_stream(monkeypatch):
+    memory, captures = nn.get_current_context().memory, []
+    capture = memory.capture
+    monkeypatch.setattr(memory, "capture", lambda tasks: (captures.append(1), capture(tasks))[1])
+    layer, inputs = nn.to_torch(dense), [on_gpu(64, 64, dtype=torch.float64) for _ in "xw"]
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(12):
+                torch.cuda._sleep(PAUSE_CYCLES // 50)
+                for x in inputs:
+                    x.detach().normal_()
+                assert_agree(layer, lambda x, w: (x @ w).tanh(), *inputs)
+    assert captures
+
+
 def captured(step):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
