@@ -3,7 +3,8 @@
 A transformer of 4 blocks and width 256 is trained with Adam, and each step's loss is read. `new`
 times 12 lengths from 37 to 114 that were never seen, after 5 others. `mixed` times 1,000 steps over
 50 lengths, without the first 200. The peer is eager PyTorch. Each side has a process of its own and
-an empty kernel cache, and they take turns.
+an empty kernel cache, and they take turns. `memory` is our process's memory after 500 lengths up to
+512, beside that after the longest alone.
 """
 
 import argparse
@@ -15,8 +16,11 @@ import time
 import numpy as np
 
 from benchmarks.server import Server
+from benchmarks.worker import process_bytes
 
-WIDTH, HEADS, BLOCKS, VOCABULARY, LONGEST = 256, 4, 4, 256, 128
+WIDTH, HEADS, BLOCKS, VOCABULARY = 256, 4, 4, 256
+#: The rows of the table of positions, when timing and when measuring memory.
+POSITIONS, LONGEST = 128, 512
 LEARNING_RATE = 1e-3
 _MIXED = np.random.default_rng(0).choice(range(30, 130, 2), 1000).tolist()
 #: For each workload: the lengths that are not counted, the rounds that are, and our sides.
@@ -34,7 +38,7 @@ WORKLOADS = {
 }
 
 
-def initial_weights():
+def initial_weights(positions=POSITIONS):
     """The two tables, then each layer's weight and bias in the order of their use."""
     rng = np.random.default_rng(0)
 
@@ -42,7 +46,7 @@ def initial_weights():
         return 0.02 * rng.standard_normal(shape, np.float32)
 
     norm = [np.ones(WIDTH, np.float32), np.zeros(WIDTH, np.float32)]
-    weights = [normal(VOCABULARY, WIDTH), normal(LONGEST, WIDTH)]
+    weights = [normal(VOCABULARY, WIDTH), normal(positions, WIDTH)]
     for _ in range(BLOCKS):
         for inner, mixed in (3 * WIDTH, WIDTH), (4 * WIDTH, 4 * WIDTH):
             weights += [*norm, normal(WIDTH, inner), normal(inner)]
@@ -50,13 +54,13 @@ def initial_weights():
     return [*weights, *norm, normal(WIDTH, VOCABULARY), normal(VOCABULARY)]
 
 
-def our_step(context, compiled):
+def our_step(context, compiled, positions):
     import nnlayers as nn
 
     type_config = "float" if context == "cpu" else "tf32"
     nn.set_default_context(nn.ext_utils.get_extension_context(context, type_config=type_config))
     F, leaf = nn.functions, nn.Variable.from_numpy_array
-    weights = [leaf(w, need_grad=True) for w in initial_weights()]
+    weights = [leaf(w, need_grad=True) for w in initial_weights(positions)]
     solver = nn.solvers.Adam(LEARNING_RATE)
     solver.set_parameters({str(i): w for i, w in enumerate(weights)})
 
@@ -124,11 +128,11 @@ def torch_step(gpu):
     return step, torch.cuda if gpu else torch.cpu
 
 
-def serve(side, context, batch):
+def serve(side, context, batch, positions):
     if side == "torch":
         step, device = torch_step(context != "cpu")
     else:
-        step, device = our_step(context, compiled=side != "auto_forward")
+        step, device = our_step(context, side != "auto_forward", positions)
     rng = np.random.default_rng(1)
 
     def train(lengths):
@@ -138,12 +142,12 @@ def serve(side, context, batch):
         device.synchronize()
         return time.perf_counter() - start, losses
 
-    return train
+    return lambda lengths: train(lengths) if lengths else process_bytes(context != "cpu")
 
 
 class Side(Server):
-    def __init__(self, name, options, cache):
-        arguments = name, options.context, options.batch_size
+    def __init__(self, name, options, cache, positions=POSITIONS):
+        arguments = name, options.context, options.batch_size, positions
         python = options.peer_python if name == "torch" else None
         super().__init__("benchmarks.shapes", *arguments, peer_python=python, NNLAYERS_CACHE=cache)
         self.name, self.seconds, self.losses = name, 0.0, []
@@ -177,19 +181,33 @@ def compare(workload, options, folder):
         print(f"  {side.name:22}{side.seconds / steps * 1e3:9.2f} ms  {ratio}")
 
 
+def compare_memory(_, options, folder):
+    lengths = np.random.default_rng(0).permutation(range(LONGEST - 499, LONGEST + 1)).tolist()
+    print(f"memory: batch {options.batch_size}, {options.context}")
+    for name in WORKLOADS["new"][2]:
+        peaks = []
+        for own in [LONGEST] * 20, lengths:
+            with Side(name, options, folder, LONGEST) as side:
+                side.run(own)
+                peaks.append(side([]) / 2**20)
+        alone, mixed = peaks
+        print(f"  {name:22}{mixed:6.0f} MiB, and {alone:.0f} for the longest: {mixed / alone:.2f}")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shapes", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help="new, mixed or, by default, both")
+    parser.add_argument("workloads", nargs="*", help="new and mixed, the default, or memory")
     parser.add_argument("--context", default="cudnn", choices=["cpu", "cuda", "cudnn"])
     parser.add_argument("--batch-size", type=int, help="default: 32, or 4 on the CPU")
     parser.add_argument("--peer-python", default=sys.executable, help="one with PyTorch and NumPy")
     options = parser.parse_args()
-    if unknown := set(options.workloads).difference(WORKLOADS):
-        parser.error(f"there is no workload {min(unknown)}: choose from {', '.join(WORKLOADS)}")
+    measures = dict.fromkeys(WORKLOADS, compare) | {"memory": compare_memory}
+    if unknown := set(options.workloads).difference(measures):
+        parser.error(f"there is no workload {min(unknown)}: choose from {', '.join(measures)}")
     options.batch_size = options.batch_size or (4 if options.context == "cpu" else 32)
     for workload in options.workloads or WORKLOADS:
         with tempfile.TemporaryDirectory() as folder:
-            compare(workload, options, folder)
+            measures[workload](workload, options, folder)
 
 
 if __name__ == "__main__":

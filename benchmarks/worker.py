@@ -14,6 +14,19 @@ import numpy as np
 from benchmarks.workloads import WORKLOADS
 
 
+def process_bytes(gpu):
+    """The process's own bytes: on its GPU now, or else resident at their peak."""
+    if not gpu and sys.platform == "linux":  # There, getrusage counts the parent's too.
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    if not gpu:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    import pynvml
+
+    pynvml.nvmlInit()
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    return sum(p.usedGpuMemory for p in processes if p.pid == os.getpid())
+
+
 class Worker:
     def __init__(self, framework, name, batch, context, type_config, mode):
         module = importlib.import_module(f"benchmarks.sides.{framework}")
@@ -50,20 +63,7 @@ class Worker:
         return (time.perf_counter() - start) / steps
 
     def memory(self):
-        """The process's own bytes: on its GPU now, or else resident at their peak."""
-        if not self.gpu and sys.platform == "linux":  # There, getrusage counts the parent's too.
-            return 1024 * int(
-                re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-            )
-        if not self.gpu:
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        import pynvml
-
-        pynvml.nvmlInit()
-        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(
-            pynvml.nvmlDeviceGetHandleByIndex(0)
-        )
-        return sum(p.usedGpuMemory for p in processes if p.pid == os.getpid())
+        return process_bytes(self.gpu)
 
     def profile(self):
         return self.side.profile()
