@@ -20,7 +20,7 @@ def ratios(page, heading):
 
 def main():
     page = (DOCS / "performance.md").read_text(encoding="utf-8")
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
     panels = figure.subplots(1, len(PANELS), sharex=True)
     for axes, (title, heading) in zip(panels, PANELS.items(), strict=True):
         speeds = ratios(page, heading)

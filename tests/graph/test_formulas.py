@@ -62,7 +62,8 @@ def test_a_changed_number_compiles_nothing(backend, monkeypatch):
     sources = []
 
     def spy(*key):
-        sources.append(key)
+        if key[0] != "recurring":  # That entry only marks a job as worth tuning.
+            sources.append(key)
         return entry_path(*key)
 
     entry_path = cache.entry_path
