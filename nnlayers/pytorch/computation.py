@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch._C._functorch import unwrap_if_dead
 
-from nnlayers.graph.spec import ALIGNMENT, dense_strides
-from nnlayers.pytorch.executable import Executable
+from nnlayers.graph.spec import ALIGNMENT
+from nnlayers.pytorch.cpu import CpuRunner
 from nnlayers.pytorch.layer_graph import LayerGraph
-from nnlayers.pytorch.pages import LARGE, use_huge_pages
 from nnlayers.pytorch.residuals import MissingResidualError
 from nnlayers.pytorch.signature import TORCH_TYPES
 from nnlayers.pytorch.tracing import KEY
@@ -37,18 +36,17 @@ class Computation:
 
     def _adopt(self, graph: LayerGraph) -> None:
         self.graph = graph
-        self._on_gpu = graph.context.extension != "cpu"
+        on_gpu = graph.context.extension != "cpu"
         self.results = [(y.shape, TORCH_TYPES[y.dtype]) for y in graph.results]
-        self._outputs = [(shape, dense_strides(shape), dtype) for shape, dtype in self.results]
-        self._operands = [(x.shape, TORCH_TYPES[x.dtype], self._on_gpu) for x in graph.inputs]
+        self._operands = [(x.shape, TORCH_TYPES[x.dtype], on_gpu) for x in graph.inputs]
         kept = functools.lru_cache(_KEPT_VARIANTS)
         #: As `LayerGraph.gradient`.
         self.gradient: Callable[..., Computation] = kept(functools.partial(_gradient, graph))
         #: Takes whether each input needs a gradient, and gives what saves values for those.
         self.saving: Callable[..., Computation] = kept(functools.partial(_saving, graph))
-        self._executable = kept(functools.partial(_executable, graph))
+        self._runner = kept(functools.partial(_runner, graph))
         # Kernels on the CPU take any address.
-        self._offset_of = (ALIGNMENT - 1 if self._on_gpu else 0).__and__
+        self._offset_of = (ALIGNMENT - 1 if on_gpu else 0).__and__
 
     def checked(self, tensors: Tensors) -> Tensors:
         """An assignment to `.data` may have changed a tensor since forward saw it."""
@@ -61,27 +59,15 @@ class Computation:
 
     def run(self, tensors: Tensors) -> list[Any]:
         """The results, in new tensors that autograd knows nothing of. It checks no tensor."""
-        addresses, copies, outputs = [], [], []
+        addresses, copies = [], []
         for x in tensors:
             # A tensor that is lazily negated or lazily zero does not hold its values in memory.
             if not (x.is_contiguous() and not x.is_neg() and (address := x.data_ptr())):
                 copies.append(_packed(x))
                 address = copies[-1].data_ptr()
             addresses.append(address)
-        executable, device = self._executable(*map(self._offset_of, addresses)), tensors[0].device
-        for shape, strides, dtype in self._outputs:
-            outputs.append(y := torch.empty_strided(shape, strides, dtype=dtype, device=device))
-            addresses.append(y.data_ptr())
-        # PyTorch's allocator knows about streams and captures, so it provides the workspace too.
-        workspace = []
-        if size := executable.workspace_bytes:
-            workspace.append(torch.empty(size, dtype=torch.uint8, device=device))
-        if not self._on_gpu:
-            for y in outputs + workspace:
-                if y.nbytes >= LARGE:
-                    use_huge_pages(y)
-        executable.run(addresses, workspace[0].data_ptr() if workspace else 0)
-        return outputs
+        results: list[Any] = self._runner(*map(self._offset_of, addresses)).run(addresses)
+        return results
 
     def run_gradient(self, seeded: Positions, wanted: Positions, operands: Tensors) -> Tensors:
         gradient = self.gradient(seeded, wanted)
@@ -102,12 +88,12 @@ def _saving(graph: LayerGraph, needed: Sequence[bool]) -> Computation:
     return Computation(graph.saving([i for i, need in enumerate(needed) if need]))
 
 
-def _executable(graph: LayerGraph, *offsets: int) -> Any:
+def _runner(graph: LayerGraph, *offsets: int) -> Any:
     if graph.context.extension == "cpu":
-        return Executable(graph, offsets)
-    from nnlayers.pytorch.gpu import GpuExecutable
+        return CpuRunner(graph, offsets)
+    from nnlayers.pytorch.gpu import GpuRunner
 
-    return GpuExecutable(graph, offsets)
+    return GpuRunner(graph, offsets)
 
 
 def _packed(x: Any) -> Any:

@@ -72,16 +72,18 @@ class Executable:
             else:
                 self._steps += itertools.chain(*map(self._steps_of, stages))
         self._lock = forks.lock()
-        is_one_launch = len(self._steps) == 1 and isinstance(plan.stages[0].function, KernelCall)
-        waits = any(stage.function.waits for stage in plan.stages)
-        #: Whether a GPU may record it, and would then need less of the host.
-        self.gains_from_replay = bool(self._steps) and not (is_one_launch or waits)
-        #: With room to align it.
-        self.workspace_bytes = self._used_bytes + ALIGNMENT if self._used_bytes else 0
+        #: Whether a GPU may record it.
+        self.can_replay = bool(self._steps) and not any(s.function.waits for s in plan.stages)
+        #: What each call must provide: the results, and then any workspace, with room to align it.
+        self.buffers = [Spec(y.shape, y.dtype) for y in graph.results]
+        if self._used_bytes:
+            self.buffers.append(Spec((self._used_bytes + ALIGNMENT,), np.uint8))
 
-    def run(self, addresses: Sequence[int], workspace: int) -> None:
-        """Compute the outputs, whose addresses follow the inputs'. A GPU must be current."""
-        bases = [*addresses, workspace + -workspace % ALIGNMENT, 0]
+    def run(self, addresses: Sequence[int]) -> None:
+        """`addresses` are those of the inputs and the `buffers`. A GPU must be current."""
+        bases = [*addresses, 0]
+        if self._used_bytes:
+            bases[_WORKSPACE] += -bases[_WORKSPACE] % ALIGNMENT
         if counters := self._used_bytes - self._arena_bytes:
             self._memory.memset(bases[_WORKSPACE] + self._arena_bytes, 0, counters)
         with self._lock:

@@ -33,6 +33,12 @@ _NUMPY_TYPES: dict[Any, DType] = {
 }
 TORCH_TYPES = {ours: theirs for theirs, ours in _NUMPY_TYPES.items()}
 _describe = operator.attrgetter("shape", "dtype", "layout", "device")
+address_of = torch.Tensor.data_ptr
+
+
+def layout_of(spec: Spec) -> tuple[Shape, Shape, Any]:
+    """The arguments of the allocators in PyTorch's generated code, which are its cheapest."""
+    return tuple(map(int, spec.shape)), tuple(map(int, spec.strides)), TORCH_TYPES[spec.dtype]
 
 
 def signature_of(tensors: Sequence[Any]) -> Signature:

@@ -32,8 +32,9 @@ def runner(graph, offset):
     def run(*tensors):
         inputs = [placed(x.detach(), offset) for x in tensors]
         outputs = [placed(torch.full(y.shape, torch.nan), 0) for y in graph.results]
-        workspace = torch.full((executable.workspace_bytes + 1,), 0xFF, dtype=torch.uint8)
-        executable.run([x.data_ptr() for x in inputs + outputs], workspace.data_ptr() + 1)
+        rest = executable.buffers[len(outputs) :]
+        workspace = [placed(torch.full(x.shape, 0xFF, dtype=torch.uint8), 1) for x in rest]
+        executable.run([x.data_ptr() for x in inputs + outputs + workspace])
         return outputs
 
     return run

@@ -5,6 +5,7 @@ import pytest
 
 import nnlayers as nn
 import nnlayers.functions as F
+from nnlayers.cuda.capture import CudaGraph
 from tests.pytorch.layers import (
     assert_agree,
     dense,
@@ -42,6 +43,17 @@ def energy_inputs():
     return on_gpu(1 << 16, 4, dtype=torch.float64), on_gpu(4, dtype=torch.float64)
 
 
+each_kind_of_launch = pytest.mark.parametrize(
+    ("function", "reference", "make_inputs"),
+    [
+        (snake, torch_snake, energy_inputs),
+        (energy, torch_energy, energy_inputs),
+        (F.affine, torch.matmul, lambda: [on_gpu(256, 256, dtype=torch.float64) for _ in "xw"]),
+    ],
+    ids=["map", "split sum", "library"],
+)
+
+
 @each_case
 def test_values_and_gradients_are_pytorchs(case):
     assert_agree(nn.to_torch(case.layer), case.reference, *case.inputs(device="cuda"))
@@ -76,11 +88,13 @@ def test_it_runs_on_the_callers_streams():
         assert_close(repeats, [with_gradients(torch_energy, 2 * x, alpha)] * len(repeats))
 
 
-def test_calls_at_the_same_addresses_replay_with_new_values_on_any_stream(monkeypatch):
-    memory, captures = nn.get_current_context().memory, []
-    capture = memory.capture
-    monkeypatch.setattr(memory, "capture", lambda tasks: (captures.append(1), capture(tasks))[1])
-    layer, inputs = nn.to_torch(dense), [on_gpu(64, 64, dtype=torch.float64) for _ in "xw"]
+@each_kind_of_launch
+def test_calls_at_the_same_addresses_replay_with_new_values_on_any_stream(
+    function, reference, make_inputs, monkeypatch
+):
+    replays, launch = [], CudaGraph.launch
+    monkeypatch.setattr(CudaGraph, "launch", lambda *call: (replays.append(1), launch(*call)))
+    layer, inputs = nn.to_torch(function), make_inputs()
     for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
@@ -88,8 +102,8 @@ def test_calls_at_the_same_addresses_replay_with_new_values_on_any_stream(monkey
                 torch.cuda._sleep(PAUSE_CYCLES // 50)
                 for x in inputs:
                     x.detach().normal_()
-                assert_agree(layer, lambda x, w: (x @ w).tanh(), *inputs)
-    assert captures
+                assert_agree(layer, reference, *inputs)
+    assert replays
 
 
 def captured(step):
@@ -103,14 +117,7 @@ def captured(step):
     return graph, results
 
 
-@pytest.mark.parametrize(
-    ("function", "reference", "make_inputs"),
-    [
-        (energy, torch_energy, energy_inputs),
-        (F.affine, torch.matmul, lambda: [on_gpu(256, 256, dtype=torch.float64) for _ in "xw"]),
-    ],
-    ids=["generated", "library"],
-)
+@each_kind_of_launch
 def test_a_captured_step_replays_after_its_layer_is_gone(function, reference, make_inputs):
     layers, inputs = [nn.to_torch(function)], make_inputs()
     graph, results = captured(lambda: [y.detach() for y in with_gradients(layers[0], *inputs)])
