@@ -55,8 +55,7 @@ class GpuRunner:
         weakref.finalize(self, retired.append, self._executable).atexit = False
         self._layouts = list(map(layout_of, self._executable.buffers))
         self._count = len(graph.results)
-        record = (ctypes.c_int64 * faults.RECORD_LENGTH).from_address(gpu.fault_address)
-        self._fault = np.asarray(record)
+        self._fault = (ctypes.c_int64 * faults.RECORD_LENGTH).from_address(gpu.fault_address)
         self._calls: Recent[Iterator[int]] = Recent(_KEPT_GRAPHS)
         self._graphs: dict[Addresses, CudaGraph] = {}
 
@@ -68,7 +67,8 @@ class GpuRunner:
         if _current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self.run(inputs)
-        faults.raise_recorded(self._fault)  # Of an earlier call, since none waits for its kernels.
+        if self._fault[0]:  # Of an earlier call, since none waits for its kernels.
+            faults.raise_recorded(np.asarray(self._fault))
         # PyTorch's allocator knows about streams and captures, so it provides the workspace too.
         buffers = list(itertools.starmap(_empty_strided_cuda, self._layouts))
         addresses, stream = (*inputs, *map(address_of, buffers)), _current_stream(self._index)

@@ -42,6 +42,7 @@ inline uint2 wide_product(unsigned a, unsigned b) { return bit_cast<uint2>(1ull 
 inline float coarse_exp(float x) { return flushed(expf(x)); }
 inline float larger_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float coarse_tanh(float x) { return tanhf(x); }
+inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 inline float coarse_exp2(float x) { return exp2f(x); }
 inline float __fsub_rn(float a, float b) { return a - b; }
 inline int __ffs(int x) { return __builtin_ffs(x); }

@@ -3,6 +3,9 @@
 // In a CLEAR tile all columns exist and no mask applies, so the formulas are shorter.
 enum State { HIDDEN, MIXED, CLEAR };
 
+// About twice as many as a large GPU runs at once. The heads of more would not fit in its cache.
+constexpr unsigned GROUP_BLOCKS = 1024;
+
 struct Sweep {
   const Problem& problem;
   unsigned* list;  // In shared memory: a word for each tile, and one more.
@@ -13,9 +16,14 @@ struct Sweep {
   // Heads along the axes in the bits of SHARED add to one result, so a block visits all of those.
   __device__ Sweep(const Problem& problem, void* list)
       : problem(problem), list(static_cast<unsigned*>(list)) {
-    const unsigned blocks = (problem.rows() + ROWS - 1) / ROWS, own = blockIdx.x % blocks;
-    first_row = ROWS * (BY_KEYS ? own : blocks - 1 - own);  // A causal mask's longest sweep first.
-    move_along(~SHARED, blockIdx.x / blocks);
+    // Heads go in groups, each of which starts with a causal mask's longest sweeps, so that the
+    // launch ends with short ones. Blocks are counted from that end.
+    const unsigned blocks = (problem.rows() + ROWS - 1) / ROWS, heads = gridDim.x / blocks;
+    const unsigned group = max(1u, GROUP_BLOCKS / blocks), number = gridDim.x - 1 - blockIdx.x;
+    const unsigned first = number / (group * blocks) * group, count = min(group, heads - first);
+    const unsigned within = number - first * blocks, own = within / count;
+    first_row = ROWS * (BY_KEYS ? blocks - 1 - own : own);
+    move_along(~SHARED, first + within % count);
     const unsigned all = (problem.columns() + COLUMNS - 1) / COLUMNS, parts = problem.sizes[0];
     const int each = PARTS && !PARTS_OF_HEADS ? (all + parts - 1) / parts : all;
     first_tile = PARTS_OF_HEADS ? 0 : head.at[0] * each, tiles = min(each, int(all) - first_tile);

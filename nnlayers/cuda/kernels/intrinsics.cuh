@@ -37,6 +37,11 @@ __device__ inline unsigned count_arrival(unsigned* arrivals, unsigned last) {
   return before;
 }
 
+// Starts to bring the address into the L2 cache. It must be that of an element.
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(address)));
+}
+
 // The low word and the high one. A product of 64-bit operands would take a second instruction.
 __device__ inline uint2 wide_product(unsigned a, unsigned b) {
   uint2 words;

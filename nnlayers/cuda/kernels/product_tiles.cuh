@@ -109,12 +109,19 @@ __device__ inline void run_tail(const unsigned long long* words, int thread, cha
   const int across = thread % ACROSS * LANES, down = thread / ACROSS;
   Tail tail(words);
   tail.reset();
+  // So few threads cannot hide memory's latency, so each asks a batch ahead for what it will load.
+  const auto prefetch_pass = [&](Tile tile, int pass) {
+    const int m = pass * DOWN + down, column = column_of(tile, across);
+    const int row = down < DOWN && m < TILE_M && column < WINDOW ? row_of(tile.batch, tile.m + m) : -1;
+    if (row >= 0) tail.prefetch_row(row, column);
+  };
   for (int number = blockIdx.x, turn = 0; number < TILES; number += gridDim.x, ++turn) {
     const Tile tile = tile_at(number);
     source.begin(tile);
     const int column = column_of(tile, across), top = STRETCH ? tile.m : 0;
     const bool active = (TAIL_THREADS % ACROSS == 0 || down < DOWN) && (N % TILE_N == 0 || column < WINDOW);
     tail.enter(top, active ? column : 0);
+    const Tile next = tile_at(min(number + int(gridDim.x), TILES - 1));
 #pragma unroll 1
     for (int first = 0; first < PASSES; first += BATCH) {
       int rows[BATCH];
@@ -125,6 +132,9 @@ __device__ inline void run_tail(const unsigned long long* words, int thread, cha
         rows[i] = active && m < TILE_M ? row_of(tile.batch, tile.m + m) : -1;
         if (rows[i] >= 0) loaded[i] = tail.load(rows[i], column);
       }
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        first + BATCH < PASSES ? prefetch_pass(tile, first + BATCH + i) : prefetch_pass(next, i);
       if (first == 0) source.wait(turn);
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {

@@ -58,7 +58,8 @@ def tally_parts(kernel: KernelIR, processors: int) -> int:
 
 def deal(kernel: KernelIR, threads: int, processors: int) -> Threads:
     if kernel.tallies:
-        return _tallied_rows(kernel, threads)
+        plan = _tallied_rows(kernel, threads)
+        return replace(plan, points_ahead=plan.blocks * plan.kept_threads)
     across = _transposed_axis(kernel)
     if across is not None and across in kernel.swept and _sweeps_columns_again(kernel):
         # Such sweeps cannot be split, and rows make more blocks than columns do.
@@ -68,6 +69,8 @@ def deal(kernel: KernelIR, threads: int, processors: int) -> Threads:
     if not kernel.swept:
         return _map(plan, threads, enough) if across is None else _tiles(plan, threads, across)
     plan = _rows(plan, threads, enough) if plan.by_rows else _columns(plan, threads, enough)
+    if len(kernel.sweeps) > 1 and plan.sweep_first and threads > _BLOCK:
+        return replace(plan, points_ahead=enough // plan.sweep_threads)
     if len(kernel.sweeps) > 1 or estimate(plan.steps) <= 2 * BATCH:
         return plan
     # No more blocks than run at once, so that none waits for a second wave.

@@ -16,6 +16,7 @@ from nnlayers.cuda.schedules.threads import Threads
 from nnlayers.ir.emit import C_TYPES, Assignment, Emitter, Names
 from nnlayers.ir.expression import Expr, constant, substitute, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position, Sweep
+from nnlayers.ir.reducers import parts_of
 from nnlayers.ir.sizes import common_divisor, may_leave_rest, varies
 from nnlayers.ir.split import split
 from nnlayers.ir.symbols import estimate, most
@@ -131,9 +132,12 @@ class _LoopWriter:
         steps = (common_divisor(n) * access.dtype.itemsize for n in outer)
         return access.strides[-1] == 1 and math.gcd(access.alignment, *steps) % needed == 0
 
+    def _address(self, k: int) -> str:
+        return f"x{k} + ({self.out.index(self.kernel.loads[k].strides)})"
+
     def _load(self, k: int) -> str:
         access = self.kernel.loads[k]
-        address, lanes = f"x{k} + ({self.out.index(access.strides)})", self._lanes_of(access)
+        address, lanes = self._address(k), self._lanes_of(access)
         if self._is_packed(access):
             kind = "stream" if self.plan.gives_up_cache(access) else "load"
             return f"{kind}_pack<{lanes}>({address})"
@@ -167,11 +171,13 @@ class _LoopWriter:
         if held and sweeps:
             sweeps = storing_early(kernel)
             self._load_batch(self._loads_of(kernel.results), "0")
+            self._prefetch(self._loads_of(kernel.results))
         for position, sweep in enumerate(sweeps, 1):
             for e in sweep.reductions:
                 out.line(f"{define_state(out, e, self._state_lanes)} {out.state(e)};")
                 out.reset(e, self._state_lanes)
             loads = self._loads_of(roots_of(kernel, sweep), one_sweep=True)
+            known, out.known = out.known, self._computed_once(sweep)
             if held:
                 carrying = self._declare_carried(sweep, sweeps[position:])
                 self._compute_batch(sweep, loads, "0", carrying)
@@ -181,10 +187,35 @@ class _LoopWriter:
                 with out.block(f"#pragma unroll 1\n{head}"):
                     self._load_batch(loads, "first")
                     self._compute_batch(sweep, loads, "first")
+            out.known = known
             first = 1 if plan.sweep_first else plan.kept_threads
             merge = f"reduce_threads<{first}, {first * plan.sweep_threads}>"
             everyone = str(position < len(sweeps)).lower()
             out.line(*(f"{merge}({out.state(e)}, shared, {everyone});" for e in sweep.reductions))
+
+    def _prefetch(self, loads: list[int]) -> None:
+        """Few blocks on a processor would leave memory idle while they compute."""
+        out, plan = self.out, self.plan
+        if not (ahead := plan.points_ahead):
+            return
+        with out.block(f"if (point + {ahead} < {out.count(self.kernel.kept)})"):
+            out.unravel(f"(point + {ahead})", self.kernel.kept)
+            with self._each_step("0"):
+                whole = (k for k in loads if all(self.kernel.loads[k].strides))
+                out.line(*(f"prefetch({self._address(k)});" for k in whole))
+
+    def _computed_once(self, sweep: Sweep) -> Names:
+        """Computes what is the same at all of a thread's points, and gives all known names."""
+        out, kernel = self.out, self.kernel
+        operands = {e: kernel.operand(e).strides for e in kernel.arguments}
+        moving = [e for e, steps in operands.items() if steps[-1] or kernel.is_swept(steps)]
+        moving += [*out.moving(self._inner), *self._carried]
+        moving += [part for e in sweep.reductions for part in parts_of(e)]
+        roots = roots_of(kernel, sweep)
+        # A thread with no point of its own must not report a fault.
+        moving += [e for e in walk(roots) if e.op == "checked"]
+        leaves = out.states("0") | {e: self._operand(e) for e in kernel.arguments} | self._carried
+        return out.hoist([Assignment("", root) for root in roots], leaves, moving)
 
     def _declare_carried(self, sweep: Sweep, later: Sequence[Sweep]) -> Names:
         """Arrays for what `later` sweeps need again: all that fits, and any random numbers."""

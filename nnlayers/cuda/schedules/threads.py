@@ -32,6 +32,8 @@ class Threads:
     splits: int = 1
     #: Whether neighbouring threads take neighbouring rows, along which an operand lies.
     crosses_rows: bool = False
+    #: If not 0, a thread prefetches its part of the row so many kept points further on.
+    points_ahead: int = 0
 
     @property
     def by_rows(self) -> bool:

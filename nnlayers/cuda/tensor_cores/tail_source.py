@@ -55,6 +55,9 @@ class _TailWriter:
                 out.line(*(f"a{k} = {self._load(k)};" for k in self._by_column))
             with self._method("Row load", ["row", "column"]):
                 out.line(f"return {{{', '.join(map(self._load, self._by_row))}}};")
+            with self._method("void prefetch_row", ["row", "column"]):
+                whole = (k for k in self._by_row if kernel.loads[k].strides[-1] == 1)
+                out.line(*(f"prefetch({self._address(k)});" for k in whole))
             loaded = f"const {self._pack(0)} (&sums)[WINDOWS]", "const Row& loaded"
             with self._method("void finish", ["row", "column"], *loaded):
                 self._compute(kernel.sweeps[0] if kernel.sweeps else kernel.last)
@@ -97,9 +100,12 @@ class _TailWriter:
         steps = (n * access.dtype.itemsize for n in (*access.strides[:-1], access.part_stride))
         return access.strides[-1] == 1 and math.gcd(access.alignment, *steps) % needed == 0
 
+    def _address(self, k: int) -> str:
+        return f"x{k} + ({self.out.index(self.kernel.loads[k].strides)})"
+
     def _load(self, k: int) -> str:
         access = self.kernel.loads[k]
-        address, lanes = f"x{k} + ({self.out.index(access.strides)})", self._lanes_of(access)
+        address, lanes = self._address(k), self._lanes_of(access)
         if self._is_packed(access):
             return f"load_pack<{lanes}>({address})"
         return f"gather_pack<{lanes}>({address}, Index({access.strides[-1]}))"
@@ -115,7 +121,7 @@ class _TailWriter:
             else:
                 pack = "loaded." * (e.payload in self._by_row) + f"a{e.payload}"
                 pack = f"sums[{e.payload}]" if e.payload < self._windows else pack
-                leaves[e] = out.read(f"{pack}.at[{'lane' if x.strides[-1] else 0}]", x, e.kind)
+                leaves[e] = out.read(f"lane_of({pack}, {'lane' if x.strides[-1] else 0})", x, e.kind)
         results = {k: kernel.results[k] for k in sweep.stores}
         out.line(*(f"{C_TYPES[e.kind]} result{k}[{self.lanes}];" for k, e in results.items()))
         work = out.step(sweep, "lane", lambda k: Assignment(f"result{k}[lane] = {{}};", results[k]))

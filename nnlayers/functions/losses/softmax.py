@@ -106,8 +106,8 @@ def _cross_entropy(picked: Expr, total: Expr, label: Int, *, classes: int) -> Ex
 
 
 @elementwise
-def _cross_entropy_gradient(dy: Expr, probability: Expr, target: Expr, label: Int) -> Expr:
-    return s.where(label < 0, 0, dy * (probability - target))
+def _cross_entropy_gradient(dy: Expr, e: Expr, total: Expr, target: Expr, label: Int) -> Expr:
+    return s.where(label < 0, 0, dy * (e * (1 / total) - target))
 
 
 class SoftmaxCrossEntropy(_AlongAxis):
@@ -141,8 +141,7 @@ class SoftmaxCrossEntropy(_AlongAxis):
         with widened():
             target = self._target(x, label)
             _, exponentials, total = self._exponentials(x)
-            probability = exponentials * (1 / total)
-        return _cross_entropy_gradient(dy, probability, target, label), None
+        return _cross_entropy_gradient(dy, exponentials, total, target, label), None
 
 
 def class_axis(x: Variable, axis: int | None) -> int:
