@@ -3,7 +3,8 @@
 `calls` takes a call's host time on tiny tensors, beside that of one of PyTorch's own operations.
 The others time a layer's forward and backward in a model of several, in turns with the same layer
 under nn.compile: `window` and `scan` are those of the attention and recurrences benchmarks. A
-formula, `snake`, and an unfused nest, `band`, are also compared with torch.compile.
+formula, `snake`, and an unfused nest, `band`, are also compared with torch.compile. On a GPU the
+model also runs with autograd on one thread, and as one CUDA graph.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from benchmarks.custom_layers import enter, medians, timer
 from benchmarks.recurrences import LENGTH, SELECTIVE_SCAN, scan_arrays
 
 WINDOW = 32
+WARM_UP_STEPS = 6
 
 
 @nn.elementwise
@@ -105,7 +107,7 @@ def time_layer(name, layer, reference, arrays, dtype, options):
     def step_of(function):
         def step():
             ys = [function(*own[:-1]) for own in model]
-            return ys[0], *torch.autograd.grad(ys, inputs, seeds)[: len(arrays) - 1]
+            return ys[0].detach(), *torch.autograd.grad(ys, inputs, seeds)[: len(arrays) - 1]
 
         return step
 
@@ -124,11 +126,25 @@ def time_layer(name, layer, reference, arrays, dtype, options):
     if not error < max(1e-3, 2 * torch.finfo(dtype).eps):
         sys.exit(f"{name}: the two sides differ by {error:.1e}")
 
-    timers = [timer(step, options.wait) for step in (inside, *others.values())]
-    ours, *theirs = (each / options.layers for each in medians(timers, options.rounds))
-    print(f"{name} of {arrays[0].shape}, forward and backward, {dtype}: {ours * 1e3:.3f} ms")
-    for side, seconds in zip(others, theirs, strict=True):
-        print(f"  {side:14} {seconds * 1e3:7.3f} ms: nn.to_torch is {seconds / ours:.2f}x as fast")
+    sides = others | {"nn.to_torch": inside}
+    if options.device == "cuda":
+        sides["on one thread"] = torch.autograd.set_multithreading_enabled(False)(inside)
+        sides["in a CUDA graph"] = captured(inside)
+    for step in [*sides.values()] * WARM_UP_STEPS:
+        step()
+    timers = [timer(step, options.wait) for step in sides.values()]
+    seconds = dict(zip(sides, medians(timers, options.rounds), strict=True))
+    print(f"{name} of {arrays[0].shape}, forward and backward, {dtype}")
+    for side, own in seconds.items():
+        ratios = (f"{seconds[other] / own:.2f}x {other}" for other in others if side not in others)
+        print(f"  {side:16} {own / options.layers * 1e3:7.3f} ms  {', '.join(ratios)}")
+
+
+def captured(step):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
 
 
 def normal(*shapes):
@@ -171,7 +187,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.in_pytorch", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=f"of {', '.join(measures)}")
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
-    parser.add_argument("--layers", type=int, default=4, help="how many share one backward")
+    parser.add_argument("--layers", type=int, default=12, help="how many share one backward")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.names) - set(measures):

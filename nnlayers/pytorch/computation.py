@@ -10,19 +10,21 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import _reinterpret_tensor
 from torch._C._functorch import unwrap_if_dead
 
-from nnlayers.graph.spec import ALIGNMENT
+from nnlayers.graph.spec import ALIGNMENT, Spec
 from nnlayers.pytorch.cpu import CpuRunner
 from nnlayers.pytorch.layer_graph import LayerGraph
 from nnlayers.pytorch.residuals import MissingResidualError
-from nnlayers.pytorch.signature import TORCH_TYPES
+from nnlayers.pytorch.signature import TORCH_TYPES, layout_of
 from nnlayers.pytorch.tracing import KEY
 
 Tensors = Sequence[Any]
 Positions = tuple[int, ...]
 
 _KEPT_VARIANTS = 16
+_NOTHING = torch.empty(0, device="cpu")
 _describe = operator.attrgetter("shape", "dtype", "is_cuda")
 
 
@@ -38,6 +40,9 @@ class Computation:
         self.graph = graph
         on_gpu = graph.context.extension != "cpu"
         self.results = [(y.shape, TORCH_TYPES[y.dtype]) for y in graph.results]
+        positions = {y: i for i, y in enumerate(graph.results)} | dict(graph.among_outputs)
+        #: For each value that is kept: its position among the results, its shape and its strides.
+        self.kept = [(positions[y], *layout_of(Spec(y.shape, y.dtype))[:2]) for y in graph.kept]
         self._operands = [(x.shape, TORCH_TYPES[x.dtype], on_gpu) for x in graph.inputs]
         kept = functools.lru_cache(_KEPT_VARIANTS)
         #: As `LayerGraph.gradient`.
@@ -100,6 +105,13 @@ def _packed(x: Any) -> Any:
     return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach())
 
 
+def _version_of(y: Any) -> Any:
+    """A tensor that counts the changes to `y`, and holds none of its memory."""
+    counter = y.detach()
+    counter.data = _NOTHING
+    return counter
+
+
 def fresh_key(device: Any) -> Any:
     """It comes from PyTorch's generator, which seeding, checkpointing and captures all know."""
     return torch.randint(1 << 62, KEY.shape, device=device)
@@ -138,17 +150,26 @@ class Differentiable(torch.autograd.Function):  # type: ignore[misc]
         except MissingResidualError:
             saving.forget_residuals()
             results = saving.run(tensors)
-        ctx.call = computation, saving, needed
+        kept, watched = [], []
+        for i, shape, strides in saving.kept:
+            if i < count:  # Autograd would refuse a changed result, so it gets an unrelated view.
+                watched.append(_version_of(results[i]))
+                kept.append(_reinterpret_tensor(results[i], shape, strides, 0))
+            else:
+                kept.append(results[i])
+        ctx.call = computation, saving, needed, watched
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors, *results[count:])
+        ctx.save_for_backward(*tensors, *kept)
         return tuple(results[:count])
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        (computation, saving, needed), tensors = ctx.call, ctx.saved_tensors
+        (computation, saving, needed, watched), tensors = ctx.call, ctx.saved_tensors
         run = saving.run_gradient
         if torch.is_grad_enabled():  # What is differentiated again must depend on the inputs alone.
             tensors, run = tensors[: len(needed)], computation.differentiable_gradient
+        elif any(y._version for y in watched):  # The caller has changed a result in place.
+            tensors, run = tensors[: len(needed)], computation.run_gradient
         return None, None, *pull_back(tensors, needed, grads, run)
 
 

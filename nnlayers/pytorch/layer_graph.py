@@ -51,6 +51,8 @@ class LayerGraph:
     saved: Variables = ()
     #: Further such values that no node shows, each with a placeholder of its shape and type.
     residuals: Mapping[Residual, Variable] = field(default_factory=dict)
+    #: The position of the output with the same elements, for those of both kinds that have one.
+    among_outputs: Mapping[Variable, int] = field(default_factory=dict)
 
     @property
     def kept(self) -> Variables:
@@ -58,7 +60,8 @@ class LayerGraph:
 
     @property
     def results(self) -> Variables:
-        return self.outputs + self.kept
+        """The outputs, and then what is kept besides."""
+        return self.outputs + tuple(y for y in self.kept if y not in self.among_outputs)
 
     def gradient(self, seeded: Sequence[int], wanted: Sequence[int]) -> LayerGraph:
         """The `wanted` inputs' gradients, from the inputs, `kept` and the `seeded` outputs'."""
@@ -89,7 +92,25 @@ class LayerGraph:
         slots = (trace.slots[leaf._data._storage] for leaf in leaves[len(self.inputs) :])
         is_read = [slot in read for slot in slots]
         residuals = dict(compress(residuals.items(), is_read[len(offered) :]))
-        return replace(self, saved=tuple(compress(offered, is_read)), residuals=residuals)
+        saving = replace(self, saved=tuple(compress(offered, is_read)), residuals=residuals)
+        return replace(saving, among_outputs=saving._kept_outputs()) if saving.kept else saving
+
+    def _kept_outputs(self) -> dict[Variable, int]:
+        _, trace = self.instantiate([0] * len(self.inputs))
+        graph, _ = lower(trace, native=True)
+        reshapes = (op for op in graph.ops if isinstance(op.function, Reshape))
+        reshaped = {op.outputs[0]: op.inputs[0] for op in reshapes}
+        stored = {slot: copy.inputs[0] for slot, copy in graph.stores}
+
+        def array(root: Variable) -> Value:
+            value = stored[trace.slots[root._data._storage]]
+            while value in reshaped:
+                value = reshaped[value]
+            return value
+
+        arrays, count = list(map(array, trace.job.roots)), len(self.outputs)
+        firsts = zip(self.kept, map(arrays.index, arrays[count:]), strict=True)
+        return {y: i for y, i in firsts if i < count}
 
     def _all_residuals(self) -> dict[Residual, Variable]:
         instance = _Instance(self)
@@ -130,8 +151,9 @@ class _Instance(Composite):
         graph, chooser = self.graph, BUILDER.get()
         assert isinstance(chooser, Chooser)
         self.found.clear()
+        # As in a gradient, an Alias hides each input's origin, so that both pick the same kernels.
         shaped = [
-            reshape(window(flat, slice(flat.size - x.size, None)), x.shape)
+            Alias()(reshape(window(flat, slice(flat.size - x.size, None)), x.shape))
             for flat, x in zip(inputs, graph.inputs, strict=True)
         ]
         call = functools.partial(_call_noting, chooser, self.found)
@@ -139,6 +161,9 @@ class _Instance(Composite):
         if not self.found.keys() >= graph.residuals.keys():
             raise MissingResidualError
         results += tuple(chooser.symbol(self.found[residual]) for residual in graph.residuals)
+        count = len(graph.outputs)
+        apart = (x not in graph.among_outputs for x in graph.kept)
+        results = (*results[:count], *compress(results[count:], apart))
         return tuple(cast(y, like.dtype) for y, like in zip(results, graph.results, strict=True))
 
 

@@ -157,7 +157,11 @@ def test_backward_is_that_of_the_trace_that_ran():
     assert x.grad.tolist() == [2, 3]
 
 
-def test_backward_does_not_repeat_a_costly_function():
+@pytest.mark.parametrize(
+    ("double", "expected_runs"),
+    [(lambda y: y * 2, 1), (lambda y: y.mul_(2), 2), (lambda y: y.view(2, 2).mul_(2).view(4), 2)],
+)
+def test_backward_repeats_a_costly_function_only_if_its_result_was_changed(double, expected_runs):
     runs = []
 
     class Exp(nn.Function):
@@ -171,8 +175,20 @@ def test_backward_does_not_repeat_a_costly_function():
         def backward(self, grads, inputs, outputs):
             return (grads[0] * outputs[0],)
 
-    assert_agree(lambda x: nn.to_torch(Exp())(x).mul_(2), lambda x: 2 * x.exp(), leaf(4))
-    assert len(runs) == 1
+    assert_agree(lambda x: double(nn.to_torch(Exp())(x)), lambda x: 2 * x.exp(), leaf(4))
+    assert len(runs) == expected_runs
+
+
+def test_a_saved_result_is_not_copied_and_is_freed_by_backward():
+    saved, x = [], leaf(4, 8)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = nn.to_torch(F.softmax)(x)
+    assert y.data_ptr() in [t.data_ptr() for t in saved]
+    loss, memory = y[0, 0] * 2, weakref.ref(y.untyped_storage())
+    del y, saved[:]
+    assert memory() is not None
+    loss.backward()
+    assert memory() is None
 
 
 def test_values_larger_than_the_arguments_are_not_saved():

@@ -6,6 +6,7 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.graph.spec import ALIGNMENT
 from nnlayers.plan.pipeline import run_passes
+from nnlayers.pytorch.computation import Computation
 from nnlayers.pytorch.executable import Executable
 from nnlayers.pytorch.tracing import trace
 from tests.pytorch.layers import CASES, Case, snake, torch, torch_snake
@@ -65,7 +66,7 @@ def test_attention_saves_its_statistics_and_sweeps_forward_once():
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, causal=True)
 
-    inputs = [torch.randn(1, 2, 64, 16, requires_grad=True) for _ in "qkv"]
+    inputs = [torch.randn(2, 2, 64, 16, requires_grad=True) for _ in "qkv"]
     y = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
     seed = torch.randn_like(y)
     with emulated_gpu():
@@ -77,8 +78,10 @@ def test_attention_saves_its_statistics_and_sweeps_forward_once():
             gradient = graph.gradient([0], range(3))
             stages, *_ = run_passes(gradient.instantiate([0] * len(gradient.inputs))[1], True)
             sweeps.append(sum(stage.function.name.startswith("Attention") for stage in stages))
-        result, *kept = runner(saving, 0)(*inputs)
-        results = [result, *runner(gradient, 0)(*inputs, *kept, seed)]
+        made = runner(saving, 0)(*inputs)
+        kept = [made[i] for i, *_ in Computation(saving).kept]
+        results = [made[0], *runner(gradient, 0)(*inputs, *kept, seed)]
     assert sweeps == [3, 2]
+    assert [y.shape[-1] for y in made] == [16, 1, 1]
     expected = [y, *torch.autograd.grad(y, inputs, seed)]
     torch.testing.assert_close(results, expected, rtol=1e-3, atol=1e-3)
