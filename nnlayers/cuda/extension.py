@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import nnlayers.cuda
 from nnlayers.cuda import device
 from nnlayers.cuda.capture import staggered
+from nnlayers.cuda.even_products import pad_products
 from nnlayers.cuda.flow import Flow
 from nnlayers.cuda.kernel import Kernel, read_source
 from nnlayers.cuda.random_masks import draw_masks_apart
@@ -44,7 +45,7 @@ class CudaExtension(Extension):
         return tally_columns(stages) if may_fuse else stages
 
     def rewrite(self, graph: Graph) -> Graph:
-        return fuse_rows(take_before_converting(draw_masks_apart(graph)))
+        return pad_products(fuse_rows(take_before_converting(draw_masks_apart(graph))))
 
     def sources(self, function: Function) -> list[str]:
         values = (x for v in vars(function).values() for x in (v if isinstance(v, list) else [v]))

@@ -27,6 +27,7 @@ from nnlayers.plan.stage import ReplaysSetup
 
 _ROW_OWNERS = 256
 _FEW_ROWS = 1024
+_VECTOR_ATOMICS = 90
 
 
 class TakeRowsCuda(ReplaysSetup, TakeRows, extension="cuda"):
@@ -81,17 +82,20 @@ class AddRowsCuda(ReplaysSetup, AddRows, extension="cuda"):
         values, _ = inputs
         width = values.shape[1]
         in_order = self.context.deterministic
+        # CUDA adds 64-bit integers atomically only without a sign, which gives the same bits.
+        sums = self.context.wide_dtype if is_float(values.dtype) else np.dtype(np.uint64)
+        has_vectors = device.gpu_of(self.context).capability >= _VECTOR_ATOMICS
+        lanes = 4 if has_vectors and sums == np.float32 and width % 4 == 0 else 1
         self.kernel = Kernel.from_file(
             self.context,
             "rows.cu",
             "add_rows_in_order" if in_order else "add_rows",
-            *launch_size(_ROW_OWNERS * width if in_order else values.size),
+            *launch_size(_ROW_OWNERS * width if in_order else values.size // lanes),
             T=values.dtype,
-            LANES=1,
+            LANES=lanes,
             WIDTH=width,
             OWNERS=_ROW_OWNERS,
-            # CUDA adds 64-bit integers atomically only without a sign, which gives the same bits.
-            Sum=self.context.wide_dtype if is_float(values.dtype) else np.dtype(np.uint64),
+            Sum=sums,
         )
         return super().setup(inputs)
 

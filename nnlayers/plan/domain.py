@@ -39,10 +39,12 @@ def align(a: Shape, a_strides: Shape, b: Shape, b_strides: Shape) -> tuple[AxisM
     """One domain, in `a`'s order, on which two dense accesses to a buffer are the same access.
 
     Where `a` repeats the buffer's elements, `b` must repeat them equally often or not at all.
+    Accesses with gaps agree only if they are equal.
     """
     moving_a, moving_b = _dense_axes(a, a_strides), _dense_axes(b, b_strides)
     if moving_a is None or moving_b is None:
-        return None
+        same = AxisMap(a, tuple((axis, 1) for axis in range(len(a))))
+        return (same, same) if (a, a_strides) == (b, b_strides) else None
     still_a, still_b = (
         [axis for axis in reversed(range(len(strides))) if not strides[axis]]
         for strides in (a_strides, b_strides)

@@ -12,12 +12,14 @@ from nnlayers.plan.stage import Ref
 
 #: A smaller array takes less time to fill than further kernels take to start.
 _FEWEST_BYTES = 4 << 20
+#: The ends of shorter lines share most of their cache lines with the pieces.
+_SHORTEST_LINE = 128
 
 
 def margins(whole: Ref, regions: Sequence[Region]) -> list[Region]:
     """The rest of `whole`, or nothing if filling all of it is as quick.
 
-    `regions` must make up one box, which is large and spans the innermost axis.
+    `regions` must make up one box, which is large.
     """
     if estimate(whole.buffer.nbytes) < _FEWEST_BYTES or not regions:
         return []
@@ -32,7 +34,7 @@ def margins(whole: Ref, regions: Sequence[Region]) -> list[Region]:
         return []
     found = []
     for axis, (n, inside) in enumerate(zip(whole.shape, box, strict=True)):
-        if length(inside) < n and whole.strides[axis] == 1:
+        if length(inside) < n and whole.strides[axis] == 1 and estimate(n) < _SHORTEST_LINE:
             return []
         later = [span(0, m) for m in whole.shape[axis + 1 :]]
         sides = span(0, inside.start), span(inside.stop, n)

@@ -34,6 +34,7 @@ class Rewrite:
         self._chooser = Chooser(native, _refuse_constant)
         self._inserted: dict[Op, list[Op]] = defaultdict(list)
         self._replaced: dict[Value, Value] = {}
+        self._rereads: dict[tuple[Op, Value], Value] = {}
         self._copies: dict[Value, Op] = {}
 
     @contextmanager
@@ -57,6 +58,11 @@ class Rewrite:
         """All who read `old` read `new` instead, which must not depend on it."""
         assert (old.shape, old.dtype) == (new.shape, new.dtype)
         self._replaced[old] = self._chooser.value(new)
+
+    def read_instead(self, reader: Op, old: Value, new: Variable) -> None:
+        """As `replace`, for one reader."""
+        assert (old.shape, old.dtype) == (new.shape, new.dtype)
+        self._rereads[reader, old] = self._chooser.value(new)
 
     def store_instead(self, old: Value, new: Variable) -> None:
         """A storage that would get `old`, which is replaced too, gets `new` in its own type."""
@@ -97,7 +103,7 @@ class Rewrite:
             yield last, terms
 
     def result(self) -> Graph:
-        if not self._replaced:
+        if not (self._replaced or self._rereads):
             return self.graph
         ops = (op for old in self.graph.ops for op in (*self._inserted.get(old, ()), old))
         stores = tuple(
@@ -108,7 +114,7 @@ class Rewrite:
         return remove_dead(Graph(ordered, self.graph.loads, stores))
 
     def _renamed(self, op: Op) -> Op:
-        return op.reading(tuple(map(self._latest, op.inputs)))
+        return op.reading(tuple(self._latest(self._rereads.get((op, x), x)) for x in op.inputs))
 
     def _latest(self, x: Value) -> Value:
         while x in self._replaced:

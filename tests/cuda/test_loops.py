@@ -79,11 +79,27 @@ def grouped(rng, scale):
     return layer, [(2 * scale, side, side, channels), *[(1, channels, 1, 1)] * 2]
 
 
-KINDS = (column_sums, transposed, long_rows, drawing, short_columns, grouped)
+def padded_lines(rng, scale):
+    """The lines start with a whole vector and end with part of one, and NaN lies beyond."""
+    pitch = 8 * int(rng.choice([2, 7, 40, 330]))
+    width = pitch - int(rng.integers(1, 8))
+    x = rng.integers(-8, 9, (40_000 * scale // pitch, pitch)).astype(np.float32) / 8
+    x[:, width:] = np.nan
+
+    def layer(x, gain):
+        h = x[:, :width] * gain
+        wholes = F.softmax(h), F.layer_normalization(h, gain, gain), F.exp(h)
+        reduced = F.sum(F.tanh(h), 1), F.mean(F.sin(h), 0), F.logsumexp(h, 0)
+        return *(F.pad(y, (0, pitch - width), constant_value=2) for y in wholes), *reduced
+
+    return layer, [x, (1, width)]
+
+
+KINDS = (column_sums, transposed, long_rows, drawing, short_columns, grouped, padded_lines)
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 0)) for seed in range(30)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 0)) for seed in range(35)]
 )
 def test_on_the_emulator(seed, emulator):
     nn.set_default_context(get_extension_context("cuda", fallback=False))
@@ -91,7 +107,7 @@ def test_on_the_emulator(seed, emulator):
     assert_matches_reference(*graph, ("bfloat16", "float")[seed // len(KINDS) % 2])
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(56))
 def test_on_a_gpu(seed, gpu):
     graph = KINDS[seed % len(KINDS)](np.random.default_rng(seed), 12)
     assert_matches_reference(

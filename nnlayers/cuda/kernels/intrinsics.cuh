@@ -37,6 +37,14 @@ __device__ inline unsigned count_arrival(unsigned* arrivals, unsigned last) {
   return before;
 }
 
+// Four atomic additions to an aligned vector of floats. It needs sm_90.
+template <typename Sum, typename T>
+__device__ inline void add_four(Sum* target, const T* terms) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               :: "l"(__cvta_generic_to_global(target)), "f"(float(terms[0])), "f"(float(terms[1])),
+                  "f"(float(terms[2])), "f"(float(terms[3])) : "memory");
+}
+
 // Starts to bring the address into the L2 cache. It must be that of an element.
 __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(address)));

@@ -98,6 +98,24 @@ __device__ inline void scatter_pack(T* target, const Value (&values)[N], Index s
   for (int i = 0; i < N; ++i) target[i * step] = T(values[i]);
 }
 
+// The first `count` of N elements, which can move together if they are all there and PACKED.
+template <int N, bool PACKED, typename T, typename Index>
+__device__ inline Pack<T, N> load_some(const T* source, Index step, int count) {
+  if (PACKED && count == N) return load_pack<N>(source);
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack.at[i] = source[(i < count ? i : 0) * step];
+  return pack;
+}
+
+template <bool PACKED, typename T, int N, typename Value, typename Index>
+__device__ inline void store_some(T* target, const Value (&values)[N], Index step, int count) {
+  if (PACKED && count == N) return store_pack(target, values);
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    if (i < count) target[i * step] = T(values[i]);
+}
+
 // Addresses and numbers, passed to a kernel by value.
 template <int N>
 struct Words {

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nnlayers.cuda.kernel import VECTOR_BYTES, WARP, ceil_div, power_of_two_above
-from nnlayers.cuda.schedules.threads import BATCH, HELD_LOADS, Threads
+from nnlayers.cuda.schedules.threads import BATCH, HELD_LOADS, Threads, is_packed
 from nnlayers.ir.kernel import Axis, KernelIR
 from nnlayers.ir.sizes import Size, common_divisor, varies
 from nnlayers.ir.symbols import estimate, is_symbolic, least, most
@@ -134,7 +134,7 @@ def _map(plan: Threads, threads: int, enough: int) -> Threads:
     if len(repeated) > _FEW_REPEATED:  # Their registers would leave room for too few threads.
         lanes = min(lanes, 4)
     plan = replace(plain, kernel=replace(kernel, axes=axes), lanes=lanes)
-    count, width = estimate(plan.kept_count), estimate(kernel.shape[-1]) // lanes
+    count, width = estimate(plan.kept_count), ceil_div(estimate(kernel.shape[-1]), lanes)
     kept = math.gcd(count, threads)
     if width % _line_threads(kernel, lanes) and width <= _WIDEST_WHOLE_ROW:
         kept = width  # Any other cut would share cache lines between blocks.
@@ -186,9 +186,20 @@ def _line_threads(kernel: KernelIR, lanes: int) -> int:
 
 
 def _widest(kernel: KernelIR) -> int:
-    """The most lanes. A flat map finishes an uneven end one element at a time."""
-    lanes, is_flat = VECTOR_BYTES // _narrowest(kernel), kernel.axes == (Axis.MAP,)
-    return lanes if is_flat else math.gcd(lanes, common_divisor(kernel.shape[-1]))
+    """The most lanes. A flat map, and lines that all start with a vector, may end unevenly."""
+    lanes, width = VECTOR_BYTES // _narrowest(kernel), kernel.shape[-1]
+    if kernel.axes == (Axis.MAP,) or _has_padded_lines(kernel, lanes):
+        return lanes
+    return math.gcd(lanes, common_divisor(width))
+
+
+def _has_padded_lines(kernel: KernelIR, lanes: int) -> bool:
+    """Whether most of the large operands have them."""
+    width, inner = kernel.shape[-1], len(kernel.shape) - 1
+    if not inner or varies(width) or inner in kernel.launch_axes or _is_transposed(kernel):
+        return False
+    large = [x for x in kernel.accesses if all(x.strides)]
+    return width > lanes and 2 * sum(is_packed(x, lanes) for x in large) > len(large)
 
 
 def _lanes(kernel: KernelIR, enough: int) -> int:

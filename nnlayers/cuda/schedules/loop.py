@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,12 +11,12 @@ from nnlayers.cuda.schedules.base import CUDA, Body, declare_types, define_state
 from nnlayers.cuda.schedules.dealing import RESIDENT_THREADS, deal
 from nnlayers.cuda.schedules.one_hot import one_hot_test
 from nnlayers.cuda.schedules.sweeps import needed_again, roots_of, storing_early
-from nnlayers.cuda.schedules.threads import Threads
+from nnlayers.cuda.schedules.threads import Threads, is_packed
 from nnlayers.ir.emit import C_TYPES, Assignment, Emitter, Names
 from nnlayers.ir.expression import Expr, constant, substitute, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position, Sweep
 from nnlayers.ir.reducers import parts_of
-from nnlayers.ir.sizes import common_divisor, may_leave_rest, varies
+from nnlayers.ir.sizes import may_leave_rest, varies
 from nnlayers.ir.split import split
 from nnlayers.ir.symbols import estimate, most
 
@@ -123,14 +122,13 @@ class _LoopWriter:
     def _state_lanes(self) -> int:
         return 1 if self.plan.by_rows else self.lanes
 
+    @property
+    def _room(self) -> str:
+        """How many elements of the line are left, from the thread's first lane on."""
+        return f"int(min(Index({self.lanes}), {self.kernel.shape[-1]} - i{self._inner}))"
+
     def _lanes_of(self, access: Access) -> int:
         return self.lanes if access.strides[-1] else 1
-
-    def _is_packed(self, access: Access) -> bool:
-        needed = min(VECTOR_BYTES, self.lanes * access.dtype.itemsize)
-        outer = (*access.strides[:-1], access.part_stride)
-        steps = (common_divisor(n) * access.dtype.itemsize for n in outer)
-        return access.strides[-1] == 1 and math.gcd(access.alignment, *steps) % needed == 0
 
     def _address(self, k: int) -> str:
         return f"x{k} + ({self.out.index(self.kernel.loads[k].strides)})"
@@ -138,10 +136,15 @@ class _LoopWriter:
     def _load(self, k: int) -> str:
         access = self.kernel.loads[k]
         address, lanes = self._address(k), self._lanes_of(access)
-        if self._is_packed(access):
+        packed, step = is_packed(access, self.lanes), f"Index({access.strides[-1]})"
+        # A short vector is loaded whole if it lies in one word of a padded line.
+        is_one_word = lanes * access.dtype.itemsize <= VECTOR_BYTES and any(access.strides[:-1])
+        if self.plan.has_short_vector and lanes > 1 and not (packed and is_one_word):
+            return f"load_some<{lanes}, {int(packed)}>({address}, {step}, {self._room})"
+        if packed:
             kind = "stream" if self.plan.gives_up_cache(access) else "load"
             return f"{kind}_pack<{lanes}>({address})"
-        return f"gather_pack<{lanes}>({address}, Index({access.strides[-1]}))"
+        return f"gather_pack<{lanes}>({address}, {step})"
 
     def _load_unswept(self) -> None:
         for k in self._loads_of(self.kernel.results):
@@ -293,18 +296,20 @@ class _LoopWriter:
         """Few vectors hold a row's label, so the others take a path that does not look for it."""
         out, values = self.out, [assignment.value for assignment in work]
         found = one_hot_test(self.kernel, values, leaves, moving) if lanes > 1 else None
+        is_short = self.plan.has_short_vector and lanes > 1
+        guard = [f"if (lane >= {self._room}) continue;"] * is_short
         if found is None:
-            return out.across(lanes, work, leaves, moving)
+            return out.across(lanes, work, leaves, moving, guard)
         test, position, label = found
         known = dict(out.known)
         out.compute([label], leaves, known)
         gap = f"(unsigned long long){known[label]} - (long long)({out.position(position)})"
         with out.block(f"if (__builtin_expect({gap} < {lanes}, 0))"):
-            out.across(lanes, work, leaves, moving)
+            out.across(lanes, work, leaves, moving, guard)
         values = list(substitute(values, {e: e for e in leaves} | {test: constant(False)}))
         with out.block("else"):
             plain = [a._replace(value=value) for a, value in zip(work, values, strict=True)]
-            out.across(lanes, plain, leaves, moving)
+            out.across(lanes, plain, leaves, moving, guard)
 
     def _operand(self, leaf: Expr) -> str:
         x = self.kernel.operand(leaf)
@@ -316,7 +321,10 @@ class _LoopWriter:
     def _store(self, k: int, values: str) -> None:
         store = self.kernel.stores[k]
         address = f"y{k} + ({self.out.index(store.strides)})"
-        if self._is_packed(store):
+        packed, step = is_packed(store, self.lanes), f"Index({store.strides[-1]})"
+        if self.plan.has_short_vector and store.strides[-1]:
+            self.out.line(f"store_some<{int(packed)}>({address}, {values}, {step}, {self._room});")
+        elif packed:
             self.out.line(f"store_pack({address}, {values});")
         else:
-            self.out.line(f"scatter_pack({address}, {values}, Index({store.strides[-1]}));")
+            self.out.line(f"scatter_pack({address}, {values}, {step});")

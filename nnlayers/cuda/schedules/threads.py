@@ -7,11 +7,13 @@ reduce axes. The side that holds the innermost axis varies fastest, so accesses 
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnlayers.cuda.kernel import VECTOR_BYTES, ceil_div
 from nnlayers.ir.kernel import Access, Axis, KernelIR
-from nnlayers.ir.sizes import varies
+from nnlayers.ir.sizes import common_divisor, varies
 from nnlayers.ir.symbols import estimate
 
 _LARGE_BYTES = 8 << 20
@@ -21,6 +23,14 @@ BATCH = 4
 HELD_LOADS = 8
 #: An operand whose elements are each used this often stays in the cache.
 _MANY_USES = 32
+
+
+def is_packed(access: Access, lanes: int) -> bool:
+    """Whether so many neighbours along the innermost axis can move as aligned words."""
+    needed = min(VECTOR_BYTES, lanes * access.dtype.itemsize)
+    outer = (*access.strides[:-1], access.part_stride)
+    steps = (common_divisor(n) * access.dtype.itemsize for n in outer)
+    return access.strides[-1] == 1 and math.gcd(access.alignment, *steps) % needed == 0
 
 
 @dataclass(frozen=True)
@@ -50,13 +60,24 @@ class Threads:
         return self.kept_threads.bit_count() > 1
 
     @property
+    def has_short_vector(self) -> bool:
+        """Whether each line ends with fewer than `lanes` elements."""
+        width = self.kernel.shape[-1]
+        return len(self.kernel.shape) > 1 and not varies(width) and width % self.lanes != 0
+
+    @property
     def kept_count(self) -> int:
-        kept = self.kernel.count(self.kernel.kept)
-        return kept if self.by_rows else ceil_div(kept, self.lanes)
+        return self._vectors(self.kernel.kept, in_lanes=not self.by_rows)
 
     @property
     def sweep_count(self) -> int:
-        return self.kernel.count(self.kernel.swept) // (self.lanes if self.by_rows else 1)
+        return self._vectors(self.kernel.swept, in_lanes=self.by_rows)
+
+    def _vectors(self, axes: Sequence[int], in_lanes: bool) -> int:
+        count, width = self.kernel.count(axes), self.kernel.shape[-1]
+        if in_lanes and self.has_short_vector:
+            return count // width * ceil_div(width, self.lanes)
+        return ceil_div(count, self.lanes) if in_lanes else count
 
     @property
     def steps(self) -> int:

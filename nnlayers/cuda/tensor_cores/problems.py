@@ -108,10 +108,14 @@ class HasRival:
     by_library: ClassVar[bool] = False
 
 
+def has_tensor_cores(context: Context) -> bool:
+    """Whether its type and its GPU allow them."""
+    return context.type_config in _TYPES and device.gpu_of(context).capability >= _OLDEST_CAPABILITY
+
+
 def suits_tensor_cores(context: Context, flops: int) -> bool:
-    """Their kernels are compiled for one shape, so a family's further shapes do without."""
-    large = not shares_kernels() and flops >= FEWEST_FLOPS and context.type_config in _TYPES
-    return large and device.gpu_of(context).capability >= _OLDEST_CAPABILITY
+    """Our kernels are compiled for one shape, so a family's further shapes do without."""
+    return not shares_kernels() and flops >= FEWEST_FLOPS and has_tensor_cores(context)
 
 
 def large_problem(function: Any, inputs: Specs, result: Spec) -> Problem | None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from nnlayers.cuda.kernel import C_NAMES, VECTOR_BYTES
+from nnlayers.cuda.kernel import C_NAMES
 from nnlayers.cuda.schedules.base import CUDA, declare_types, define_state
+from nnlayers.cuda.schedules.threads import is_packed
 from nnlayers.cuda.tensor_cores.tails import Tail
 from nnlayers.ir.emit import C_TYPES, Assignment, Emitter
 from nnlayers.ir.kernel import Access, Position, Sweep
@@ -95,18 +95,13 @@ class _TailWriter:
         load = self.kernel.loads[k]
         return f"Pack<{C_NAMES[load.dtype]}, {self._lanes_of(load)}>"
 
-    def _is_packed(self, access: Access) -> bool:
-        needed = min(VECTOR_BYTES, self.lanes * access.dtype.itemsize)
-        steps = (n * access.dtype.itemsize for n in (*access.strides[:-1], access.part_stride))
-        return access.strides[-1] == 1 and math.gcd(access.alignment, *steps) % needed == 0
-
     def _address(self, k: int) -> str:
         return f"x{k} + ({self.out.index(self.kernel.loads[k].strides)})"
 
     def _load(self, k: int) -> str:
         access = self.kernel.loads[k]
         address, lanes = self._address(k), self._lanes_of(access)
-        if self._is_packed(access):
+        if is_packed(access, self.lanes):
             return f"load_pack<{lanes}>({address})"
         return f"gather_pack<{lanes}>({address}, Index({access.strides[-1]}))"
 
@@ -121,7 +116,8 @@ class _TailWriter:
             else:
                 pack = "loaded." * (e.payload in self._by_row) + f"a{e.payload}"
                 pack = f"sums[{e.payload}]" if e.payload < self._windows else pack
-                leaves[e] = out.read(f"lane_of({pack}, {'lane' if x.strides[-1] else 0})", x, e.kind)
+                lane = "lane" if x.strides[-1] else 0
+                leaves[e] = out.read(f"lane_of({pack}, {lane})", x, e.kind)
         results = {k: kernel.results[k] for k in sweep.stores}
         out.line(*(f"{C_TYPES[e.kind]} result{k}[{self.lanes}];" for k, e in results.items()))
         work = out.step(sweep, "lane", lambda k: Assignment(f"result{k}[lane] = {{}};", results[k]))
@@ -129,7 +125,7 @@ class _TailWriter:
         for k in sweep.stores:
             store = kernel.stores[k]
             address = f"y{k} + ({out.index(store.strides)})"
-            if self._is_packed(store):
+            if is_packed(store, self.lanes):
                 out.line(f"store_pack({address}, result{k});")
             else:
                 out.line(f"scatter_pack({address}, result{k}, Index({store.strides[-1]}));")
