@@ -128,7 +128,7 @@ def time_layer(name, layer, reference, arrays, dtype, options):
 
     sides = others | {"nn.to_torch": inside}
     if options.device == "cuda":
-        sides["on one thread"] = torch.autograd.set_multithreading_enabled(False)(inside)
+        sides["on one thread"] = lambda: on_one_thread(inside)
         sides["in a CUDA graph"] = captured(inside)
     for step in [*sides.values()] * WARM_UP_STEPS:
         step()
@@ -140,9 +140,17 @@ def time_layer(name, layer, reference, arrays, dtype, options):
         print(f"  {side:16} {own / options.layers * 1e3:7.3f} ms  {', '.join(ratios)}")
 
 
+def on_one_thread(step):
+    with torch.autograd.set_multithreading_enabled(False):
+        step()
+
+
 def captured(step):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
         step()
     return graph.replay
 
