@@ -23,6 +23,8 @@ from nnlayers.plan.rewrite import Rewrite, called_again, is_matrix_product
 
 #: A product must use each element of an operand this often to repay a copy of it.
 _FEWEST_USES = 128
+#: The share by which a size may grow for the sake of more than whole vectors.
+_MOST_EXTRA = 1 / 32
 
 
 def pad_products(graph: Graph) -> Graph:
@@ -44,7 +46,12 @@ def _is_large(op: Op) -> bool:
 
 def _rounded(size: int, x: Value) -> int:
     """A size that varies in a family stays, or else its shapes could not share a plan."""
-    return size if is_symbolic(size) else size + -size % (VECTOR_BYTES // x.dtype.itemsize)
+    vector = VECTOR_BYTES // x.dtype.itemsize
+    if is_symbolic(size) or size % vector == 0:
+        return size
+    # Whole sectors, or whole cache lines, are faster still.
+    cheap = (n * vector for n in (8, 2) if -size % (n * vector) <= size * _MOST_EXTRA)
+    return size + -size % next(cheap, vector)
 
 
 class _Padder:

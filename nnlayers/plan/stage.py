@@ -13,8 +13,8 @@ from nnlayers.graph.extension import load_extension
 from nnlayers.graph.function import Function
 from nnlayers.graph.memory import Memory
 from nnlayers.graph.spec import ALIGNMENT, DType, Shape, Spec
-from nnlayers.ir.symbols import divisor
-from nnlayers.plan.ops import Origin, Phase
+from nnlayers.ir.symbols import divisor, estimate
+from nnlayers.plan.ops import Origin, Phase, Product
 
 Forward = TypeVar("Forward", bound=Callable[..., None])
 
@@ -72,6 +72,10 @@ class Collective:
         return None
 
 
+#: A matrix product of so many terms is compute-bound too. Smaller ones gain from running together.
+_LARGE_PRODUCT = 1 << 32
+
+
 class ComputeBound:
     """A base for a Function that keeps a whole GPU busy, so that two at once gain nothing."""
 
@@ -117,6 +121,9 @@ class Stage:
 
     @property
     def is_compute_bound(self) -> bool:
+        if isinstance(self.function, Product):
+            terms = estimate(self.inputs[0].size) * estimate(self.inputs[1].shape[-1])
+            return terms >= _LARGE_PRODUCT
         return isinstance(self.function, ComputeBound)
 
     @property

@@ -78,7 +78,7 @@ def product_sizes(planned):
 def test_an_odd_vocabulary_is_padded_without_a_copy_of_the_logits(card):
     card.has_libraries = False
     step = planned(2048)
-    assert product_sizes(step) == {2048, 256, 5008}
+    assert product_sizes(step) == {2048, 256, 5056}
     assert sum(ref.size >= 2048 * 5003 for stage in step for ref in stage.outputs) == 2
     loops = [k for stage in step for k in getattr(stage.function, "kernels", ())]
     over_logits = [k for k in loops if k.size == 2048 * 5003]

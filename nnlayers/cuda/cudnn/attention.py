@@ -18,6 +18,8 @@ _LARGEST_HEAD = 128
 _FEWEST_STEPS = 64
 #: On Hopper, our own kernels are faster for heads this narrow whose queries see this few keys.
 _NARROW_HEAD, _FEW_KEYS = 64, 512
+#: cuDNN adds up the gradients of shared keys in a further pass.
+_FEW_SHARED_KEYS = 1024
 
 
 class AttentionCudnn(Attention, extension="cudnn", dtypes=HALF_TYPES):
@@ -31,7 +33,9 @@ class AttentionCudnn(Attention, extension="cudnn", dtypes=HALF_TYPES):
             return False
         features = inputs[0].shape[-1], inputs[2].shape[-1]
         capability = device.gpu_of(self.context).capability
-        is_small = max(features) <= _NARROW_HEAD and form.band.mean_keys(keys) <= _FEW_KEYS
+        is_grouped = math.prod(inputs[1].shape[:-2]) < math.prod(inputs[0].shape[:-2])
+        few_keys = form.band.mean_keys(keys) <= (_FEW_SHARED_KEYS if is_grouped else _FEW_KEYS)
+        is_small = max(features) <= _NARROW_HEAD and few_keys
         if capability < 80 or (capability == 90 and is_small):
             return False
         return all(n % 8 == 0 and n <= _LARGEST_HEAD for n in features)
