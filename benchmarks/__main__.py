@@ -100,6 +100,10 @@ def first_steps(processes, together):
     return alone | {p: future.result() for p, future in started.items()}
 
 
+def as_start(seconds):
+    return ", second ".join(f"{each:5.2f} s" for each in seconds)
+
+
 def measure(contest, first, options):
     sides, processes = contest.sides, contest.processes
     rounds = [
@@ -115,12 +119,12 @@ def measure(contest, first, options):
         ratios = ", ".join(f"{medians[peer] / medians[side]:.2f}x {peer}" for peer in peers)
         print(
             f"  {side:15} {medians[side] * 1e3:9.4f} ms {nbytes / 2**20:7.0f} MiB  "
-            f"first step {seconds:5.2f} s  {ratios}",
+            f"first step {as_start(seconds)}  {ratios}",
             flush=True,
         )
     if options.cold:
         warm = contest.start(sides[0])("first_step")
-        print(f"  {sides[0]}'s first step with a warm cache: {warm:.2f} s", flush=True)
+        print(f"  {sides[0]}'s first step with a warm cache: {as_start(warm)}", flush=True)
 
 
 def default_sides(name, gpu, type_config):

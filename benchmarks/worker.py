@@ -35,13 +35,12 @@ class Worker:
         self._make = module.Side
 
     def first_step(self):
-        """Seconds from a built model to the end of its first step, or on a GPU its second.
+        """The seconds of a built model's first step, and on a GPU of its second too.
 
         There, nnlayers leaves its tuning to the second.
         """
         self.side = self._make(*self._arguments)
-        steps = 2 if self.gpu else 1
-        return self.time(steps) * steps
+        return [self.time(1) for _ in range(2 if self.gpu else 1)]
 
     def gradients(self, path, exact):
         """The loss and gradients from the initial weights, in true float32 if `exact`."""

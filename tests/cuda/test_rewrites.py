@@ -12,6 +12,7 @@ from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.extension import Task
 from nnlayers.graph.variable import Variable
 from tests.support.case import assert_close
+from tests.support.plans import stages
 
 
 @pytest.mark.parametrize(("output", "stride"), [((3, 4), (2, 2)), ((2, 3), (1, 3)), ((5,), (2,))])
@@ -37,6 +38,14 @@ def test_folding_gives_each_pixel_its_window(emulator):
     padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])
     taps = [padded[:, :, p : p + 5, q : q + 7] for p, q in np.ndindex(3, 3)]
     np.testing.assert_array_equal(folded.d, np.concatenate([*taps, 0 * x[:, :1]], axis=1))
+
+
+@pytest.mark.parametrize(("rows", "is_large"), [(256, False), (16384, True)])
+def test_only_large_products_take_turns(rows, is_large, card):
+    card.has_libraries = False
+    with nn.context_scope(nn.ext_utils.get_extension_context("cuda")):
+        (product,) = stages(nn.compile(nn.Variable((rows, 1024)) @ nn.Variable((1024, 1024))))
+    assert product.is_compute_bound == is_large
 
 
 def test_a_side_branch_waits_for_its_neighbour_on_the_longest_chain():

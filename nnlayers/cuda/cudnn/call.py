@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from nnlayers.cuda import device
 from nnlayers.cuda.libraries.tuning import may_tune
@@ -23,8 +23,10 @@ _operations: Recent[Operation] = Recent(512)
 
 
 class CudnnCall(SharesSetup, Function):
-    #: How many of cuDNN's best guesses to time.
-    candidates: ClassVar[int] = 1
+    @property
+    def candidates(self) -> int:
+        """How many of cuDNN's best guesses to time."""
+        return 1
 
     def describe(self, graph: Any, *tensors: Any) -> Sequence[Any]:
         """Add the operation to a cuDNN graph, and return its outputs."""

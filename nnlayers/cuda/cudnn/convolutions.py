@@ -8,7 +8,7 @@ from typing import Any
 
 from nnlayers.cuda import device
 from nnlayers.cuda.cudnn.call import CudnnCall
-from nnlayers.cuda.tensor_cores.problems import HasRival
+from nnlayers.cuda.tensor_cores.problems import HasRival, has_tensor_cores
 from nnlayers.functions.convolutions import convolution
 from nnlayers.functions.convolutions.patches import ProductOfPatches
 from nnlayers.functions.convolutions.windows import Windows
@@ -25,7 +25,12 @@ _LARGEST_ARRAY = 2**31 - 1
 
 
 class CudnnConvolution(HasRival, ComputeBound, CudnnCall, convolution.ConvolutionPart):
-    candidates, by_library = 30, True
+    by_library = True
+
+    @property
+    def candidates(self) -> int:
+        """Where our kernel on tensor cores competes, cuDNN's further guesses seldom win."""
+        return 10 if self.groups == 1 and has_tensor_cores(self.context) else 30
 
     @staticmethod
     def suits(part: convolution.ConvolutionPart, inputs: Specs) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from nnlayers.cuda.device import Gpu
 from nnlayers.graph.context import NO_DEVICE, Context
-from nnlayers.graph.spec import Array, Spec
+from nnlayers.graph.spec import Array, DType, Spec
 from nnlayers.plan.family import MEMBER
 from nnlayers.plan.stage import Ref, Stage
 from nnlayers.runtime import cache
@@ -95,12 +96,17 @@ def _seconds(gpu: Gpu, run: Run, workspace_bytes: int, addresses: list[int]) -> 
     return gpu.timed(repeat) / _RUNS_PER_TIMING
 
 
+@functools.cache
+def _pattern(dtype: DType) -> np.ndarray:
+    return np.random.default_rng(0).uniform(-1, 1, _PATTERN_ELEMENTS).astype(dtype)
+
+
 def _noise(gpu: Gpu, spec: Spec) -> Array:
     """Room for `spec`, filled with random values, since zeros run faster than real data."""
     size = 1 + sum((n - 1) * step for n, step in zip(spec.shape, spec.strides, strict=True))
     array = gpu.allocate(size, spec.dtype)
     filled = min(size, _PATTERN_ELEMENTS)
-    gpu.upload(array[:filled], np.random.default_rng(0).uniform(-1, 1, filled).astype(spec.dtype))
+    gpu.upload(array[:filled], _pattern(spec.dtype)[:filled])
     while filled < size:
         more = min(filled, size - filled)
         gpu.copy(gpu.address(array[filled:]), gpu.address(array), more * spec.dtype.itemsize)
