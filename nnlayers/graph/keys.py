@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import types
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,11 @@ class Key:
         if not closed:
             self.shareable = False
         return Identity(value)
+
+
+def hashed_once(value: Hashable) -> Hashable:
+    """Stands for a large key that is hashed often. A frozenset keeps its hash, unlike a tuple."""
+    return frozenset((value,))
 
 
 def immutable(value: Any) -> Any:

@@ -57,11 +57,15 @@ class _Writer:
         #: By id: each object met, and its name if it is made anew.
         self._seen: dict[int, tuple[Any, str | None]] = {}
         self._open: dict[int, bool] = {}  # Whether each has turned up among its own parts.
+        #: By the code that makes it: each tuple's name. Equal ones need be made only once.
+        self._tuples: dict[str, str] = {}
 
     def name(self, x: Any) -> str:
         return self._made(x) or self._share(x)
 
     def _share(self, x: Any) -> str:
+        if type(x) is int:
+            return str(x)
         self.shared[f"o{id(x)}"] = x
         return f"o{id(x)}"
 
@@ -83,10 +87,16 @@ class _Writer:
                 if build is None or is_cycle:
                     raise TypeError(f"a {type(x).__name__} that holds a size cannot be copied")
                 names = [own or self._share(part) for own, part in zip(made, parts, strict=True)]
-                name = f"x{len(self.lines)}"
-                self.lines.append(f"{name} = {build(names)}".replace("@", name))
+                name = self._line(build(names), isinstance(x, tuple))
             self._seen[id(x)] = x, name
         return self._seen[id(x)][1]
+
+    def _line(self, code: str, is_tuple: bool) -> str:
+        name = f"x{len(self.lines)}"
+        if is_tuple and self._tuples.setdefault(code, name) != name:
+            return self._tuples[code]
+        self.lines.append(f"{name} = {code}".replace("@", name))
+        return name
 
     def _taken_apart(self, x: Any) -> tuple[Sequence[Any], _Builder | None]:
         kind: Any = type(x)
@@ -124,8 +134,11 @@ class _Writer:
         }
 
         def build(names: Sequence[str]) -> str:
-            assign = self._share(_ASSIGN)
-            lines = (f"{assign}(@, {key!r}, {name})" for key, name in zip(own, names, strict=True))
+            named, assign = dict(zip(own, names, strict=True)), self._share(_ASSIGN)
+            lines = [f"{assign}(@, {key!r}, {named.pop(key)})" for key in in_slots]
+            if named:
+                entries = ", ".join(f"{key!r}: {name}" for key, name in named.items())
+                lines.append(f"{assign}(@, '__dict__', {{{entries}}})")
             return "; ".join([f"{self._share(_NEW)}({self._share(kind)})", *lines])
 
         return list(own.values()), build

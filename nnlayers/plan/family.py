@@ -156,18 +156,14 @@ def _narrowness(pattern: _Pattern) -> tuple[int, int]:
 
 def family_key(trace: Trace) -> Hashable:
     """Equal for one graph at any shapes. Functions count by name, since arguments hold sizes."""
-    numbers = trace.numbers
-    nodes = (
-        (node.name, node.context, *[numbers.get(x) for x in node._sources]) for node in trace.nodes
-    )
-    updates = (node.name for node in trace.update_nodes)
-    return (trace.job.options, *nodes, *updates)
+    wired = zip(trace.nodes, trace.wires, strict=True)
+    nodes = [(node.name, context, *sources) for node, (_, context, sources) in wired]
+    return (trace.job.options, *nodes, *trace.update.names)
 
 
 def shapes_key(trace: Trace) -> int:
     """The shapes of the graph, and not of the update, which depend on no batch."""
-    variables = (x for node in trace.nodes for x in (*node._sources, *trace.results[node]))
-    return hash(tuple(x.shape for x in variables))
+    return hash(tuple([x._data._shape for x in trace.variables]))
 
 
 def shares_kernels() -> bool:

@@ -10,6 +10,7 @@ from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
+from nnlayers.plan.numbering import UpdateGraph
 
 
 class Keep(enum.IntEnum):
@@ -47,8 +48,8 @@ class Job(NamedTuple):
     options: Options
     #: The first root's gradient; None means 1.
     seed: NdArray | None = None
-    #: Roots of a second graph, which runs last and reads the new gradients through their storage.
-    update: tuple[Variable, ...] = ()
+    #: A second graph, which runs last and reads the new gradients through their storage.
+    update: UpdateGraph = UpdateGraph()
     #: Results of nodes with a lower serial number count as given.
     since: int = 0
     #: The nodes to run, in this order, in place of those behind the roots. All their results are

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from nnlayers.graph.traversal import nodes_as_run, ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Reshape
 from nnlayers.plan.job import Job, Keep
+from nnlayers.plan.numbering import Numbering
 
 
 def refresh_need_grad(nodes: Sequence[Node]) -> None:
@@ -23,17 +25,18 @@ def refresh_need_grad(nodes: Sequence[Node]) -> None:
                 result._inherits_grad = need_grad
 
 
-def reached_by_backward(root: Variable, nodes: Sequence[Node]) -> dict[Variable, None]:
+def reached_by_backward(root: Variable, nodes: Sequence[Node]) -> list[Variable]:
     """The Variables that get a gradient from `root`, the root first."""
-    reached = {root: None} if root.need_grad else {}
-    parents = {x._parent for x in reached}
+    if not root.need_grad:
+        return []
+    reached, parents = {id(root): root}, {root._parent}
     for node in reversed(nodes):
         if node in parents:
             for x in node._sources:
                 if x.need_grad:
-                    reached[x] = None
+                    reached[id(x)] = x
                     parents.add(x._parent)
-    return reached
+    return list(reached.values())
 
 
 def _nodes_of(job: Job) -> list[Node]:
@@ -47,26 +50,28 @@ def _nodes_of(job: Job) -> list[Node]:
     return nodes
 
 
-class Trace:
+class Trace(Numbering):
     """A job's graph, numbered. Jobs with equal keys differ only in the storage at each slot."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.nodes = _nodes_of(job)
-        self.update_nodes = ordered_nodes(job.update)
         refresh_need_grad(self.nodes)
-        self.results = {node: node._all_results() for node in self.nodes + self.update_nodes}
-        self.slots: dict[Storage, int] = {}
-        self.numbers: dict[Variable, int] = {}
-        #: Leaves, and results that an earlier call computed.
-        self.given: list[Variable] = []
-        self._variables: list[tuple[Any, ...]] = []
-        wiring = tuple([self._wire(node, self.results[node]) for node in self.nodes])
-        # No backward follows an update, so what it overwrites is not saved, and needs no slot.
-        wiring += tuple([self._wire(node, self._outputs(node)) for node in self.update_nodes])
-        roots = tuple(map(self._number, job.roots))
+        super().__init__(self.nodes)
+        self.wires = self.wiring(self.results)
+        self.roots = tuple(map(self.number, job.roots))
 
-        self.given_storages = {x._data._storage for x in self.given}
+        # The update has numbers of its own, and meets the graph only in their storages.
+        self.update = update = job.update.numbered()
+        self.update_nodes = update.nodes
+        self.results |= update.results
+        storages = dict.fromkeys(itertools.chain(self.slots, update.slots))
+        self.slots = dict(zip(storages, itertools.count()))
+        update_slots = tuple(map(self.slots.__getitem__, update.slots))
+
+        #: The storages of all that is given to the graph or to the update, in turn.
+        self.inputs = dict.fromkeys([x._data._storage for x in self.given]) | update.inputs
+        self.given_storages = set(self.inputs)
         self.kept = self._kept_storages()
         #: Storages that this graph computes, apart from saved state.
         self.computed = {
@@ -92,44 +97,32 @@ class Trace:
         #: The storages that would change type when written, and so lose their views.
         self.retyped = _retyped(self)
         kept = tuple(map(self.kept.__contains__, self.slots))
-        variables = tuple(self._variables)
         retyped = [(self.slots[storage], storage.dtype) for storage in self.retyped]
-        self.structure = (job.options, wiring, variables, roots)
-        self.key = (self.structure, kept, gradients, *shared, *retyped)
-        self.shareable = all(node._key.shareable for node in self.results)
+        #: All that the key holds beside the graph's `wires` and `rows`.
+        self.setting: tuple[Any, ...] = (
+            job.options,
+            self.roots,
+            update.key,
+            update_slots,
+            kept,
+            gradients,
+        )
+        self.setting += (*shared, *retyped)
+        self.key = (self.wires, tuple(self.rows), self.setting)
+        self.shareable = update.shareable and all(node._key.shareable for node in self.nodes)
+
+    @property
+    def structure(self) -> tuple[Any, ...]:
+        """Its functions, shapes and options."""
+        update = self.update
+        return self.job.options, self.wires + update.wires, (*self.rows, *update.rows), self.roots
 
     def slot(self, storage: Storage) -> int:
         return self.slots.setdefault(storage, len(self.slots))
 
-    def canonical(self, x: Variable) -> Variable:
-        """The result that `x` stands for, which is another Variable only after rewiring."""
-        node = x._parent
-        return self.results[node][node._position(x)] if node in self.results else x
-
     def _outputs(self, node: Node) -> list[Variable]:
         """Its results, without the old values of the state that it overwrites."""
         return self.results[node][: len(node._arrays) - len(node._writes)]
-
-    def _wire(self, node: Node, results: Sequence[Variable]) -> tuple[Any, ...]:
-        sources = tuple(map(self._number, node._sources))
-        for result in results:
-            self._add(result)
-        return (node._key, node.context, sources)
-
-    def _number(self, x: Variable) -> int:
-        if (number := self.numbers.get(x)) is not None:
-            return number
-        if x._parent in self.results:
-            return self.numbers[self.canonical(x)]
-        self.given.append(x)
-        return self._add(x)
-
-    def _add(self, x: Variable) -> int:
-        x._planned, array = True, x._data
-        number = self.numbers[x] = len(self._variables)
-        slot = self.slots.setdefault(array._storage, len(self.slots))
-        self._variables.append((slot, array._shape, x.need_grad, x._recompute))
-        return number
 
     def _kept_storages(self) -> set[Storage]:
         if self.job.nodes is not None:
@@ -156,8 +149,9 @@ class Trace:
 
     def _sort_gradients(self) -> tuple[Any, ...]:
         root, seed = self.job.roots[0], self.job.seed
-        reached = dict.fromkeys(map(self.canonical, reached_by_backward(root, self.nodes)))
-        reached.pop(self.canonical(root), None)
+        numbers = dict.fromkeys(map(self.number, reached_by_backward(root, self.nodes)))
+        numbers.pop(self.roots[0], None)
+        reached = list(map(self.variables.__getitem__, numbers))
         self.trained = [x for x in reached if x._parent is None]
         taken = {x.grad._storage for x in self.trained} | {seed._storage if seed else None}
         for x in reached:
@@ -166,7 +160,7 @@ class Trace:
                 (self.kept_grads if keep else self.dropped_grads).append(x)
         stored = self.trained + self.kept_grads
         return (
-            tuple((self.numbers[x], self.slot(x.grad._storage)) for x in stored),
+            tuple([(self.number(x), self.slot(x.grad._storage)) for x in stored]),
             seed and (self.slot(seed._storage), seed.shape),
         )
 

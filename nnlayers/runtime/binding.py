@@ -17,10 +17,11 @@ from nnlayers.plan.stage import Stage, wants_addresses
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.collector import collector_paused
-from nnlayers.runtime.executable import Executable, StageCall
+from nnlayers.runtime.executable import Base, Executable, Segment, StageCall
 from nnlayers.runtime.interrupts import deferral
 from nnlayers.runtime.lockstep import Lockstep
 from nnlayers.runtime.plans import Plan
+from nnlayers.runtime.program import Program
 
 _NOT_KEPT = (
     "the values of this {} result were not kept, because of a clear flag, `recompute` or "
@@ -51,21 +52,19 @@ class Binding:
         ]
         gradients = trace.dropped_grads + ([] if options.keep_grads else trace.trained)
         dropped_grads = [(x.grad._storage, _GRADIENT_NOT_KEPT) for x in gradients]
-        loaded = map(self.storages.__getitem__, plan.forward_slots)
+        loaded = map(self.storages.__getitem__, plan.program.routes.forward_slots)
         #: The storages from which forward computes.
         self.inputs = trace.given_storages.intersection(loaded)
         detached = _detached(plan, trace) if trace.overlaps else {}
+        part = functools.partial(Part, plan.program, self.storages, arena, detached)
         if options.split:
-            forward, backward = plan.executables
-            self.parts = [
-                Part(forward, self.storages, arena, detached, dropped, True),
-                Part(backward, self.storages, arena, detached, dropped_grads, False),
-            ]
+            forward, backward = plan.program.routes.executables
+            self.parts = [part(forward, dropped, True), part(backward, dropped_grads, False)]
         else:
-            (whole,) = plan.executables
+            (whole,) = plan.program.routes.executables
             freed = dropped if options.forward or options.backward is Keep.NONE else []
             dropped, stamps = freed + dropped_grads, bool(options.forward)
-            self.parts = [Part(whole, self.storages, arena, detached, dropped, stamps)]
+            self.parts = [part(whole, dropped, stamps)]
         self.recomputed = [] if options.forward else _recomputed_pairs(plan, trace)
 
     def check_recomputation(self) -> None:
@@ -131,28 +130,31 @@ class Part:
 
     def __init__(
         self,
-        executable: Executable,
+        program: Program,
         storages: Sequence[Storage],
         arena: Arena,
         detached: Mapping[Storage, _Detached],
+        executable: Executable,
         dropped: Sequence[tuple[Storage, str]],
         stamps: bool,
     ) -> None:
-        self.executable = executable
+        self.program, self.executable = program, executable
         self._arena, self._dropped, self._stamps = arena, dropped, stamps
-        self._sources: list[Storage | _Detached] = [
-            detached.get(storages[slot], storages[slot]) if buffer.loaded else storages[slot]
-            for buffer, slot in executable.reads.items()
-        ]
-        self._targets = list(map(storages.__getitem__, executable.writes.values()))
+        sources = map(storages.__getitem__, executable.reads)
+        self._sources: list[Storage | _Detached] = list(sources)
+        for i, slot in enumerate(executable.reads) if detached else ():
+            if executable.loaded[i]:
+                self._sources[i] = detached.get(storages[slot], storages[slot])
+        self._storages = storages
+        self._targets = list(map(storages.__getitem__, executable.writes))
         self._readers = list(map(operator.attrgetter("read"), self._sources))
         self._writers = list(map(operator.attrgetter("write"), self._targets))
         # The second part of a split plan goes on with the copies of the first.
-        self._detached = list(detached.values()) if executable.starts_plan else []
+        self._detached = list(detached.values()) if executable.span.start == 0 else []
         targets = zip(self._targets, executable.write_memories, strict=True)
         #: Shared memory that a device writes to a copy of.
         self._copied_back = [s for s, memory in targets if s.lent not in (None, memory)]
-        self._lockstep = Lockstep.of(executable.collectives) if executable.collectives else None
+        self._lockstep = Lockstep.of(program.stages[i] for i in executable.collectives)
         self.forget_arrays()
 
     def forget_arrays(self) -> None:
@@ -161,8 +163,9 @@ class Part:
         self.vacate()
 
     def vacate(self) -> None:
-        self._tasks: list[list[Task]] | None = None  # For each segment.
-        self._replays: list[Callable[[], None]] | None = None
+        #: Whether its stages have run on these arrays, in the arena as it is.
+        self._is_settled = False
+        self._replays: list[Callable[[], None]] | None = None  # For each segment.
 
     def run(self, hot: bool = False, inspector: Inspector | None = None) -> int:
         """Returns the time with which everything that it computed is stamped."""
@@ -172,7 +175,7 @@ class Part:
                 return self.run(hot, inspector)
         for detached in self._detached:
             detached.refresh()
-        if self._tasks is None:
+        if not self._is_settled:
             self._reserve()
         # Every step pays for these two loops, so `map` runs them.
         arrays = list(map(operator.call, self._readers, executable.read_memories))
@@ -209,16 +212,19 @@ class Part:
                 if spares[i] is None and (memory not in storage.copies or storage.dtype != dtype):
                     spares[i] = memory.allocate(storage.size, dtype)
             for memory in executable.arena_memories:
-                self._arena.reserve(memory, executable.allocation.sizes[memory], self)
+                self._arena.reserve(memory, executable.arena_bytes[memory], self)
         except MemoryError as error:
             spares.clear()  # The traceback would hold them.
             raise MemoryError(self._needs(memory)) from error
         self._arrays[len(self._sources) :] = spares
 
     def _needs(self, memory: Memory) -> str:
-        temporaries = self.executable.allocation.sizes.get(memory, 0)
-        buffers = self.executable.reads | self.executable.writes
-        stored = sum({b.slot: b.nbytes for b in buffers if b.memory is memory}.values())
+        executable = self.executable
+        temporaries = executable.arena_bytes.get(memory, 0)
+        slots = executable.reads + executable.writes
+        arrays = zip(slots, executable.dtypes, executable.memories, strict=True)
+        sizes = {i: self._storages[i].size * t.itemsize for i, t, m in arrays if m is memory}
+        stored = sum(sizes.values())
         return (
             f"this step needs {(stored + temporaries) / 2**20:,.1f} MiB of {memory.name} memory, "
             f"{temporaries / 2**20:,.1f} MiB of it for temporaries, and that much is not free: use "
@@ -242,9 +248,9 @@ class Part:
                 storage.clear(_FAILED)
 
     def _launch(self, arrays: list[Array], hot: bool, inspector: Inspector | None) -> None:
-        repeated = self._tasks is not None and all(map(operator.is_, arrays, self._arrays))
+        repeated = self._is_settled and all(map(operator.is_, arrays, self._arrays))
         if not repeated:
-            self._arrays, self._tasks, self._replays = arrays, None, None
+            self._arrays, self._is_settled, self._replays = arrays, False, None
         if self._lockstep and not self._lockstep.agree(repeated and inspector is None):
             repeated, hot, self._replays = False, False, None
         if inspector is not None:
@@ -252,11 +258,7 @@ class Part:
             return
         segments, runs = self.executable.segments, self._replays
         if runs is None:
-            if self._tasks is None:
-                with collector_paused():
-                    self._tasks = [self._tasks_of(segment.calls) for segment in segments]
-            firsts = [segment.first for segment in segments]
-            runs = list(map(_recorded if repeated or hot else _unrecorded, firsts, self._tasks))
+            runs, self._is_settled = self._runs_of(records=repeated or hot), True
             self._replays = runs if repeated or hot else None
         # Nothing can interrupt the launch of one CUDA graph.
         atomic = self._replays and len(runs) == 1 and not segments[0].on_host
@@ -264,58 +266,68 @@ class Part:
             for run in runs:
                 run()
             return
-        for (first, _, on_host), run in zip(segments, runs, strict=True):
+        for segment, run in zip(segments, runs, strict=True):
             # A device's stages are only queued, so waiting for all of them costs little.
-            if first.phase is Phase.UPDATE or not on_host:
+            if segment.phase is Phase.UPDATE or not segment.on_host:
                 deferral.begin()
             run()
 
-    def _inspect(self, inspector: Inspector) -> None:
-        calls = [call for segment in self.executable.segments for call in segment.calls]
-        for call, task in zip(calls, self._tasks_of(calls), strict=True):
-            stage = call.stage
-            if stage.phase is Phase.UPDATE:
-                deferral.begin()
-            runner = _unrecorded if stage.is_collective else _recorded
-            outputs = self._views(call)[len(stage.inputs) :]
-            inspector(stage, runner(stage, [Task(task.run, ())]), outputs)
+    def _runs_of(self, records: bool) -> list[Callable[[], None]]:
+        runner, segments = _recorded if records else _unrecorded, self.executable.segments
+        with collector_paused():
+            tasks = [self._tasks_of(segment.calls, in_turn=not records) for segment in segments]
+        return list(map(runner, segments, tasks))
 
-    def _tasks_of(self, calls: Sequence[StageCall]) -> list[Task]:
-        tasks, addresses = [], functools.cache(self._address_of)
+    def _inspect(self, inspector: Inspector) -> None:
+        for segment in self.executable.segments:
+            tasks = self._tasks_of(segment.calls, in_turn=True)
+            for call, task in zip(segment.calls, tasks, strict=True):
+                stage = self.program.stages[call.position]
+                if stage.phase is Phase.UPDATE:
+                    deferral.begin()
+                runner = _unrecorded if stage.is_collective else _recorded
+                alone = segment._replace(extension=stage.extension, context=stage.function.context)
+                outputs = self._views(call)[call.input_count :]
+                inspector(stage, runner(alone, [Task(task.run, ())]), outputs)
+
+    def _tasks_of(self, calls: Sequence[StageCall], in_turn: bool) -> list[Task]:
+        tasks, address_of = [], functools.cache(self._address_of)
+        functions, offsets = self.program.functions(in_turn), self.program.offsets
         for call in calls:
-            stage, operands, after, compute_bound = call
-            forward, count = stage.function.forward, len(stage.inputs)
+            position, bases, starts, count, after, compute_bound = call
+            forward = functions[position].forward
             if wants_addresses(forward):
-                arrays = tuple([addresses(base) + start for base, start in operands])
+                buffers = map(operator.add, map(address_of, bases), starts)
+                arrays = tuple(map(operator.add, buffers, offsets[position]))
             else:
                 arrays = self._views(call)
             run = functools.partial(forward, arrays[:count], arrays[count:])
             tasks.append(Task(run, after, compute_bound))
         return tasks
 
-    def _array_at(self, base: Memory | int) -> tuple[Memory, Array]:
+    def _array_at(self, base: Base) -> tuple[Memory, Array]:
         if isinstance(base, int):
             return self.executable.memories[base], self._arrays[base]
         return base, self._arena.blocks[base]
 
-    def _address_of(self, base: Memory | int) -> int:
+    def _address_of(self, base: Base) -> int:
         memory, flat = self._array_at(base)
         return memory.address(flat)
 
     def _views(self, call: StageCall) -> tuple[Array, ...]:
-        views = []
-        refs = call.stage.inputs + call.stage.outputs
-        for ref, (base, start) in zip(refs, call.operands, strict=True):
+        views, specs = [], self.program.specs(call.position)
+        starts = map(operator.add, call.starts, self.program.offsets[call.position])
+        for base, start, spec in zip(call.bases, starts, specs, strict=True):
             memory, flat = self._array_at(base)
-            views.append(memory.view(flat, start, ref.spec))
+            views.append(memory.view(flat, start, spec))
         return tuple(views)
 
 
-def _unrecorded(first: Stage, tasks: list[Task]) -> Callable[[], None]:
-    return functools.partial(load_extension(first.extension).run, tasks, first.function.context)
+def _unrecorded(segment: Segment, tasks: list[Task]) -> Callable[[], None]:
+    return functools.partial(load_extension(segment.extension).run, tasks, segment.context)
 
 
-def _recorded(first: Stage, tasks: list[Task]) -> Callable[[], None]:
-    if first.function.waits:
-        return _unrecorded(first, tasks)
-    return load_extension(first.extension).record(tasks, first.function.context)
+def _recorded(segment: Segment, tasks: list[Task]) -> Callable[[], None]:
+    if segment.waits:
+        return _unrecorded(segment, tasks)
+    return load_extension(segment.extension).record(tasks, segment.context)

@@ -150,7 +150,8 @@ class CompiledFunction:
 
     def _run(self, variant: _Variant, arrays: Sequence[Values]) -> Any:
         if self._maker.solvers and variant.edits_seen != edits.count:
-            self._handover.update(variant.graph, warns=not variant.was_shown)
+            leaves = variant.step._trained.leaves()
+            self._handover.update(variant.graph, leaves, warns=not variant.was_shown)
             variant.was_shown = True
         return variant.run(arrays)
 

@@ -11,13 +11,13 @@ from nnlayers.graph.keys import Key
 from nnlayers.graph.recordings import Numbers, Recordings
 from nnlayers.graph.stencil import Opaque, Stencil
 from nnlayers.graph.storage import Storage
-from nnlayers.plan.allocate import Allocation, allocate, overwrites, room_for, temporaries
-from nnlayers.plan.ops import Origin, Phase
+from nnlayers.plan.allocate import overwrites, temporaries
 from nnlayers.plan.pipeline import run_passes
-from nnlayers.plan.stage import Ref, ReplaysSetup, SharesSetup, Stage
+from nnlayers.plan.stage import ReplaysSetup, SharesSetup, Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.arena import Arena
-from nnlayers.runtime.prepare import Prepared, input_specs, prepared, scratch_refs
+from nnlayers.runtime.filled_program import FilledProgram, Frame, Sizes, sizes_of
+from nnlayers.runtime.prepare import Prepared, build, input_specs, prepared
 from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.skeleton import with_numbers
 
@@ -42,49 +42,16 @@ class _Setup(Opaque):
         return replayed or self._run(numbers)
 
 
-class _Call(NamedTuple):
-    """A stage without its function."""
-
-    setup: int
-    inputs: tuple[Ref, ...]
-    outputs: tuple[Ref, ...]
-    phase: Phase
-    origins: tuple[Origin, ...]
-    absorbed: int
-
-
-class _Placement(Opaque):
-    """One allocation for many shapes, in which each buffer has room for its largest size so far."""
-
-    def __init__(self) -> None:
-        self._last: tuple[list[int], list[int], list[int], Allocation] | None = None
-
-    def allocation(self, stages: list[Stage], reuse: bool, arena: Arena | None) -> Allocation:
-        """Buffers keep the room that earlier shapes needed only while `arena` is that large."""
-        buffers, scratch = list(temporaries(stages)), [stage.scratch for stage in stages]
-        rooms = list(map(room_for, buffers))
-        if self._last is not None and arena is not None:
-            old_scratch, old_rooms, offsets, old = self._last
-            if scratch == old_scratch and arena.holds(old.sizes):
-                rooms = list(map(max, rooms, old_rooms))
-                if rooms == old_rooms:
-                    return old._replace(offsets=dict(zip(buffers, offsets, strict=True)))
-        new = allocate(stages, reuse, rooms)
-        self._last = scratch, rooms, [new.offsets[b] for b in buffers], new._replace(offsets={})
-        return new
-
-
 class Replayed(NamedTuple):
-    stages: list[Stage]
-    allocation: Allocation
+    program: FilledProgram
     constants: list[Storage]
     computed_nodes: frozenset[int]
 
 
 class _Outline(NamedTuple):
-    placement: _Placement
+    frame: Frame
+    sizes: Sizes
     setups: list[tuple[_Setup, Numbers]]
-    calls: list[_Call]
     constants: list[Storage]
     computed_nodes: frozenset[int]
 
@@ -112,31 +79,24 @@ class FamilyPlan:
         if outline is None:
             return None
         ready = [setup.result(own) for setup, own in outline.setups]
-        stages = []
-        for call in outline.calls:
-            function, extension, memory, scratch = ready[call.setup]
-            if isinstance(function, SharesSetup):
-                function = function.for_stage()
-            outputs = call.outputs + scratch_refs(scratch, memory)
-            place = call.phase, call.origins, call.absorbed, len(scratch)
-            stages.append(Stage(function, extension, call.inputs, outputs, *place))
-        reuse = "reuse" not in trace.job.options.skip
-        allocation = outline.placement.allocation(stages, reuse, arena)
-        return Replayed(stages, allocation, outline.constants, outline.computed_nodes)
+        build(ready)
+        program = FilledProgram(outline.frame, outline.sizes, ready, arena)
+        return Replayed(program, outline.constants, outline.computed_nodes)
 
     def _outline(self, trace: Trace, numbers: Numbers) -> _Outline:
         stages, constants, computed_nodes = run_passes(with_numbers(trace, numbers), native=True)
         overwrites(stages, temporaries(stages))  # Its guards keep the placement right.
-        outline = _Outline(_Placement(), [], [], constants, computed_nodes)
         known: dict[Hashable, int] = {}
+        setups, numbered = [], []
         for stage in stages:
             kind = _kind(stage) if isinstance(stage.function, SharesSetup) else stage
             if kind not in known:
                 known[kind], stencil = len(known), Stencil(stage)
-                outline.setups.append((self._setup(stage, stencil), tuple(stencil.symbols)))
-            place = stage.inputs, stage.outputs, stage.phase, stage.origins, stage.absorbed
-            outline.calls.append(_Call(known[kind], *place))
-        return outline
+                setups.append((self._setup(stage, stencil), tuple(stencil.symbols)))
+            numbered.append(known[kind])
+        options = trace.job.options
+        frame = Frame(stages, numbered, options.split, "reuse" not in options.skip)
+        return _Outline(frame, sizes_of(stages), setups, constants, computed_nodes)
 
     def _setup(self, stage: Stage, stencil: Stencil[Stage]) -> _Setup:
         """Reuses an earlier recording's setup, if the stages differ only in their Symbols."""

@@ -15,7 +15,7 @@ class Guard:
         grads = [x.grad._storage for x in trace.trained]
         self._saved = [] if options.forward else list(trace.computed)
         self._gradients = grads if options.leaves is Leaves.AS_FOUND else []
-        self._typed = [x._data._storage for x in trace.given] + self._saved
+        self._typed = [*trace.inputs, *self._saved]
         self._typed += [seed._storage] if seed else []
         self._typed += [] if options.leaves is Leaves.OVERWRITE else grads
         self._retyped = trace.retyped

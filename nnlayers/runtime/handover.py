@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
-from nnlayers.runtime.step import Solver, trained_leaves
+from nnlayers.runtime.step import Solver
 from nnlayers.runtime.tracing import Namespace, TracedGraph
 
 
@@ -20,7 +20,7 @@ class Handover:
         #: Those with names, by their key in the solver, each with the place that named it.
         self._named: dict[str, tuple[Variable, Namespace]] = {}
 
-    def update(self, graph: TracedGraph, warns: bool) -> None:
+    def update(self, graph: TracedGraph, leaves: Sequence[Variable], warns: bool) -> None:
         """Such a solver takes what the loss depends on. Others may be warned of what they lack."""
         solvers = self._solvers
         held = {w._data._storage for s in solvers for w in s.get_parameters().values()}
@@ -29,7 +29,7 @@ class Handover:
             self._given.clear()
         if not self._fills_solver and not (warns and held):
             return
-        trained = {x._data._storage: x for x in trained_leaves(graph.roots)}
+        trained = {x._data._storage: x for x in leaves}
         missing = {s: x for s, x in trained.items() if s not in held and s not in self._given}
         if not missing:
             return

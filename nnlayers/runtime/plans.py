@@ -13,17 +13,16 @@ from nnlayers.graph.storage import Storage
 from nnlayers.plan.allocate import Allocation, allocate
 from nnlayers.plan.decline import Declined, until_accepted
 from nnlayers.plan.family import MEMBER, Family, Member, family_key, shapes_key, shares_kernels
-from nnlayers.plan.ops import Phase
 from nnlayers.plan.pipeline import Observer, run_passes
 from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime import cache
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.collector import collector_paused
-from nnlayers.runtime.executable import Executable, executables
 from nnlayers.runtime.family_plan import FamilyPlan
 from nnlayers.runtime.guard import Guard
 from nnlayers.runtime.prepare import build, set_up_kernels
+from nnlayers.runtime.program import PlannedProgram, Program
 from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.skeleton import split_job
 from nnlayers.runtime.warm_up import name_of
@@ -34,17 +33,21 @@ _fallbacks = itertools.count()
 
 @dataclass(frozen=True)
 class Plan:
-    stages: list[Stage]
-    allocation: Allocation
+    program: Program
     constants: list[Storage]
     #: The user's nodes whose own work, not only their gradient, is among the stages.
     computed_nodes: frozenset[int]
-    executables: list[Executable]
-    #: The slots that its forward stages read.
-    forward_slots: set[int]
     #: Its place among the native plans of its graph at other shapes.
     member: Member | None = None
     is_replayed: bool = False
+
+    @property
+    def stages(self) -> list[Stage]:
+        return self.program.stages
+
+    @property
+    def allocation(self) -> Allocation:
+        return self.program.allocation
 
     @property
     def is_outgrown(self) -> bool:
@@ -113,7 +116,7 @@ def _replayed(family: Family, trace: Trace, guard: Guard, arena: Arena | None) -
         return None
     try:
         found = plan.replay(trace, numbers, arena)
-        return found and replace(_finished(trace, *found), is_replayed=True)
+        return found and Plan(*found, is_replayed=True)
     except (Declined, KernelsUnavailable):
         return None
 
@@ -123,31 +126,23 @@ def _plan(trace: Trace, native: bool, show: Observer | None) -> Plan:
     stages, constants, computed_nodes = run_passes(trace, native, show)
     stages = set_up_kernels(stages)
     allocation = allocate(stages, "reuse" not in trace.job.options.skip)
-    return _finished(trace, stages, allocation, constants, computed_nodes)
-
-
-def _finished(
-    trace: Trace,
-    stages: list[Stage],
-    allocation: Allocation,
-    constants: list[Storage],
-    computed_nodes: frozenset[int],
-) -> Plan:
     build(stages)
-    parts = executables(stages, allocation, trace.job.options.split)
-    read = {ref.buffer.slot for s in stages if s.phase is Phase.FORWARD for ref in s.inputs}
-    slots = {slot for slot in read if slot is not None}
-    return Plan(stages, allocation, constants, computed_nodes, parts, slots)
+    program = PlannedProgram(stages, allocation, trace.job.options.split)
+    return Plan(program, constants, computed_nodes)
+
+
+def _stage_count(plan: Plan) -> int:
+    return len(plan.program.offsets)
 
 
 def _weight(plan: Plan) -> int:
     """There is room for 1,024 single calls, 256 small graphs, or 32,768 stages of large ones."""
-    return max(min(len(plan.stages), 4), len(plan.stages) // 32, 1)
+    return max(min(_stage_count(plan), 4), _stage_count(plan) // 32, 1)
 
 
 def _is_worth_room(plan: Plan) -> bool:
     """Large replayed plans are not kept: they are many, and a replay costs about one binding."""
-    return not plan.is_replayed or len(plan.stages) < _MANY_STAGES
+    return not plan.is_replayed or _stage_count(plan) < _MANY_STAGES
 
 
 _plans: Recent[Plan] = Recent(1024, _weight)

@@ -38,7 +38,7 @@ def set_up_kernels(stages: Sequence[Stage]) -> list[Stage]:
     return [ready[stage] for stage in stages]
 
 
-def build(stages: Sequence[Stage]) -> None:
+def build(stages: Sequence[Stage | Prepared]) -> None:
     for name in dict.fromkeys(stage.extension for stage in stages):
         load_extension(name).build([stage.function for stage in stages if stage.extension == name])
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from nnlayers.graph.function import Function
-from nnlayers.graph.keys import Key
+from nnlayers.graph.keys import Key, hashed_once
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
 from nnlayers.graph.recordings import Numbers
@@ -70,25 +70,22 @@ def _split_call(of: Node) -> tuple[Key, Numbers]:
 
 
 def _wiring(trace: Trace) -> Hashable:
-    """A trace's key without its shapes and its graph's calls. The update's calls stay."""
-    (options, wiring, variables, roots), *rest = trace.key
-    slots, _, *flags = zip(*variables, strict=True)
-    count = len(trace.nodes)
-    sources = tuple([wires[1:] for wires in wiring[:count]])
-    return options, sources, wiring[count:], slots, *flags, roots, *rest
+    """A trace's key without its shapes and its graph's calls. The update's stay."""
+    slots, _, *flags = zip(*trace.rows, strict=True)
+    _, *sources = zip(*trace.wires, strict=True)
+    return trace.setting, *sources, slots, *flags
 
 
 def split_job(trace: Trace, guard: Guard) -> tuple[Hashable, Numbers]:
     """The skeleton and the numbers. Jobs for which both are equal can share a plan."""
-    known = {key: _split_call(n) for key, n in {n._key: n for n in trace.nodes}.items()}
-    calls, arguments = zip(*[known[n._key] for n in trace.nodes], strict=True)
-    shapes = [x._data._shape for x in trace.numbers]
+    nodes = {id(n._key): n for n in trace.nodes}  # Equal calls mostly share one Key.
+    known = {key: _split_call(n) for key, n in nodes.items()}
+    calls, arguments = zip(*[known[id(n._key)] for n in trace.nodes], strict=True)
+    shapes = [x._data._shape for x in trace.variables]
     sizes = list(itertools.chain.from_iterable(shapes))
     units = tuple([n if n < 2 else None for n in sizes])
-    # The update is not copied, so no Symbol would guard its sizes.
-    updated = tuple([x._data._shape for n in trace.update_nodes for x in n._sources])
-    skeleton = _wiring(trace), guard.state, calls, tuple(map(len, shapes)), units, updated
-    return skeleton, (*sizes, *itertools.chain.from_iterable(arguments))
+    skeleton = _wiring(trace), guard.state, calls, tuple(map(len, shapes)), units
+    return hashed_once(skeleton), (*sizes, *itertools.chain.from_iterable(arguments))
 
 
 def with_numbers(trace: Trace, numbers: Sequence[Any]) -> Trace:
@@ -98,7 +95,7 @@ def with_numbers(trace: Trace, numbers: Sequence[Any]) -> Trace:
     remaining = iter(numbers)
     copies: dict[int, Variable] = {}
     computed = {id(y) for n in trace.nodes for y in trace.results[n]}
-    for x in trace.numbers:
+    for x in trace.variables:
         shape = tuple(itertools.islice(remaining, x.ndim))
         if id(x) in computed or Symbol in map(type, shape):
             copies[id(x)] = _variable_like(x, shape)

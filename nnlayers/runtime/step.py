@@ -12,16 +12,17 @@ from nnlayers.graph.hooks import FUNCTION_POST, FUNCTION_PRE, SOLVER_POST, SOLVE
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
 from nnlayers.graph.storage import Storage
-from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Options
-from nnlayers.plan.trace import Trace, reached_by_backward, refresh_need_grad
+from nnlayers.plan.numbering import UpdateGraph
+from nnlayers.plan.trace import Trace
 from nnlayers.runtime import report
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.interrupts import deferral
 from nnlayers.runtime.plans import Plan, make_plan
 from nnlayers.runtime.runner import Runner
+from nnlayers.runtime.trained import TrainedLeaves
 
 # One step needs three plans: to start a sum, to add to it and to update.
 _MOST_PLANS = 8
@@ -52,8 +53,8 @@ class Trainer(Protocol):
     def seed(self) -> NdArray | None:
         """The loss's gradient, or None for 1."""
 
-    def graph(self, call: Any, context: Context) -> tuple[Variable, ...]:
-        """The roots of what follows backward in `call`."""
+    def graph(self, call: Any, context: Context) -> UpdateGraph:
+        """What follows backward in `call`."""
 
     def finish(self, call: Any) -> None:
         """Take note that `call` has run."""
@@ -75,12 +76,13 @@ class Step:
 
     def __init__(
         self,
-        roots: tuple[Variable, ...],
+        trained: TrainedLeaves,
         options: Options,
         trainer: Trainer | None,
         new_runner: Callable[[], Runner],
     ) -> None:
-        self._roots, self._options, self._trainer = roots, options, trainer
+        self._roots, self._trained = trained.roots, trained
+        self._options, self._trainer = options, trainer
         self._hooks = [FUNCTION_PRE, FUNCTION_POST, *([SOLVER_PRE, SOLVER_POST] if trainer else [])]
         self._call: Hashable = None
         self._jobs: dict[Hashable, tuple[Job, Runner]] = {}
@@ -114,7 +116,7 @@ class Step:
         """The job of the next call, which depends on the partial sums that the solvers hold."""
         if (trainer := self._trainer) is not None:
             if self._edits_seen != edits.count or self._revision != trainer.revision:
-                reached = {x.grad._storage: x._data._storage for x in trained_leaves(self._roots)}
+                reached = {x.grad._storage: x._data._storage for x in self._trained.leaves()}
                 trainer.follow(reached, self._roots)
                 if self._revision != trainer.revision:
                     self._jobs = {}
@@ -203,29 +205,23 @@ class StepMaker:
         return type(self), (self.options, self.solvers, self._settings)
 
     def step(self, roots: tuple[Variable, ...], shares_plans: bool = True) -> Step:
-        trainer = self._trainer(roots) if self.solvers else None
+        trained = TrainedLeaves(roots)
+        trainer = self._trainer(trained) if self.solvers else None
         new_runner = functools.partial(Runner, self._arena, shares_plans)
-        return Step(roots, self.options, trainer, new_runner)
+        return Step(trained, self.options, trainer, new_runner)
 
-    def _trainer(self, roots: tuple[Variable, ...]) -> Trainer:
-        if roots[0].parent is None:
+    def _trainer(self, trained: TrainedLeaves) -> Trainer:
+        loss, settings = trained.roots[0], self._settings
+        if loss.parent is None:
             raise ValueError("compile: the first output must be a computed loss, got a leaf")
-        settings = self._settings
-        if settings.loss_scale is None and roots[0].visit_check(_computes_in_half):
+        if settings.loss_scale is None and loss.visit_check(_computes_in_half):
             settings = settings._replace(loss_scale="dynamic")
-        key = (settings.loss_scale, frozenset(x._data._storage for x in trained_leaves(roots)))
+        key = (settings.loss_scale, frozenset([x._data._storage for x in trained.leaves()]))
         if key not in self._trainers:
             if len(self._trainers) == _MOST_TRAINERS:
                 del self._trainers[next(iter(self._trainers))]
             self._trainers[key] = self.solvers[0]._trainer(self.solvers, settings)
         return self._trainers[key]
-
-
-def trained_leaves(roots: Sequence[Variable]) -> list[Variable]:
-    """The leaves that backward reaches from the first root, in turn."""
-    nodes = ordered_nodes(roots)
-    refresh_need_grad(nodes)
-    return [x for x in reached_by_backward(roots[0], nodes) if x._parent is None]
 
 
 def _computes_in_half(node: Node) -> bool:

@@ -20,6 +20,7 @@ from nnlayers.graph.hooks import SOLVER_POST, SOLVER_PRE
 from nnlayers.graph.storage import Storage
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Options
+from nnlayers.plan.numbering import UpdateGraph
 from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.runner import Runner
 from nnlayers.runtime.step import UpdateSettings
@@ -444,8 +445,9 @@ class Solver:
         def program() -> tuple[Job, Runner]:
             with CONTEXT.scope(self._context), AUTO_FORWARD.scope(False):
                 roots = tuple(build(list(arrays)))
-            job = Job(roots, _EFFECTS_ONLY) if results else Job((), _EFFECTS_ONLY, update=roots)
-            return job, Runner()
+            if results:
+                return Job(roots, _EFFECTS_ONLY), Runner()
+            return Job((), _EFFECTS_ONLY, update=UpdateGraph(roots)), Runner()
 
         if not arrays:
             return ()

@@ -12,8 +12,8 @@ from nnlayers.graph.context import AUTO_FORWARD, CONTEXT, Context
 from nnlayers.graph.elementwise import full
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.storage import Storage
-from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
+from nnlayers.plan.numbering import UpdateGraph
 from nnlayers.runtime.step import UpdateSettings
 from nnlayers.solvers import gradients
 
@@ -42,12 +42,6 @@ class Call(NamedTuple):
     decay_is_set: tuple[bool, ...]
 
 
-class _Graph(NamedTuple):
-    roots: tuple[Variable, ...]
-    #: Held, since the trace for each new shape would make again those that were dropped.
-    results: list[list[Variable]]
-
-
 class _Entry(NamedTuple):
     """A parameter, by the position of its solver and its name there."""
 
@@ -73,7 +67,7 @@ class Trainer:
         self._state: object = None
         self.revision = 0
         # Ranks exchange data when they build one, so the steps of all shapes share these.
-        self._graphs: dict[tuple[Call, Context], _Graph] = {}
+        self._graphs: dict[tuple[Call, Context], UpdateGraph] = {}
         self._turns: dict[Storage, int] = {}
         self._reached: list[frozenset[str]] = []
         self._refuse_overrides()
@@ -182,14 +176,12 @@ class Trainer:
             return self._solvers[0]._scale.data
         return None if scale is None else NdArray.from_numpy_array(np.float32(scale))
 
-    def graph(self, call: Call, context: Context) -> tuple[Variable, ...]:
+    def graph(self, call: Call, context: Context) -> UpdateGraph:
         if (call, context) not in self._graphs:
             if len(self._graphs) == _MOST_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
-            roots = self._new_graph(call, context)
-            results = [node._all_results() for node in ordered_nodes(roots)]
-            self._graphs[call, context] = _Graph(roots, results)
-        return self._graphs[call, context].roots
+            self._graphs[call, context] = UpdateGraph(self._new_graph(call, context))
+        return self._graphs[call, context]
 
     def _new_graph(self, call: Call, context: Context) -> tuple[Variable, ...]:
         with CONTEXT.scope(context.widened()), AUTO_FORWARD.scope(False):

@@ -70,7 +70,8 @@ def logged_stages(monkeypatch):
     log, run = [], binding.Part.run
 
     def logged(part, *arguments):
-        log.extend((stage.extension, stage.function.name) for stage in part.executable.stages)
+        stages = (part.program.stages[i] for i in part.executable.span)
+        log.extend((stage.extension, stage.function.name) for stage in stages)
         return run(part, *arguments)
 
     with monkeypatch.context() as patch:

@@ -40,16 +40,16 @@ def in_turn(gpu, tasks):
 def views(part, call):
     own = part._arena.blocks.setdefault("own", {})
 
-    def view(ref, base, start):
-        buffer = ref.buffer
+    def view(ref, base):
+        buffer, start = ref.buffer, ref.offset * ref.buffer.dtype.itemsize
         if buffer.slot is not None:
             return buffer.memory.view(part._arrays[base], start, ref.spec)
         if buffer not in own:
             own[buffer] = buffer.memory.allocate(buffer.size, buffer.dtype)
-        return buffer.memory.view(own[buffer], ref.offset * buffer.dtype.itemsize, ref.spec)
+        return buffer.memory.view(own[buffer], start, ref.spec)
 
-    refs = call.stage.inputs + call.stage.outputs
-    return tuple(view(ref, *place) for ref, place in zip(refs, call.operands, strict=True))
+    stage = part.program.stages[call.position]
+    return tuple(map(view, stage.inputs + stage.outputs, call.bases))
 
 
 HOST.allocate, Part._views, binding.wants_addresses = allocate, views, lambda forward: False
