@@ -42,10 +42,10 @@ class _TooManyWords(Exception):
 
 class _Launch(NamedTuple):
     kernel: Kernel
-    #: The positions of the kernels that it runs, each with the words that follow its arrays.
-    sizes: dict[int, list[int]]
-    #: The words that follow all of that: the numbers, then any table of first blocks.
-    numbers: list[int]
+    #: Its words that are no address: sizes, numbers, and any table of first blocks.
+    words: tuple[int, ...]
+    #: Where each word of its argument is among the call's addresses, followed by `words`.
+    order: tuple[int, ...]
 
 
 def _with_sizes_lifted(kernel: KernelIR, body: Body) -> tuple[str, list[int]]:
@@ -90,22 +90,22 @@ class KernelCallCuda(KernelCall, extension="cuda"):
 
     def _prepare(self, kernels: Sequence[KernelIR]) -> Specs:
         groups = self._groups(kernels)
-        self._launches = [self._launch_of(kernels, group) for group in groups]
+        split = {i: body for group in groups for i, body in group.items() if body.scratch_bytes}
+        self._launches = [self._launch_of(kernels, group, list(split)) for group in groups]
         #: `CudaExtension.sources` finds the kernels here.
         self.launched = [launch.kernel for launch in self._launches]
 
-        self._split = {
-            i: body for group in groups for i, body in group.items() if body.scratch_bytes
-        }
-        self._counter_count = sum(as_int(body.counters) for body in self._split.values())
+        counts = (as_int(body.counters) for body in split.values())
+        #: Where the counters of each split kernel start.
+        *self._first_counters, self._counter_count = itertools.accumulate(counts, initial=0)
         if not is_recording():
             # They must start at zero, so they cannot live in the arena.
             self._counters = self._gpu.allocate(self._counter_count, np.dtype(np.uint32))
             self._gpu.fill(self._counters, 0)
-        return tuple(Spec((as_int(x.scratch_bytes),), np.uint8) for x in self._split.values())
+        return tuple(Spec((as_int(x.scratch_bytes),), np.uint8) for x in split.values())
 
     def for_stage(self) -> Self:
-        if not self._split:
+        if not self._first_counters:
             return self
         own = self._copy()
         own._counters = new_counters(self._gpu, self._counter_count)
@@ -123,7 +123,18 @@ class KernelCallCuda(KernelCall, extension="cuda"):
                 groups += [{i: body} for body in _own_launches(kernel, processors)]
         return groups
 
-    def _launch_of(self, all_kernels: Sequence[KernelIR], bodies: dict[int, Body]) -> _Launch:
+    def _address_places(self, split: Sequence[int]) -> list[list[int]]:
+        """Each kernel's addresses, by their positions among the inputs, outputs and counters."""
+        loads = sum(len(kernel.loads) for kernel in self.kernels)
+        end = loads + sum(len(kernel.stores) for kernel in self.kernels)
+        places = list(map(list, self.arrays(tuple(range(loads)), tuple(range(loads, end)))))
+        for scratch, i in enumerate(split, end):
+            places[i] += (scratch, scratch + len(split))
+        return places
+
+    def _launch_of(
+        self, all_kernels: Sequence[KernelIR], bodies: dict[int, Body], split: Sequence[int]
+    ) -> _Launch:
         """Bodies of equal text share one function, and equal lists of numbers are passed once."""
         kernels = [all_kernels[i] for i in bodies]
         own_texts, sizes = zip(*map(_with_sizes_lifted, kernels, bodies.values()), strict=True)
@@ -176,19 +187,21 @@ class KernelCallCuda(KernelCall, extension="cuda"):
             ]
         size, real = (first_block[-1], threads), kernels[0].real
         kernel = Kernel(self.context, "\n".join(source), "generated", *size, real=real)
-        return _Launch(kernel, dict(zip(bodies, sizes, strict=True)), last_words)
+        addresses, order = self._address_places(split), []
+        places = itertools.count(sum(map(len, addresses)))
+        for i, own in zip(bodies, sizes, strict=True):
+            order += [*addresses[i], *itertools.islice(places, len(own))]
+        order += itertools.islice(places, len(last_words))
+        return _Launch(kernel, (*itertools.chain(*sizes), *last_words), tuple(order))
 
     @takes_addresses
     def forward(self, inputs: Arrays, outputs: Arrays) -> None:
-        address = self._gpu.address
+        gpu, addresses = self._gpu, inputs + outputs
         if type(outputs[0]) is not int:
-            inputs, outputs = tuple(map(address, inputs)), tuple(map(address, outputs))
-        words = list(map(list, self.arrays(inputs, outputs)))
-        counters = address(self._counters) if self._split else 0
-        scratch = outputs[len(outputs) - len(self._split) :]
-        for (i, body), array in zip(self._split.items(), scratch, strict=True):
-            words[i] += (array, counters)
-            counters += int(body.counters) * self._counters.itemsize
-        for launch, sizes, numbers in self._launches:
-            arguments = [word for i, own in sizes.items() for word in words[i] + own] + numbers
-            launch(by_value(arguments), np.uint64(self._gpu.fault_address))
+            addresses = tuple(map(gpu.address, addresses))
+        if self._first_counters:
+            start, step = gpu.address(self._counters), self._counters.itemsize
+            addresses += tuple([start + first * step for first in self._first_counters])
+        for launch, words, order in self._launches:
+            argument = by_value(list(map((addresses + words).__getitem__, order)))
+            launch(argument, np.uint64(gpu.fault_address))

@@ -71,6 +71,8 @@ class Recordings(Generic[T]):
         for replay in self._replays:
             if (found := replay.result(numbers)) is not None:
                 self._attempts = self._misses = 0
+                if replay is not self._replays[0]:  # The next numbers are likely to be like these.
+                    self._replays = [replay, *(x for x in self._replays if x is not replay)]
                 return found
         self.note(numbers)
         self._misses += 1

@@ -64,8 +64,8 @@ class _Writer:
         return self._made(x) or self._share(x)
 
     def _share(self, x: Any) -> str:
-        if type(x) is int:
-            return str(x)
+        if type(x) is int or (type(x) is tuple and all(type(n) is int for n in x)):
+            return repr(x)
         self.shared[f"o{id(x)}"] = x
         return f"o{id(x)}"
 

@@ -13,15 +13,16 @@ from nnlayers.graph.spec import Array
 from nnlayers.graph.storage import ClearedError, Storage, tick
 from nnlayers.plan.job import Keep
 from nnlayers.plan.ops import Phase
-from nnlayers.plan.stage import Stage, wants_addresses
+from nnlayers.plan.stage import Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.collector import collector_paused
-from nnlayers.runtime.executable import Base, Executable, Segment, StageCall
+from nnlayers.runtime.executable import Executable, Segment
 from nnlayers.runtime.interrupts import deferral
 from nnlayers.runtime.lockstep import Lockstep
 from nnlayers.runtime.plans import Plan
 from nnlayers.runtime.program import Program
+from nnlayers.runtime.tasks import Operands
 
 _NOT_KEPT = (
     "the values of this {} result were not kept, because of a clear flag, `recompute` or "
@@ -222,7 +223,7 @@ class Part:
         executable = self.executable
         temporaries = executable.arena_bytes.get(memory, 0)
         slots = executable.reads + executable.writes
-        arrays = zip(slots, executable.dtypes, executable.memories, strict=True)
+        arrays = zip(slots, executable.dtypes, executable.memories, strict=False)
         sizes = {i: self._storages[i].size * t.itemsize for i, t, m in arrays if m is memory}
         stored = sum(sizes.values())
         return (
@@ -275,52 +276,25 @@ class Part:
     def _runs_of(self, records: bool) -> list[Callable[[], None]]:
         runner, segments = _recorded if records else _unrecorded, self.executable.segments
         with collector_paused():
-            tasks = [self._tasks_of(segment.calls, in_turn=not records) for segment in segments]
+            operands = self._operands()
+            tasks = [operands.tasks(segment.calls, in_turn=not records) for segment in segments]
         return list(map(runner, segments, tasks))
 
+    def _operands(self) -> Operands:
+        return Operands(self.program, self.executable, self._arrays, self._arena)
+
     def _inspect(self, inspector: Inspector) -> None:
+        operands = self._operands()
         for segment in self.executable.segments:
-            tasks = self._tasks_of(segment.calls, in_turn=True)
+            tasks = operands.tasks(segment.calls, in_turn=True)
             for call, task in zip(segment.calls, tasks, strict=True):
                 stage = self.program.stages[call.position]
                 if stage.phase is Phase.UPDATE:
                     deferral.begin()
                 runner = _unrecorded if stage.is_collective else _recorded
                 alone = segment._replace(extension=stage.extension, context=stage.function.context)
-                outputs = self._views(call)[call.input_count :]
+                _, outputs = operands.views(call)
                 inspector(stage, runner(alone, [Task(task.run, ())]), outputs)
-
-    def _tasks_of(self, calls: Sequence[StageCall], in_turn: bool) -> list[Task]:
-        tasks, address_of = [], functools.cache(self._address_of)
-        functions, offsets = self.program.functions(in_turn), self.program.offsets
-        for call in calls:
-            position, bases, starts, count, after, compute_bound = call
-            forward = functions[position].forward
-            if wants_addresses(forward):
-                buffers = map(operator.add, map(address_of, bases), starts)
-                arrays = tuple(map(operator.add, buffers, offsets[position]))
-            else:
-                arrays = self._views(call)
-            run = functools.partial(forward, arrays[:count], arrays[count:])
-            tasks.append(Task(run, after, compute_bound))
-        return tasks
-
-    def _array_at(self, base: Base) -> tuple[Memory, Array]:
-        if isinstance(base, int):
-            return self.executable.memories[base], self._arrays[base]
-        return base, self._arena.blocks[base]
-
-    def _address_of(self, base: Base) -> int:
-        memory, flat = self._array_at(base)
-        return memory.address(flat)
-
-    def _views(self, call: StageCall) -> tuple[Array, ...]:
-        views, specs = [], self.program.specs(call.position)
-        starts = map(operator.add, call.starts, self.program.offsets[call.position])
-        for base, start, spec in zip(call.bases, starts, specs, strict=True):
-            memory, flat = self._array_at(base)
-            views.append(memory.view(flat, start, spec))
-        return tuple(views)
 
 
 def _unrecorded(segment: Segment, tasks: list[Task]) -> Callable[[], None]:

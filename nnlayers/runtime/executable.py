@@ -14,20 +14,17 @@ from nnlayers.graph.context import Context
 from nnlayers.graph.memory import HOST, Memory
 from nnlayers.plan.allocate import Allocation
 from nnlayers.plan.ops import Phase
-from nnlayers.plan.stage import Buffer, Stage
-
-#: The arena in a Memory, or the array at a position among an executable's reads and then writes.
-Base = Memory | int
+from nnlayers.plan.stage import Buffer, Stage, wants_addresses
 
 _memory_of: Callable[[Buffer], Memory] = attrgetter("memory")
 
 
 class StageCall(NamedTuple):
     position: int  # Among the plan's stages.
-    #: For each input and then each output: its buffer's array, and how many bytes into that it is.
-    bases: tuple[Base, ...]
-    starts: tuple[int, ...]
-    input_count: int
+    #: Where its inputs and its outputs are among the executable's operands.
+    inputs: slice
+    outputs: slice
+    takes_addresses: bool
     after: tuple[int, ...]  # The calls of its segment that it must wait for.
     compute_bound: bool
 
@@ -60,29 +57,44 @@ class Executable:
         self.loaded = [buffer.loaded for buffer in reads]
         self.read_memories = list(map(_memory_of, reads))
         self.write_memories = list(map(_memory_of, writes))
-        self.memories = self.read_memories + self.write_memories
         self.write_dtypes = [buffer.dtype for buffer in writes]
         self.dtypes = [buffer.dtype for buffer in reads] + self.write_dtypes
         temporaries = [buffer for buffer in read | written if buffer.slot is None]
-        self.arena_memories = set(map(_memory_of, temporaries))
-        bases: dict[Buffer, Base] = {buffer: _memory_of(buffer) for buffer in temporaries}
-        bases.update(zip(reads | writes, itertools.count()))
-        groups = itertools.groupby(span, key=lambda i: _recorder(stages[i]))
-        self.segments = [_segment(stages, list(group), bases, allocation) for _, group in groups]
+        self.arena_memories = list(dict.fromkeys(map(_memory_of, temporaries)))
+        #: Those of its arrays, which are its reads, its writes and then the arena's blocks.
+        self.memories = self.read_memories + self.write_memories + self.arena_memories
+
+        arrays = dict(zip(reads | writes, itertools.count()))
+        blocks = dict(zip(self.arena_memories, itertools.count(len(arrays))))
+        arrays.update({buffer: blocks[_memory_of(buffer)] for buffer in temporaries})
+        buffers = [ref.buffer for stage in own for ref in stage.inputs + stage.outputs]
+        #: For the operands of all stages in turn: the buffer's array, and its first byte there.
+        self.bases = list(map(arrays.__getitem__, buffers))
+        self.starts = list(map(allocation.offsets.get, buffers, itertools.repeat(0)))
+
+        calls = _calls(stages, span, allocation)
+        groups = itertools.groupby(calls, key=lambda call: _recorder(stages[call.position]))
+        self.segments = [_segment(stages, list(group)) for _, group in groups]
+        operands = (slice(c.inputs.start, c.outputs.stop) for c in calls if c.takes_addresses)
+        #: The arrays whose addresses some stage takes.
+        self.addressed = {base for each in operands for base in self.bases[each]}
 
 
-def _segment(
-    stages: Sequence[Stage], positions: list[int], bases: dict[Buffer, Base], allocation: Allocation
-) -> Segment:
-    start, calls = positions[0], []
-    for i in positions:
-        stage, after = stages[i], allocation.after[i]
-        buffers = [ref.buffer for ref in stage.inputs + stage.outputs]
-        own = tuple(map(bases.__getitem__, buffers))
-        starts = tuple(map(allocation.offsets.get, buffers, itertools.repeat(0)))
-        if start:
-            after = tuple([j - start for j in after if j >= start])
-        calls.append(StageCall(i, own, starts, len(stage.inputs), after, stage.is_compute_bound))
+def _calls(stages: Sequence[Stage], span: range, allocation: Allocation) -> list[StageCall]:
+    calls, end = [], 0
+    for i in span:
+        stage = stages[i]
+        inputs = slice(end, end + len(stage.inputs))
+        outputs = slice(inputs.stop, end := inputs.stop + len(stage.outputs))
+        by_address, after = wants_addresses(stage.function.forward), allocation.after[i]
+        calls.append(StageCall(i, inputs, outputs, by_address, after, stage.is_compute_bound))
+    return calls
+
+
+def _segment(stages: Sequence[Stage], calls: list[StageCall]) -> Segment:
+    start = calls[0].position
+    if start:
+        calls = [c._replace(after=tuple(j - start for j in c.after if j >= start)) for c in calls]
     first, function = stages[start], stages[start].function
     on_host = first.memory is HOST
     return Segment(calls, first.extension, function.context, first.phase, on_host, function.waits)

@@ -12,7 +12,7 @@ from nnlayers.graph.spec import Shape, Spec
 from nnlayers.graph.stencil import Opaque
 from nnlayers.plan.allocate import Allocation, allocate, room_for, temporaries
 from nnlayers.plan.ops import Origin, Phase
-from nnlayers.plan.stage import Buffer, Ref, SharesSetup, Stage
+from nnlayers.plan.stage import Buffer, Ref, SharesSetup, Stage, wants_addresses
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.executable import Routes, routes_of
 from nnlayers.runtime.prepare import Prepared, scratch_refs
@@ -107,7 +107,8 @@ def _own(function: Function) -> Function:
 
 def _kind(setup: Prepared) -> Hashable:
     function, extension, _, scratch = setup
-    return type(function), function.waits, extension, *[x.dtype for x in scratch]
+    by_address = wants_addresses(function.forward)
+    return type(function), function.waits, by_address, extension, *[x.dtype for x in scratch]
 
 
 class FilledProgram:

@@ -72,7 +72,7 @@ def test_a_rebuilt_training_step_is_replayed(style, runs, monkeypatch, context):
     rng, solver = np.random.default_rng(0), S.Adam()
     for step in range(REPEATS + 3):
         if step == REPEATS + 1:
-            monkeypatch.setattr(binding.Part, "_tasks_of", lambda *_: pytest.fail("bound again"))
+            monkeypatch.setattr(binding.Part, "_operands", lambda *_: pytest.fail("bound again"))
             monkeypatch.setattr(Trace, "__init__", lambda *_: pytest.fail("traced again"))
         runs.clear()
         x = data(rng.standard_normal((4, 3)))

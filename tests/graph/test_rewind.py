@@ -274,7 +274,7 @@ def test_a_loop_that_writes_before_backward_is_still_replayed(monkeypatch):
     net = Net("loop")
     for i in range(8):
         if i == 5:
-            monkeypatch.setattr(binding.Part, "_tasks_of", lambda *_: pytest.fail("again"))
+            monkeypatch.setattr(binding.Part, "_operands", lambda *_: pytest.fail("again"))
         net.forward()
         net.feed()
         net.finish()

@@ -11,8 +11,8 @@ import numpy as np
 from nnlayers.cuda.device import Gpu
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.spec import ALIGNMENT
-from nnlayers.runtime import binding
-from nnlayers.runtime.binding import Part
+from nnlayers.runtime import executable
+from nnlayers.runtime.tasks import Operands
 
 libc = ctypes.CDLL(None)
 
@@ -37,20 +37,21 @@ def in_turn(gpu, tasks):
     return lambda: [task.run() for task in tasks]
 
 
-def views(part, call):
-    own = part._arena.blocks.setdefault("own", {})
+def views(operands, call):
+    own = operands.arena.blocks.setdefault("own", {})
 
     def view(ref, base):
         buffer, start = ref.buffer, ref.offset * ref.buffer.dtype.itemsize
         if buffer.slot is not None:
-            return buffer.memory.view(part._arrays[base], start, ref.spec)
+            return buffer.memory.view(operands.arrays[base], start, ref.spec)
         if buffer not in own:
             own[buffer] = buffer.memory.allocate(buffer.size, buffer.dtype)
         return buffer.memory.view(own[buffer], start, ref.spec)
 
-    stage = part.program.stages[call.position]
-    return tuple(map(view, stage.inputs + stage.outputs, call.bases))
+    stage, bases = operands.program.stages[call.position], operands.executable.bases
+    inputs = tuple(map(view, stage.inputs, bases[call.inputs]))
+    return inputs, tuple(map(view, stage.outputs, bases[call.outputs]))
 
 
-HOST.allocate, Part._views, binding.wants_addresses = allocate, views, lambda forward: False
+HOST.allocate, Operands.views, executable.wants_addresses = allocate, views, lambda forward: False
 Gpu.allocate, Gpu.capture = allocate_on_gpu, in_turn
