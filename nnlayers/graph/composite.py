@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
 from nnlayers.graph.context import CONTEXT, Context
@@ -22,7 +20,6 @@ from nnlayers.graph.function import (
 )
 from nnlayers.graph.keys import Key
 from nnlayers.graph.precision import Usage, usage_of_expansion
-from nnlayers.graph.recordings import Numbers, Recordings
 from nnlayers.graph.spec import Spec, is_float
 from nnlayers.graph.storage import tick
 from nnlayers.graph.tracer import Tracer, current_tracer
@@ -30,10 +27,7 @@ from nnlayers.graph.traversal import ordered_nodes
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias
 from nnlayers.ir.expression import walk
-from nnlayers.ir.symbols import cache_by_sizes, is_recording
-
-#: A call is traced as it is for this many shapes, since a recording costs as much as several.
-_FEW_SHAPES = 3
+from nnlayers.ir.symbols import cache_by_sizes
 
 
 def overwrite(target: Variable, value: Variable) -> None:
@@ -169,30 +163,9 @@ class _Traceable:
         return isinstance(other, _Traceable) and other.key == self.key
 
 
-@functools.lru_cache(256)
-def _recordings(*family: Hashable) -> Recordings[_Expansion]:
-    return Recordings()
-
-
 @cache_by_sizes(512)
 def _cached_trace(traceable: _Traceable, inputs: Specs, context: Context) -> _Expansion:
-    """A call that keeps meeting new shapes is traced once on Symbols, and then replayed."""
-    function = traceable.function
-    if is_recording() or not function._replays_trace:
-        return function._trace(inputs)
-    form = tuple([(x.ndim, x.dtype) for x in inputs])
-    sizes = tuple([n for x in inputs for n in x.shape])
-
-    def trace(sizes: Numbers) -> _Expansion:
-        rest = iter(sizes)
-        return function._trace(tuple(Spec(islice(rest, ndim), dtype) for ndim, dtype in form))
-
-    # Code treats the sizes 0 and 1 apart, as in a broadcast, and so each is a case of its own.
-    known = _recordings(traceable.key, context, form, tuple([min(n, 2) for n in sizes]))
-    if known.samples < _FEW_SHAPES:
-        known.note(sizes)
-        return function._trace(inputs)
-    return known.result(sizes, trace) or function._trace(inputs)
+    return traceable.function._trace(inputs)
 
 
 @dataclass(frozen=True)

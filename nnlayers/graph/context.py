@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -108,11 +109,8 @@ class Mode(Generic[T]):
     """A setting that each thread can change for itself. The main thread sets the default."""
 
     def __init__(self, name: str, default: T) -> None:
-        self._default = default
         self._local: ContextVar[T] = ContextVar(name)
-
-    def get(self) -> T:
-        return self._local.get(self._default)
+        self.set_default(default)
 
     def set(self, value: T) -> None:
         self._local.set(value)
@@ -122,6 +120,8 @@ class Mode(Generic[T]):
     def set_default(self, value: T) -> None:
         """For every thread that has set no value of its own."""
         self._default = value
+        # Not a method, since building a node reads several modes.
+        self.get: Callable[[], T] = functools.partial(self._local.get, value)
 
     def call(self, value: T, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """As calling `function` inside `scope`, which costs several times as much."""

@@ -18,6 +18,7 @@ from nnlayers.graph.random import Seed
 from nnlayers.graph.registry import OPERATIONS
 from nnlayers.graph.signature import Binder, input_parameters
 from nnlayers.graph.spec import is_float
+from nnlayers.graph.stencil import Opaque
 from nnlayers.graph.tracer import Tracer
 from nnlayers.ir.expression import Expr
 
@@ -25,7 +26,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class _Definition:
+class _Definition(Opaque):
     def __init__(self, body: Callable[..., Any], type_name: str) -> None:
         self.body, self.type_name = body, type_name
         self.binder = Binder(inspect.signature(body))

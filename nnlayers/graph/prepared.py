@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -15,12 +16,16 @@ from nnlayers.graph.context import Context
 from nnlayers.graph.elementwise import Elementwise
 from nnlayers.graph.function import Function, Variables
 from nnlayers.graph.keys import Key
+from nnlayers.graph.recordings import Numbers, Recordings
 from nnlayers.graph.spec import is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Reshape
-from nnlayers.ir.expression import Kind, argument, substitute, walk
+from nnlayers.ir.expression import Expr, Kind, argument, substitute, walk
+from nnlayers.ir.symbols import is_recording
 
 _CAPACITY = 1024
+#: A call is set up as it is for this many shapes, since a recording costs as much as several.
+_FEW_SHAPES = 3
 
 
 class GeneralCall(NamedTuple):
@@ -56,23 +61,17 @@ class PreparedCall:
         values = [dtype for i, dtype in reals.items() if i not in self.usage.indices]
         #: Whether it computes on float64 in a type that has fewer digits.
         self.rounds_doubles = np.float64 in values and context.dtype != np.float64
+        self._numbers = _real_numbers(self.function)
 
-    @functools.cached_property
+    @property
     def general(self) -> GeneralCall | None:
         """Calls that differ only in their numbers have the same `prepared` here."""
-        function, inputs = self.function, self._inputs
-        if type(function) is not Elementwise or function.real != function.context.wide_dtype:
-            return None
-        has_exact_input = any(kind is not Kind.FLOAT for kind in function._kinds)
-        numbers = [
-            e
-            for e in walk(function.results)
-            if e.op == "number"
-            and e.kind >= Kind.FLOAT
-            and not (has_exact_input and isinstance(e.payload, int))
-        ]
-        if not numbers:
-            return None
+        return self._general if self._numbers else None
+
+    @functools.cached_property
+    def _general(self) -> GeneralCall:
+        function, inputs, numbers = self.function, self._inputs, self._numbers
+        assert isinstance(function, Elementwise)
         arguments = {e: argument(len(inputs) + i, e.kind) for i, e in enumerate(numbers)}
         call = Elementwise(substitute(function.results, arguments), function.name)
         call.dtype = function.dtype
@@ -81,6 +80,20 @@ class PreparedCall:
         with np.errstate(over="ignore"):
             values = np.array([float(e.payload) for e in numbers], function.real)
         return GeneralCall(prepare(call, function.context, tuple(blanks)), values)
+
+
+def _real_numbers(function: Function) -> list[Expr]:
+    """The numbers in a formula that could be its inputs instead."""
+    if type(function) is not Elementwise or function.real != function.context.wide_dtype:
+        return []
+    has_exact_input = any(kind is not Kind.FLOAT for kind in function._kinds)
+    return [
+        e
+        for e in walk(function.results)
+        if e.op == "number"
+        and e.kind >= Kind.FLOAT
+        and not (has_exact_input and isinstance(e.payload, int))
+    ]
 
 
 #: The latest calls, and all that a graph or a template still holds.
@@ -97,9 +110,39 @@ def prepare(call: Function, context: Context, inputs: Variables) -> PreparedCall
     signature = tuple(parts)
     found = _known.get(signature)
     if found is None:
-        found = _held.get(signature) or PreparedCall(call, key, context, inputs)
+        found = _held.get(signature) or _new_call(call, key, context, inputs)
         if found.is_pure:
             if len(_known) >= _CAPACITY:
                 _known.clear()
             _known[signature] = _held[signature] = found
     return found
+
+
+@functools.lru_cache(256)
+def _recordings(*family: Hashable) -> Recordings[PreparedCall]:
+    return Recordings()
+
+
+def _new_call(call: Function, key: Key, context: Context, inputs: Variables) -> PreparedCall:
+    """A call that keeps meeting new shapes is set up once on Symbols, and then replayed."""
+    replays = call._replays_trace if isinstance(call, Composite) else type(call) is Elementwise
+    if not (replays and key.shareable) or is_recording():
+        return PreparedCall(call, key, context, inputs)
+    forms = [(len(x.shape), x.dtype, x._parent is None and x.need_grad) for x in inputs]
+    sizes = tuple([n for x in inputs for n in x._data._shape])
+
+    def on_sizes(numbers: Numbers) -> PreparedCall:
+        rest, blanks = iter(numbers), []
+        for ndim, dtype, need_grad in forms:
+            blanks.append(Variable._blank(tuple(itertools.islice(rest, ndim)), dtype))
+            blanks[-1]._need_grad = need_grad
+        return PreparedCall(call, key, context, tuple(blanks))
+
+    # Code treats the sizes 0 and 1 apart, as in a broadcast, and so each is a case of its own.
+    known = _recordings(key, context._key(), *forms, *[n if n < 2 else None for n in sizes])
+    if known.samples >= _FEW_SHAPES and (replayed := known.result(sizes, on_sizes)):
+        return replayed
+    prepared = PreparedCall(call, key, context, inputs)
+    if prepared.is_pure:
+        known.note(sizes)
+    return prepared
