@@ -26,8 +26,13 @@ class Tape:
 
     def __init__(self) -> None:
         self._thread = threading.current_thread()
-        self.running = False
+        #: The thread that is running its nodes, if any.
+        self._runner: int | None = None
         self._start_anew()
+
+    @property
+    def running(self) -> bool:
+        return self._runner is not None
 
     def _start_anew(self) -> None:
         self.nodes: list[Node] = []
@@ -49,7 +54,7 @@ class Tape:
         assert prepared is not None
         storages = [x._data._storage for x in node._sources]
         with LOCK:
-            if self.running or (node._writes and not self._may_overwrite(node, storages)):
+            if self._runner or (node._writes and not self._may_overwrite(node, storages)):
                 return False
             input_bytes = 0
             for storage in storages:
@@ -123,6 +128,8 @@ class Tape:
         return found - held
 
     def settle(self, storage: Storage) -> None:
+        if self._runner == threading.get_ident():  # The run itself reads or writes it.
+            return
         self.flush()
         if storage.awaited is not self:
             storage.settle()
@@ -140,7 +147,7 @@ class Tape:
     @contextmanager
     def emptied(self) -> Iterator[None]:
         """The block runs the nodes. Until it ends, other threads wait for their results."""
-        self.running = True
+        self._runner = threading.get_ident()
         try:
             yield
         finally:
@@ -158,7 +165,7 @@ class Tape:
                 storage.used = time
             RECORDING.discard(self)
             self._start_anew()
-            self.running = False
+            self._runner = None
 
     def private_view(self, x: Variable) -> Variable:
         """A leaf on the values of `x`, which does not keep a result's handle alive."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from nnlayers.graph.aliasing import Overlap, overlaps
@@ -15,6 +16,8 @@ from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Reshape
 from nnlayers.plan.job import Job, Keep
 from nnlayers.plan.numbering import Numbering
+
+_DTYPE, _LENT = attrgetter("dtype"), attrgetter("lent")
 
 
 def refresh_need_grad(nodes: Sequence[Node]) -> None:
@@ -75,10 +78,11 @@ class Trace(Numbering):
         self.kept = self._kept_storages()
         #: Storages that this graph computes, apart from saved state.
         self.computed = {
-            y._data._storage: node
+            storage: node
             for node in self.nodes
-            for y in self._outputs(node)
-            if y._data._storage not in self.given_storages or not isinstance(node.function, Reshape)
+            for y in (self._outputs(node) if node._writes else self.results[node])
+            if (storage := y._data._storage) not in self.given_storages
+            or not isinstance(node.function, Reshape)
         }
         self.trained: list[Variable] = []
         self.kept_grads: list[Variable] = []
@@ -86,7 +90,8 @@ class Trace(Numbering):
         gradients = self._sort_gradients() if job.options.backward else ()
 
         self.overlaps: dict[Storage, list[Overlap]] = {}
-        if [storage for storage in self.slots if storage.lent or type(storage) is not Storage]:
+        is_lent = any(map(_LENT, self.slots))
+        if is_lent or set(map(type, self.slots)) - {Storage}:
             self.overlaps = overlaps(self.slots)
         shared = [
             (self.slots[storage], self.slots[other], offset)
@@ -95,7 +100,7 @@ class Trace(Numbering):
         ]
 
         #: The storages that would change type when written, and so lose their views.
-        self.retyped = _retyped(self)
+        self.retyped = _retyped(self) if is_lent or _has_doubles(self.slots) else []
         kept = tuple(map(self.kept.__contains__, self.slots))
         retyped = [(self.slots[storage], storage.dtype) for storage in self.retyped]
         #: All that the key holds beside the graph's `wires` and `rows`.
@@ -154,10 +159,10 @@ class Trace(Numbering):
         reached = list(map(self.variables.__getitem__, numbers))
         self.trained = [x for x in reached if x._parent is None]
         taken = {x.grad._storage for x in self.trained} | {seed._storage if seed else None}
+        keeps_all = self.job.options.backward is Keep.ALL
         for x in reached:
-            if x.grad._storage not in taken:
-                keep = x._persistent or self.job.options.backward is Keep.ALL
-                (self.kept_grads if keep else self.dropped_grads).append(x)
+            if x._parent is not None and x.grad._storage not in taken:
+                (self.kept_grads if keeps_all or x._persistent else self.dropped_grads).append(x)
         stored = self.trained + self.kept_grads
         return (
             tuple([(self.number(x), self.slot(x.grad._storage)) for x in stored]),
@@ -168,6 +173,10 @@ class Trace(Numbering):
 def keeps_its_type(storage: Storage) -> bool:
     """True of memory shared with another library, and of a 64-bit array that has a live view."""
     return storage.is_viewed and (storage.lent is not None or storage.dtype.itemsize == 8)
+
+
+def _has_doubles(storages: Iterable[Storage]) -> bool:
+    return any(is_float(dtype) and dtype.itemsize == 8 for dtype in set(map(_DTYPE, storages)))
 
 
 def _retyped(trace: Trace) -> list[Storage]:

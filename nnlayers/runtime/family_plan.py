@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import NamedTuple
 
 from nnlayers.graph.keys import Key
@@ -35,7 +34,7 @@ class _Setup(Opaque):
 
     def _run(self, numbers: Numbers) -> Prepared:
         stage = self._stencil.fill(numbers)
-        return prepared(replace(stage, function=stage.function._copy()))
+        return prepared(stage, stage.function._copy())
 
     def result(self, numbers: Numbers) -> Prepared:
         replayed = self._recordings.result(numbers, self._run) if self._replays else None

@@ -44,18 +44,19 @@ def build(stages: Sequence[Stage | Prepared]) -> None:
 
 
 def input_specs(stage: Stage) -> Specs:
-    return tuple(ref.spec for ref in stage.inputs[: len(stage.inputs) - stage.absorbed])
+    return tuple([ref.spec for ref in stage.inputs[: len(stage.inputs) - stage.absorbed]])
 
 
 def set_up(stage: Stage) -> Stage:
-    function, extension, memory, scratch = prepared(stage)
+    function, extension, memory, scratch = prepared(stage, stage.function)
     stage = replace(stage, function=function, extension=extension)
     outputs = stage.outputs + scratch_refs(scratch, memory)
     return replace(stage, outputs=outputs, scratch=len(scratch)) if scratch else stage
 
 
-def prepared(stage: Stage) -> Prepared:
-    function, specs = stage.function, input_specs(stage)
+def prepared(stage: Stage, function: Function) -> Prepared:
+    """Sets up `function`, which is that of `stage` or a copy."""
+    specs = input_specs(stage)
     is_generated = isinstance(function, KernelCall)
     if is_generated:
         candidates = function._candidates([stage.extension])

@@ -132,7 +132,7 @@ class _Withholding:
         for y in () if AUTO_FORWARD.get() else results:
             if isinstance(y, Variable) and (node := y._parent) is not None:
                 storage = y._data._storage
-                if all(storage is not x._data._storage for x in node._sources):  # No reshape.
+                if storage not in [x._data._storage for x in node._sources]:  # No reshape.
                     storage.clear(NO_VALUES)
                     self.results.add(storage)
                 if 0 in node._writes and node.inputs:
