@@ -15,7 +15,8 @@ from nnlayers.plan.pipeline import run_passes
 from nnlayers.plan.stage import ReplaysSetup, SharesSetup, Stage
 from nnlayers.plan.trace import Trace
 from nnlayers.runtime.arena import Arena
-from nnlayers.runtime.filled_program import FilledProgram, Frame, Sizes, sizes_of
+from nnlayers.runtime.filled_program import FilledProgram
+from nnlayers.runtime.frame import Frame, Sizes, sizes_of
 from nnlayers.runtime.prepare import Prepared, build, input_specs, prepared
 from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.skeleton import with_numbers
@@ -93,8 +94,7 @@ class FamilyPlan:
                 known[kind], stencil = len(known), Stencil(stage)
                 setups.append((self._setup(stage, stencil), tuple(stencil.symbols)))
             numbered.append(known[kind])
-        options = trace.job.options
-        frame = Frame(stages, numbered, options.split, "reuse" not in options.skip)
+        frame = Frame(stages, numbered, trace.job.options)
         return _Outline(frame, sizes_of(stages), setups, constants, computed_nodes)
 
     def _setup(self, stage: Stage, stencil: Stencil[Stage]) -> _Setup:
