@@ -13,6 +13,7 @@ from nnlayers.graph.spec import Spec
 from nnlayers.graph.stencil import Stencil
 from nnlayers.ir.symbols import Recording
 from nnlayers.plan.numbering import NumberedUpdate
+from nnlayers.runtime import frame
 from nnlayers.runtime.frame import Frame
 from tests.plan.test_families import Tagger, tokens
 from tests.support.emulator import CollectingGpu, standing_in
@@ -63,7 +64,10 @@ def test_offsets_follow_the_shape_while_the_buffers_stay(context, monkeypatch):
     assert placed
 
 
-def test_growing_shapes_take_the_spare_room_of_their_arena_and_no_more(monkeypatch):
+@pytest.mark.parametrize("guesses", ["well", "too much"])
+def test_growing_shapes_take_the_spare_room_of_their_arena_and_no_more(guesses, monkeypatch):
+    if guesses == "too much":
+        monkeypatch.setattr(frame, "_SHARES", (3,))
     step = nn.compile(lambda x: F.sum(F.cumsum(F.exp(x), axis=0) @ x.T, axis=1))
     for rows in 200, 20:  # The first shape has a plan of its own, in the same arena.
         step(ramp(rows, 3))
@@ -72,7 +76,7 @@ def test_growing_shapes_take_the_spare_room_of_their_arena_and_no_more(monkeypat
     for rows in lengths:
         x = ramp(rows, 3)
         np.testing.assert_allclose(step(x).d, (np.exp(x).cumsum(0) @ x.T).sum(1), 1e-3, 1e-2)
-    assert 0 < len(placed) < len(lengths) // 2
+    assert placed and (len(placed) < len(lengths) // 2) == (guesses == "well")
     assert all(step._maker._arena.blocks[memory] is block for memory, block in blocks.items())
 
 
@@ -130,6 +134,18 @@ def test_a_new_shape_updates_the_array_that_a_parameter_has_now():
     old, w.data = w.data, nn.NdArray.from_numpy_array(np.ones(3, np.float32))
     step(np.ones((7, 3), np.float32))
     assert (old.data.tolist(), w.d.tolist()) == ([-18] * 3, [-6] * 3)
+
+
+def test_a_new_shape_takes_the_array_that_a_solver_s_state_has_now():
+    w, solver = leaf(np.zeros(1, np.float32)), S.Momentum(1, 0.5)
+    solver.set_parameters({"w": w})
+    step = nn.compile(lambda x: F.sum(x * w), solver=solver)
+    for rows in 4, 9, 5:
+        step(np.zeros((rows, 1), np.float32))
+    momentum = solver.get_states()["w"].pstate["m"]
+    momentum.data = nn.NdArray.from_numpy_array(np.full(1, 8, np.float32))
+    step(np.zeros((7, 1), np.float32))
+    assert (momentum.d.tolist(), w.d.tolist()) == ([4], [-4])
 
 
 def test_a_leaf_may_be_unfrozen_before_a_step_first_runs():
