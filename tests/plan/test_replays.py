@@ -351,13 +351,14 @@ def test_many_lengths_hold_no_more_than_a_few():
 
     model = Tagger()
     step = nn.compile(model, solver=model.solver)
-    held_after([900, 899])
+    held_after([2600, 2599])
     tracemalloc.start()
     try:
-        few, many = held_after(range(100, 400)), held_after(range(400, 800))
+        held = [held_after(range(start, start + 50)) for start in range(100, 2500, 50)]
     finally:
         tracemalloc.stop()
-    assert many < 1.2 * few
+    # Some caches fill up and are emptied in turn, which they do within each half.
+    assert max(held[24:]) < 1.2 * max(held[:24])
 
 
 def attention_at(batch, length):
