@@ -1,4 +1,7 @@
-"""Executable: what one call runs, worked out once for all the graphs that share its plan."""
+"""Executable: what one call reads, writes and runs, worked out once for all that share it.
+
+It holds no size, so it also serves a family's further shapes while the buffers keep their places.
+"""
 
 from __future__ import annotations
 
@@ -7,22 +10,21 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
+from nnlayers.graph.context import Context
 from nnlayers.graph.memory import HOST, Memory
 from nnlayers.plan.allocate import Allocation
 from nnlayers.plan.ops import Phase
-from nnlayers.plan.stage import Buffer, Ref, Stage
-
-#: An array, and how many bytes into it. The array is the arena in a Memory, or the one at a
-#: position among the executable's reads and then writes.
-Location = tuple[Memory | int, int]
-
+from nnlayers.plan.stage import Buffer, Stage, wants_addresses
 
 _memory_of: Callable[[Buffer], Memory] = attrgetter("memory")
 
 
 class StageCall(NamedTuple):
-    stage: Stage
-    operands: list[Location]  # The inputs, then the outputs.
+    position: int  # Among the plan's stages.
+    #: Where its inputs and its outputs are among the executable's operands.
+    inputs: slice
+    outputs: slice
+    takes_addresses: bool
     after: tuple[int, ...]  # The calls of its segment that it must wait for.
     compute_bound: bool
 
@@ -30,57 +32,89 @@ class StageCall(NamedTuple):
 class Segment(NamedTuple):
     """Calls that one extension runs, or records, together."""
 
-    first: Stage
     calls: list[StageCall]
+    extension: str
+    context: Context
+    phase: Phase
     on_host: bool
+    waits: bool
 
 
 class Executable:
     def __init__(self, stages: Sequence[Stage], span: range, allocation: Allocation) -> None:
-        self.allocation = allocation
-        self.stages = own = stages[span.start : span.stop]
-        self.starts_plan = span.start == 0
+        self.span, self.arena_bytes = span, allocation.sizes
+        own = stages[span.start : span.stop]
         self.updates = bool(own) and own[-1].phase is Phase.UPDATE
-        self.collectives = [stage for stage in own if stage.is_collective]
+        #: The positions of the stages that exchange data with other ranks.
+        self.collectives = [i for i in span if stages[i].is_collective]
         written = {ref.buffer: None for stage in own for ref in stage.outputs}
         read = {r.buffer: None for stage in own for r in stage.inputs if r.buffer not in written}
-        #: The slots of the buffers that it only reads, and of those that it writes.
-        self.reads = {buffer: buffer.slot for buffer in read if buffer.slot is not None}
-        self.writes = {buffer: buffer.slot for buffer in written if buffer.slot is not None}
+        reads = {buffer: buffer.slot for buffer in read if buffer.slot is not None}
+        writes = {buffer: buffer.slot for buffer in written if buffer.slot is not None}
+        #: The slots that it only reads, and those that it writes.
+        self.reads, self.writes = list(reads.values()), list(writes.values())
+        #: For each of `reads`, whether it is read as it was before the plan.
+        self.loaded = [buffer.loaded for buffer in reads]
+        self.read_memories = list(map(_memory_of, reads))
+        self.write_memories = list(map(_memory_of, writes))
+        self.write_dtypes = [buffer.dtype for buffer in writes]
+        self.dtypes = [buffer.dtype for buffer in reads] + self.write_dtypes
         temporaries = [buffer for buffer in read | written if buffer.slot is None]
-        self._locations: dict[Buffer, Location] = {
-            **{b: (_memory_of(b), allocation.offsets[b]) for b in temporaries},
-            **{b: (position, 0) for position, b in enumerate(self.reads | self.writes)},
-        }
-        self.read_memories = list(map(_memory_of, self.reads))
-        self.write_memories = list(map(_memory_of, self.writes))
-        self.memories = self.read_memories + self.write_memories
-        self.write_dtypes = [buffer.dtype for buffer in self.writes]
-        self.arena_memories = set(map(_memory_of, temporaries))
-        groups = itertools.groupby(span, key=lambda i: _recorder(stages[i]))
-        self.segments = [self._segment(stages, list(group)) for _, group in groups]
+        self.arena_memories = list(dict.fromkeys(map(_memory_of, temporaries)))
+        #: Those of its arrays, which are its reads, its writes and then the arena's blocks.
+        self.memories = self.read_memories + self.write_memories + self.arena_memories
 
-    def _segment(self, stages: Sequence[Stage], positions: list[int]) -> Segment:
-        first, calls, locations = positions[0], [], self._locations
-        for i in positions:
-            stage, after = stages[i], self.allocation.after[i]
-            refs = stage.inputs + stage.outputs
-            operands = [self._inside(r) if r.offset else locations[r.buffer] for r in refs]
-            if first:
-                after = tuple([j - first for j in after if j >= first])
-            calls.append(StageCall(stage, operands, after, stage.is_compute_bound))
-        return Segment(stages[first], calls, stages[first].memory is HOST)
+        arrays = dict(zip(reads | writes, itertools.count()))
+        blocks = dict(zip(self.arena_memories, itertools.count(len(arrays))))
+        arrays.update({buffer: blocks[_memory_of(buffer)] for buffer in temporaries})
+        buffers = [ref.buffer for stage in own for ref in stage.inputs + stage.outputs]
+        #: For the operands of all stages in turn: the buffer's array, and its first byte there.
+        self.bases = list(map(arrays.__getitem__, buffers))
+        self.starts = list(map(allocation.offsets.get, buffers, itertools.repeat(0)))
 
-    def _inside(self, ref: Ref) -> Location:
-        base, start = self._locations[ref.buffer]
-        return base, start + ref.offset * ref.buffer.dtype.itemsize
+        calls = _calls(stages, span, allocation)
+        groups = itertools.groupby(calls, key=lambda call: _recorder(stages[call.position]))
+        self.segments = [_segment(stages, list(group)) for _, group in groups]
+        operands = (slice(c.inputs.start, c.outputs.stop) for c in calls if c.takes_addresses)
+        #: The arrays whose addresses some stage takes.
+        self.addressed = {base for each in operands for base in self.bases[each]}
 
 
-def executables(stages: Sequence[Stage], allocation: Allocation, split: bool) -> list[Executable]:
-    """If `split`, one for forward and one for the rest."""
-    middle = [sum(stage.phase is Phase.FORWARD for stage in stages)] if split else []
-    ends = itertools.pairwise([0, *middle, len(stages)])
-    return [Executable(stages, range(*span), allocation) for span in ends]
+def _calls(stages: Sequence[Stage], span: range, allocation: Allocation) -> list[StageCall]:
+    calls, end = [], 0
+    for i in span:
+        stage = stages[i]
+        inputs = slice(end, end + len(stage.inputs))
+        outputs = slice(inputs.stop, end := inputs.stop + len(stage.outputs))
+        by_address, after = wants_addresses(stage.function.forward), allocation.after[i]
+        calls.append(StageCall(i, inputs, outputs, by_address, after, stage.is_compute_bound))
+    return calls
+
+
+def _segment(stages: Sequence[Stage], calls: list[StageCall]) -> Segment:
+    start = calls[0].position
+    if start:
+        calls = [c._replace(after=tuple(j - start for j in c.after if j >= start)) for c in calls]
+    first, function = stages[start], stages[start].function
+    on_host = first.memory is HOST
+    return Segment(calls, first.extension, function.context, first.phase, on_host, function.waits)
+
+
+class Routes(NamedTuple):
+    """All that follows from the order of a plan's stages and the places of its buffers."""
+
+    #: For a split plan, one for forward and one for the rest.
+    executables: list[Executable]
+    #: The slots that its forward stages read.
+    forward_slots: set[int]
+
+
+def routes_of(stages: Sequence[Stage], allocation: Allocation, split: bool) -> Routes:
+    forward = [stage for stage in stages if stage.phase is Phase.FORWARD]
+    ends = itertools.pairwise([0, *([len(forward)] if split else []), len(stages)])
+    executables = [Executable(stages, range(*span), allocation) for span in ends]
+    read = {ref.buffer.slot for stage in forward for ref in stage.inputs}
+    return Routes(executables, {slot for slot in read if slot is not None})
 
 
 def _recorder(stage: Stage) -> object:
