@@ -14,7 +14,7 @@ from nnlayers.graph.snapshot import Snapshot
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.trace import Trace
-from nnlayers.runtime import varying, warm_up
+from nnlayers.runtime import habits, varying, warm_up
 from nnlayers.runtime.recent import Recent
 from nnlayers.runtime.runner import Runner
 
@@ -73,6 +73,8 @@ class History:
         self.edits = 0
         #: Stands for the snapshots of auto_forward, in case backward is called again.
         self.after_backward: Snapshot | None = None
+        #: The `LeanRun` that has done its backward before that was called.
+        self.ahead: Any = None
         #: The loaded checkpoint whose state it has last taken over.
         self.load: _Load | None = None
 
@@ -135,11 +137,13 @@ class PlanState:
             "counts": warm_up.get_counts(),
             "loops": [loop._asdict() for loop in loops],
             "numbers": varying.get_record(),
+            "habits": habits.get_record(),
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         loops = [_SavedLoop(**loop) for loop in state["loops"]]
         warm_up.set_counts(state["counts"])
         varying.set_record(state.get("numbers", {}))
+        habits.set_record(state.get("habits", {}))
         History.training.clear()
         History.last_load = _Load(next_serial(), loops)

@@ -18,7 +18,7 @@ from nnlayers.graph.variable import Variable
 from nnlayers.ir import faults
 from nnlayers.plan.job import Job, Keep, Options
 from nnlayers.plan.trace import refresh_need_grad
-from nnlayers.runtime import repeats, warm_up
+from nnlayers.runtime import lean, repeats, warm_up
 from nnlayers.runtime.history import history_of
 from nnlayers.runtime.outline import Outline
 from nnlayers.runtime.runner import evaluate
@@ -27,6 +27,8 @@ _FORWARD = Options(forward=Keep.ALL)
 
 
 def run_tape(tape: Tape, as_one_plan: bool) -> None:
+    if as_one_plan and _run_with_expected_backward(tape):
+        return
     unreachable = tape.unreachable()
     if as_one_plan:
         outline = Outline(Job((), _FORWARD, nodes=tape.nodes, dropped=unreachable), tape.nodes)
@@ -36,6 +38,17 @@ def run_tape(tape: Tape, as_one_plan: bool) -> None:
                 keep_operands([node for node in tape.nodes if node not in tape.handles])
             return
     _run_in_turn(tape, unreachable)
+
+
+def _run_with_expected_backward(tape: Tape) -> bool:
+    """Returns whether the calls have run, which without enough memory they do one at a time."""
+    root = lean.expected_root(tape) if lean.is_worthwhile(tape) else None
+    if root is None or not (behind := _recorded_behind(root, tape)):
+        return False
+    run = lean.LeanRun(tape, root, behind, _intermediates(root, behind))
+    if run.run_ahead(tape, root, _run_as_one):
+        keep_operands([node for node in tape.nodes if node not in tape.handles])
+    return True
 
 
 def _count_run(outline: Outline) -> int:
@@ -49,9 +62,11 @@ def run_with_backward(root: Variable, seed: NdArray | None, clears: bool) -> boo
     """Run this thread's tape and the backward of `root` as one plan, if that can be done."""
     tape = THREAD.tape
     with LOCK:
-        behind = _recorded_behind(root, tape)
+        behind = set() if tape.running else _recorded_behind(root, tape)
         if not behind or (seed and seed._storage.awaited is tape) or DEBUG_NANS.get():
             return False
+        if not clears and seed is None and lean.is_worthwhile(tape):
+            return _run_lean(tape, root, behind)
         dropped = tape.unreachable() | (_intermediates(root, behind) if clears else set())
         options = Options(forward=Keep.ALL, backward=Keep.NONE if clears else Keep.ALL)
         job = Job((root,), options, seed, nodes=tape.nodes, dropped=dropped)
@@ -62,6 +77,16 @@ def run_with_backward(root: Variable, seed: NdArray | None, clears: bool) -> boo
             if not _run_as_one(tape, outline):
                 return False
             _keep_after_backward(root, tape, behind, clears)
+    return True
+
+
+def _run_lean(tape: Tape, root: Variable, behind: set[Node]) -> bool:
+    with tape.emptied():
+        run = lean.LeanRun(tape, root, behind, _intermediates(root, behind))
+        if not run.run(tape, root, _run_as_one):
+            return False
+        run.finish(clears=False)
+        _keep_after_backward(root, tape, behind, clears=False)
     return True
 
 
@@ -78,13 +103,13 @@ def run_backward(job: Job, nodes: Sequence[Node]) -> bool:
         return False
     refresh_need_grad(nodes)
     with LOCK:
-        repeats.run(Outline(job, nodes))
+        lean.run_backward(job, lambda: repeats.run(Outline(job, nodes)))
     return True
 
 
 def _recorded_behind(root: Variable, tape: Tape) -> set[Node]:
     """The nodes of `tape` behind `root`. There are none if its gradient goes through any other."""
-    if tape.running or not tape.nodes or root._parent is None:
+    if not tape.nodes or root._parent is None:
         return set()
     # A plan takes the type of the root's gradient from its last node.
     if root._parent.context != tape.nodes[-1].context:

@@ -10,6 +10,7 @@ from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.tape import Tape
 from nnlayers.plan.pipeline import OPTIONAL_PASSES
+from nnlayers.runtime import habits, lean
 from tests.support.case import assert_close
 
 SHAPE = (4, 6, 4)
@@ -343,6 +344,18 @@ def test_unchanged_loop(seed, backend):
 @pytest.mark.parametrize("seed", seeds(3, 200))
 def test_auto_forward_on_numpy(seed, uncompiled_cpu, monkeypatch):
     check_auto_forward(seed, double("cpu"), monkeypatch)
+
+
+@pytest.mark.parametrize("seed", seeds(8, 400))
+def test_auto_forward_that_stores_little(seed, uncompiled_cpu, monkeypatch):
+    """However small the graph is, and with odd seeds however often the program reads it."""
+    monkeypatch.setattr(lean, "_BYTES_PER_NODE", 0)
+    monkeypatch.setattr(lean, "_BYTES_PER_INPUT_BYTE", 0)
+    monkeypatch.setattr(habits, "_STREAK", 1)
+    monkeypatch.setattr(habits, "_habits", {})
+    for method in ("note_value", "note_gradient") if seed % 2 else ():
+        monkeypatch.setattr(habits.Habit, method, lambda *_: None)
+    check_auto_forward(4000 + seed, double("cpu"), monkeypatch)
 
 
 @pytest.mark.parametrize("seed", seeds(1, 8))
