@@ -14,6 +14,7 @@ from nnlayers.graph.context import Context
 from nnlayers.graph.memory import Memory
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.storage import Storage
+from nnlayers.graph.tables import Table, filled
 from nnlayers.graph.variable import Variable
 from nnlayers.ir.expression import Expr, node
 from nnlayers.ir.spans import SymbolicRange, span
@@ -98,6 +99,8 @@ class _Writer:
             return (kind, tuple(x)), self._calling(tuple.__new__)
         if kind in (set, frozenset, dict):
             return (list(x.items() if kind is dict else x),), self._calling(kind)
+        if kind is Table:
+            return x.recipe, self._calling(filled)
         for array_type, attribute in _ARRAYS.items():
             if isinstance(x, array_type):
                 return (getattr(x, attribute),), None

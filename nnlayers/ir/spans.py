@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, cast
 
-from nnlayers.ir.symbols import Symbol, of_numbers
+from nnlayers.ir.symbols import Symbol, as_int, of_numbers, steady
 
 
 class SymbolicRange:
@@ -48,8 +48,8 @@ class SymbolicRange:
 
 def span(start: int, stop: int, step: int = 1) -> range:
     """`range(start, stop, step)`. Take its `length`, since `len` would fix that."""
-    if isinstance(start, Symbol) or isinstance(stop, Symbol):
-        return cast(range, SymbolicRange(start, stop, int(step)))
+    if isinstance(start, Symbol) or isinstance(stop, Symbol) or isinstance(step, Symbol):
+        return cast(range, SymbolicRange(start, stop, steady(as_int(step))))
     return range(start, stop, step)
 
 
@@ -74,6 +74,6 @@ def sliced(size: int, part: slice) -> range:
     bounds = part.start, part.stop, part.step
     if Symbol not in map(type, (size, *bounds)):
         return range(size)[part]
-    step = 1 if part.step is None else int(part.step)
+    step = 1 if part.step is None else as_int(part.step)
     from_first = step > 0 and type(part.start) is not Symbol and not part.start
     return span(0 if from_first else _bound(0, size, *bounds), _bound(1, size, *bounds), step)

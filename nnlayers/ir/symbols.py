@@ -24,6 +24,7 @@ from typing import Any, ClassVar, TypeVar, cast
 import numpy as np
 
 F = TypeVar("F", bound=Callable[..., Any])
+N = TypeVar("N", int, float)
 #: From the variables' values to those of some Symbols, or to None if a guard fails.
 Formulas = Callable[..., tuple[Any, ...] | None]
 
@@ -341,6 +342,13 @@ def as_int(value: Any) -> int:
         return int(value)
     is_whole = type(value.value) is int
     return cast(int, value.live_recording().symbols[value.name] if is_whole else _truncated(value))
+
+
+def steady(number: N) -> N:
+    """`number`, as a constant if every sample has the same, as the ratio of two sizes may."""
+    if isinstance(number, Symbol) and all(other == number.value for other in number.others):
+        return cast(N, number.fixed())
+    return number
 
 
 def estimate(size: int) -> int:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from nnlayers.graph.composite import Composite
@@ -20,6 +20,7 @@ from nnlayers.graph.memory import HOST
 from nnlayers.graph.node import Node
 from nnlayers.graph.spec import Shape, is_float
 from nnlayers.graph.storage import Storage, tick
+from nnlayers.graph.tables import Table
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Alias, Assemble, Reshape, broadcast, reshape, window
 from nnlayers.plan.job import Leaves
@@ -109,13 +110,18 @@ class _Lowering:
                 f"{self.chooser.origin.name} uses {x!r}, which is not among its inputs: pass it in"
             )
         storage = x._data._storage
-        fresh = storage.written > self._started
-        key = (x.shape, x.dtype, storage.read(HOST).tobytes() if fresh else storage)
+        key = (x.shape, x.dtype, self._contents(storage))
         if key not in self._constant_values:
             value = self._constant_values[key] = Value(x.shape, x.dtype)
             self._loads[value] = len(self.trace.slots) + len(self.constants)
             self.constants.append(storage)
         return self._constant_values[key]
+
+    def _contents(self, storage: Storage) -> Hashable:
+        """What is equal for constants that can share a slot."""
+        if isinstance(storage, Table):
+            return storage.key
+        return storage.read(HOST).tobytes() if storage.written > self._started else storage
 
     def _read(self, storage: Storage, shape: Shape) -> Variable:
         if storage not in self._current:

@@ -106,7 +106,9 @@ class LeanRun:
         }
         # The first result on a storage computes it, and the later ones are reshapes.
         first = {y._data._storage: place for y, place in reversed(self._places.items())}
-        self._unstored = {s: first[s] for s in intermediates if first[s][0] not in self._habit.reads}
+        self._unstored = {
+            s: first[s] for s in intermediates if first[s][0] not in self._habit.reads
+        }
         self._leaves = {x for node in behind for x in node._sources if x._parent is None}
         #: The gradients that wait for `finish`: the intermediates', and the leaves' by storage.
         self._gradients: dict[Variable, NdArray | None] = {}

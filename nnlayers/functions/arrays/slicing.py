@@ -5,17 +5,20 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from nnlayers.functions.arrays.shaping import concatenate
 from nnlayers.functions.indexing.gathering import take_on_axis
 from nnlayers.graph import views
-from nnlayers.graph.function import as_variable
+from nnlayers.graph.function import INDEX_DTYPE
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Shape, as_axes, as_shape
+from nnlayers.graph.tables import table
 from nnlayers.graph.variable import Variable
 from nnlayers.ir.spans import span
+from nnlayers.ir.symbols import as_int, least
 
 __all__ = [
     "broadcast_to",
@@ -30,9 +33,8 @@ __all__ = [
 ]
 
 Bounds = Sequence[int | None] | None
+Border = Literal["edge", "reflect", "symmetric"]
 _WHOLE = builtins.slice(None)
-# Past this many pieces, one gather is cheaper than a copy of each.
-_MOST_RUNS = 4
 
 
 def check_choice(name: str, value: object, *choices: object) -> None:
@@ -45,20 +47,34 @@ def part(x: Variable, axis: int, start: int | None, stop: int | None, step: int 
     return views.window(x, *[_WHOLE] * (axis % x.ndim), builtins.slice(start, stop, step))
 
 
-def select(x: Variable, axis: int, index: np.ndarray) -> Variable:
-    """The slices of `x` at fixed positions along `axis`. Evenly spaced ones are a view."""
-    pieces: list[Variable] = []
-    rest = index
-    while len(rest) and len(pieces) < _MOST_RUNS:
-        steps = np.diff(rest)
-        step = int(steps[0]) if len(steps) else 0
-        changes = np.flatnonzero(steps != step)
-        count = int(changes[0]) + 1 if len(changes) else len(rest)
-        run = part(part(x, axis, int(rest[0]), None, step or 1), axis, 0, count if step else 1)
-        pieces.append(views.broadcast(run, (*x.shape[:axis], count, *x.shape[axis + 1 :])))
-        rest = rest[count:]
-    if len(rest) or not pieces:
-        return take_on_axis(x, as_variable(index), axis)
+def _extended_places(n: int, before: int, after: int, border: Border) -> np.ndarray:
+    places = np.pad(np.arange(n), (max(before, 0), max(after, 0)), border)
+    return places[max(-before, 0) :][: before + n + after]
+
+
+def extended_places(n: int, before: int, after: int, border: Border) -> Variable:
+    """Where each element of `extended` lies on an axis of size `n`."""
+    if n == 0 and (before > 0 or after > 0):
+        raise ValueError("an axis of size 0 has no border to extend")
+    return table((before + n + after,), INDEX_DTYPE, _extended_places, n, before, after, border)
+
+
+def extended(x: Variable, axis: int, before: int, after: int, border: Border) -> Variable:
+    """`x`, longer at both ends of `axis` as `numpy.pad` makes it. A negative width cuts instead."""
+    n, skipped = x.shape[axis], int(border == "reflect")
+    is_mirrored_twice = border != "edge" and (before > n - skipped or after > n - skipped)
+    if is_mirrored_twice or n == 0 or before <= -n or after <= -n:
+        return take_on_axis(x, extended_places(n, before, after, border), axis)
+
+    def margin(width: int, edge: int, mirrored: int) -> Variable:
+        if border != "edge":
+            return part(part(x, axis, mirrored, mirrored + width), axis, None, None, -1)
+        shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
+        return views.broadcast(part(x, axis, edge, edge + 1), shape)
+
+    pieces = [margin(before, 0, skipped)] if before > 0 else []
+    pieces += [part(x, axis, -before if before < 0 else None, after if after < 0 else None)]
+    pieces += [margin(after, n - 1, n - skipped - after)] if after > 0 else []
     return pieces[0] if len(pieces) == 1 else concatenate(*pieces, axis=axis)
 
 
@@ -142,8 +158,7 @@ def pad(
     if mode == "constant":
         return padded(x, widths, constant_value)
     for axis, width in zip(axes, widths, strict=True):
-        places = np.arange(x.shape[axis])
-        x = select(x, axis, np.pad(places, width, "reflect" if mode == "reflect" else "edge"))
+        x = extended(x, axis, *width, "reflect" if mode == "reflect" else "edge")
     return x
 
 
@@ -157,16 +172,15 @@ def shift(
     ("reflect"), or 0 ("constant").
     """
     check_choice("border_mode", border_mode, "nearest", "reflect", "constant")
-    amounts = [] if shifts is None else [int(amount) for amount in shifts]
+    amounts = [] if shifts is None else [as_int(amount) for amount in shifts]
     for axis, amount in zip(_last_axes(x, len(amounts), "shifts"), amounts, strict=True):
         n = x.shape[axis]
-        source = np.arange(n) - amount
-        if border_mode == "nearest":
-            x = select(x, axis, source.clip(0, n - 1))
-        elif border_mode == "reflect":
-            x = select(x, axis, np.minimum(source % (2 * n), ~source % (2 * n)))
+        if border_mode != "constant" and n:
+            x = extended(
+                x, axis, amount, -amount, "edge" if border_mode == "nearest" else "symmetric"
+            )
         else:
-            before, after = min(max(amount, 0), n), min(max(-amount, 0), n)
+            before, after = (least(amount, n), 0) if amount > 0 else (0, least(-amount, n))
             widths = [(before, after)] + [(0, 0)] * (x.ndim - axis - 1)
             x = padded(part(x, axis, after, n - before), widths)
     return x
@@ -228,4 +242,5 @@ def meshgrid(*x: Variable, ij_indexing: bool = False) -> Variable | tuple[Variab
 @operation("Shape")
 def shape(x: Variable, start: int | None = None, end: int | None = None) -> Variable:
     """`x.shape[start:end]` as a vector of integers. An `end` of 0 stands for None."""
-    return views.detach(as_variable(np.array(x.shape[start : end or None], np.int64)))
+    sizes = x.shape[start : end or None]
+    return views.detach(table((len(sizes),), np.int64, lambda *sizes: sizes, *sizes))

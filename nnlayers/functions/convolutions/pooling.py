@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +28,9 @@ from nnlayers.graph.function import (
 )
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Spec
+from nnlayers.graph.tables import table
 from nnlayers.graph.variable import Variable
+from nnlayers.ir.symbols import of_numbers, steady
 
 __all__ = [
     "average_pooling",
@@ -127,6 +131,13 @@ class SpreadToWindows(Pool):
         return (SumPool(self.windows)(grads[0]),)
 
 
+@of_numbers
+def _window_count(n: int, kernel: int, stride: int, pad: int, ignore_border: bool) -> int:
+    if ignore_border:
+        return math.trunc((n + 2 * pad - kernel) / stride) + 1
+    return -(-(n + pad) // stride)
+
+
 def _pool(
     x: Variable,
     kernel: Sequence[int],
@@ -145,11 +156,8 @@ def _pool(
 
     def layer(images: Variable) -> Variable:
         sizes = zip(images.shape[2:], kernel, strides, pads, strict=True)
-        output = tuple(
-            math.trunc((n + 2 * p - k) / s) + 1 if ignore_border else -(-(n + p) // s)
-            for n, k, s, p in sizes
-        )
-        if min(*output, *images.shape[2:]) < 1:
+        output = tuple(_window_count(*axis, ignore_border) for axis in sizes)
+        if any(n < 1 for n in output + images.shape[2:]):
             raise ValueError(f"kernel {kernel} is larger than the padded x {x.shape}")
         return pool(
             images, Windows(images.shape[2:], output, tuple(kernel), strides, pads, (1,) * count)
@@ -226,6 +234,26 @@ def sum_pooling(
     return _pool(x, kernel, stride, ignore_border, pad, channel_last, _window_sums)
 
 
+def _cell_counts(including_pad: bool, n: int, m: int, k: int, stride: int, pad: int) -> np.ndarray:
+    """How many cells count in each of the `m` windows on one axis."""
+    starts, margin = np.arange(m) * stride - pad, pad if including_pad else 0
+    counts: np.ndarray = np.minimum(starts + k, n + margin) - np.maximum(starts, -margin)
+    return counts.clip(1)
+
+
+@of_numbers
+def _common_count(*axis: Any) -> int:
+    """The count of cells that all windows on an axis have, or else 0."""
+    counts = _cell_counts(*axis)
+    return int(counts[0]) if counts.min() == counts.max() else 0
+
+
+def _shares(including_pad: bool, *axes: int) -> np.ndarray:
+    """What each cell of a window counts for. Every five of `axes` describe one axis."""
+    counts = (_cell_counts(including_pad, *axes[i : i + 5]) for i in range(0, len(axes), 5))
+    return 1 / functools.reduce(np.multiply.outer, counts)
+
+
 @operation("AveragePooling")
 def average_pooling(
     x: Variable,
@@ -242,15 +270,13 @@ def average_pooling(
     """
 
     def average(images: Variable, windows: Windows) -> Variable:
-        counts = []
-        for n, m, k, s, p, _ in zip(*windows, strict=True):
-            starts, margin = np.arange(m) * s - p, p if including_pad else 0
-            counts.append(np.minimum(starts + k, n + margin) - np.maximum(starts, -margin))
-        cells = np.maximum(functools.reduce(np.multiply.outer, counts), 1)
+        axes = list(zip(*windows[:5], strict=True))
         # A sum may overflow float16 where the mean does not.
         with widened() if CONTEXT.get().dtype == np.float16 else contextlib.nullcontext():
             sums = _window_sums(images, windows)
-        return sums * (1 / int(cells.flat[0]) if cells.min() == cells.max() else 1 / cells)
+        if cells := math.prod(_common_count(including_pad, *axis) for axis in axes):
+            return sums * (1 / steady(cells))
+        return sums * table(windows.output, float, _shares, including_pad, *itertools.chain(*axes))
 
     return _pool(x, kernel, stride, ignore_border, pad, channel_last, average)
 

@@ -12,6 +12,7 @@ import numpy as np
 from nnlayers.graph import views
 from nnlayers.graph.spec import Shape, channels_last
 from nnlayers.graph.variable import Variable
+from nnlayers.ir.symbols import as_int
 
 Sizes = Sequence[int] | None
 
@@ -66,8 +67,8 @@ class Windows(NamedTuple):
 def per_axis(value: Any, count: int, default: int, name: str, least: int = 1) -> Shape:
     """An argument with one entry for each of `count` spatial axes; a number serves for all."""
     value = default if value is None else value
-    values = tuple(int(v) for v in value) if np.iterable(value) else (int(value),) * count
-    if len(values) != count or min(values, default=least) < least:
+    values = tuple(map(as_int, value)) if np.iterable(value) else (as_int(value),) * count
+    if len(values) != count or any(v < least for v in values):
         raise ValueError(f"{name} must have {count} entries of at least {least}, got {value}")
     return values
 

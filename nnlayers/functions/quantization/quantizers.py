@@ -21,6 +21,7 @@ from nnlayers.graph.spec import DType
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Scalar
+from nnlayers.ir.symbols import of_numbers
 
 __all__ = [
     "binary_sigmoid",
@@ -212,6 +213,12 @@ def _pruned(x: Expr, threshold: Expr) -> Expr:
     return s.straight_through(s.where(abs(x) < threshold, 0, x), x)
 
 
+@of_numbers
+def _rank(size: int, rate: float) -> int:
+    """In float32, so that 0.29 of 100 is 29 and not 28."""
+    return min(int(np.float32((size - 1) * rate)), size - 1)
+
+
 @operation("Prune")
 def prune(x: Variable, rate: float = 0.9) -> Variable:
     """`x` with about the share `rate` of smallest magnitudes set to 0. The gradient is taken as 1.
@@ -222,8 +229,7 @@ def prune(x: Variable, rate: float = 0.9) -> Variable:
         raise ValueError(f"rate must lie between 0 and 1, got {rate}")
     threshold = full((), math.inf)
     if rate < 1 and x.size:
-        # In float32, so that 0.29 of 100 is 29 and not 28.
-        rank = min(int(np.float32((x.size - 1) * rate)), x.size - 1)
+        rank = _rank(x.size, rate)
         with widened():
             ordered = sort(views.reshape(abs(views.detach(x)), (x.size,)))
             threshold = views.reshape(part(ordered, 0, rank, rank + 1), ())

@@ -14,6 +14,7 @@ from nnlayers.graph.function import Arrays, Function, Gradients, Specs, Variable
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Spec
 from nnlayers.graph.variable import Variable
+from nnlayers.ir.symbols import as_float, steady
 from nnlayers.plan.choose import ZeroOnEmpty
 from nnlayers.plan.fallback import FastReference
 
@@ -101,13 +102,13 @@ def _over_axes(x: Variable, signal_ndim: int, sign: int, power: float) -> Variab
             f"x must have signal_ndim={signal_ndim} axes and then one of size 2, got {x.shape}"
         )
     first, last = x.ndim - 1 - signal_ndim, x.ndim - 1
-    size = max(math.prod(x.shape[first:last]), 1)
+    size = math.prod(x.shape[first:last]) or 1
     with widened():
         for _ in range(signal_ndim):
             x = Fourier(sign)(
                 views.transpose(x, [*range(first), *range(first + 1, last), first, last])
             )
-    return x * math.pow(size, -power)
+    return x * steady(as_float(size) ** -power)
 
 
 @operation("FFT")

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnlayers.functions.arrays.slicing import check_choice, part, repeated, select
+from nnlayers.functions.arrays.slicing import check_choice, extended, part, repeated
 from nnlayers.functions.indexing.rows import take
 from nnlayers.graph import views
 from nnlayers.graph.context import CONTEXT
 from nnlayers.graph.formula import elementwise
-from nnlayers.graph.function import as_variable
+from nnlayers.graph.function import INDEX_DTYPE
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Shape, as_shape
+from nnlayers.graph.tables import Maker, table
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr
+from nnlayers.ir.symbols import as_int, of_numbers, steady
 
 __all__ = ["interpolate", "onnx_resize"]
 
@@ -36,6 +39,10 @@ class _Taps(NamedTuple):
 
     sources: np.ndarray
     weights: np.ndarray
+
+
+#: Gives the taps from an axis's size, its new size and some settings.
+_Rule = Callable[..., _Taps]
 
 
 def _nearest(source: np.ndarray, rounding: str) -> _Taps:
@@ -69,39 +76,87 @@ def _unless_outside(x: Expr, outside: Expr, *, value: float) -> Expr:
     return s.where(outside, value, x)
 
 
-def _weigh(weights: np.ndarray, values: Sequence[Variable], trailing: int) -> Variable:
-    shaped = weights.reshape(weights.shape + (1,) * trailing).astype(CONTEXT.get().wide_dtype)
-    pairs = zip(shaped, values, strict=True)
-    result: Variable = _weighted_sum(*(item for pair in pairs for item in pair))
-    return result
+@functools.lru_cache(4)  # An axis's tables are made one after another.
+def _taps(rule: _Rule, n: int, size: int, *settings: Any) -> _Taps:
+    sources, weights = rule(n, size, *settings)
+    return _Taps(sources.clip(0, n - 1), weights)
 
 
-def _resample(x: Variable, axis: int, taps: _Taps) -> Variable:
-    n, size = x.shape[axis], taps.sources.shape[1]
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
+def _offsets(rule: _Rule, n: int, size: int, *settings: Any) -> np.ndarray:
+    """For a `size` that `n` divides: how far each tap is from the input under its output."""
+    offsets: np.ndarray = _taps(rule, n, size, *settings).sources - np.arange(size) // (size // n)
+    return offsets
+
+
+@of_numbers
+def _reach(rule: _Rule, n: int, size: int, *settings: Any) -> tuple[int, range | None]:
+    """The number of taps, and if `n` divides `size`, the offsets at which they have weights."""
+    weights = _taps(rule, n, size, *settings).weights
+    if size % n:
+        return len(weights), None
+    used = _offsets(rule, n, size, *settings)[weights != 0]
+    band = range(used.min(), used.max() + 1)
+    is_narrow = len(band) <= _WIDEST_BAND and len(weights) > 1
+    return len(weights), band if is_narrow or band == range(1) else None
+
+
+def _tap_sources(tap: int, *resizing: Any) -> Any:
+    return _taps(*resizing).sources[tap]
+
+
+def _tap_weights(tap: int, *resizing: Any) -> Any:
+    return _taps(*resizing).weights[tap]
+
+
+def _band_weights(offset: int, *resizing: Any) -> Any:
+    return (_taps(*resizing).weights * (_offsets(*resizing) == offset)).sum(0)
+
+
+def _resample(x: Variable, axis: int, size: int, rule: _Rule, *settings: Any) -> Variable:
+    n, before, after = x.shape[axis], x.shape[:axis], x.shape[axis + 1 :]
     if n == 0 or size == 0:
         raise ValueError(f"axis {axis} of x {x.shape} cannot be resized to {size}")
-    index, weights = taps.sources.clip(0, n - 1), taps.weights
-    if size % n == 0:
-        # Each output then mixes one input's neighbours, which fuses and needs no gather.
-        factor = size // n
-        offsets = index - np.arange(size) // factor
-        low, high = int(offsets[weights != 0].min()), int(offsets[weights != 0].max())
-        if low == high == 0:
-            return repeated(x, (1,) * axis + (factor,) + (1,) * len(after), whole=False)
-        if high - low < _WIDEST_BAND and len(index) > 1:
-            band = np.stack([(weights * (offsets == d)).sum(0) for d in range(low, high + 1)])
-            extended = select(x, axis, np.arange(low, n + high).clip(0, n - 1))
-            shifted = [
-                views.reshape(part(extended, axis, d, d + n), (*before, n, 1, *after))
-                for d in range(len(band))
-            ]
-            y = _weigh(band.reshape(-1, n, factor), shifted, len(after))
-            return views.reshape(y, (*before, size, *after))
-    table = views.transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)])
-    taken = [take(table, as_variable(row)) for row in index]
-    y = _weigh(weights, taken, x.ndim - 1) if len(taken) > 1 else taken[0]
-    return views.transpose(y, [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])
+    resizing = (rule, n, size, *settings)
+
+    def weighed(values: dict[int, Variable], shape: Shape, weights: Maker) -> Variable:
+        dtype = CONTEXT.get().wide_dtype
+        pairs = ((table(shape, dtype, weights, i, *resizing), v) for i, v in values.items())
+        result: Variable = _weighted_sum(*(item for pair in pairs for item in pair))
+        return result
+
+    count, band = _reach(*resizing)
+    if band is None:
+        rows = views.transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)])
+        sources = (table((size,), INDEX_DTYPE, _tap_sources, i, *resizing) for i in range(count))
+        taken = {i: take(rows, index) for i, index in enumerate(sources)}
+        y = weighed(taken, (size,) + (1,) * (x.ndim - 1), _tap_weights) if count > 1 else taken[0]
+        return views.transpose(y, [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])
+    # Each output then mixes one input's neighbours, which fuses and needs no gather.
+    factor = steady(size // n)
+    if band == range(1):
+        return repeated(x, (1,) * axis + (factor,) + (1,) * len(after), whole=False)
+    wide = extended(x, axis, -band[0], band[-1], "edge")
+    shifted = {
+        offset: views.reshape(part(wide, axis, i, i + n), (*before, n, 1, *after))
+        for i, offset in enumerate(band)
+    }
+    y = weighed(shifted, (n, factor) + (1,) * len(after), _band_weights)
+    return views.reshape(y, (*before, size, *after))
+
+
+def _interpolation_taps(
+    n: int, size: int, mode: str, align_corners: bool, half_pixel: bool, half_pixel_for_nn: bool
+) -> _Taps:
+    target = np.arange(size)
+    if mode == "nearest" and half_pixel_for_nn:
+        source = (target + 0.5) * n / size
+    elif align_corners:
+        source = target * (n - 1) / max(size - 1, 1)
+    elif half_pixel and size > 1:
+        source = (target + 0.5) * n / size - 0.5
+    else:
+        source = target * n / size
+    return _linear(source) if mode == "linear" else _nearest(source, "floor")
 
 
 @operation("Interpolate")
@@ -118,23 +173,15 @@ def _interpolate(
     if align_corners and half_pixel:
         raise ValueError("align_corners and half_pixel exclude each other")
     first = x.ndim - bool(channel_last) - len(output_size)
+    settings = mode, align_corners, half_pixel, half_pixel_for_nn
     repeats = [1] * x.ndim  # They are made together, since a plan copies once for each call.
     for axis, size in reversed(list(enumerate(output_size, first))):
-        n, target = x.shape[axis], np.arange(size)
-        if mode == "nearest" and half_pixel_for_nn:
-            source = (target + 0.5) * n / size
-        elif align_corners:
-            source = target * (n - 1) / max(size - 1, 1)
-        elif half_pixel and size > 1:
-            source = (target + 0.5) * n / size - 0.5
+        n = x.shape[axis]
+        if n and size and _reach(_interpolation_taps, n, size, *settings) == (1, range(1)):
+            repeats[axis] = steady(size // n)
         else:
-            source = target * n / size
-        taps = _linear(source) if mode == "linear" else _nearest(source, "floor")
-        if 0 < n <= size and np.array_equal(taps.sources, [np.repeat(range(n), size // n)]):
-            repeats[axis] = size // n
-        else:
-            x = _resample(x, axis, taps)
-    return repeated(x, tuple(repeats), whole=False) if max(repeats) > 1 else x
+            x = _resample(x, axis, size, _interpolation_taps, *settings)
+    return repeated(x, tuple(repeats), whole=False) if any(n > 1 for n in repeats) else x
 
 
 def interpolate(
@@ -167,9 +214,7 @@ def interpolate(
     return _interpolate(x, sizes, mode, align_corners, half_pixel, half_pixel_for_nn, channel_last)
 
 
-def _onnx_sources(
-    transformation: str, n: int, size: int, scale: float, roi: Sequence[float]
-) -> np.ndarray:
+def _onnx_sources(n: int, size: int, transformation: str, scale: float, *roi: float) -> np.ndarray:
     target = np.arange(size)
     share = target / (size - 1) if size > 1 else np.full(size, 0.5)
     centres = (target + 0.5) / scale
@@ -183,6 +228,41 @@ def _onnx_sources(
     }
     check_choice("coordinate_transformation_mode", transformation, *sources)
     return sources[transformation].round(12)
+
+
+@of_numbers
+def _scaled_size(n: int, scale: float) -> int:
+    return int(np.float32(scale) * np.float32(n))
+
+
+@of_numbers
+def _moves_nothing(n: int, *mapping: Any) -> bool:
+    return np.array_equal(_onnx_sources(n, *mapping), np.arange(n))
+
+
+def _is_outside(n: int, *mapping: Any) -> np.ndarray:
+    source = _onnx_sources(n, *mapping)
+    return (source < 0) | (source > n - 1)
+
+
+@of_numbers
+def _reaches_outside(*mapping: Any) -> bool:
+    return bool(_is_outside(*mapping).any())
+
+
+def _onnx_taps(
+    n: int, size: int, mode: str, rounding: str, a: float, exclude_outside: bool, *mapping: Any
+) -> _Taps:
+    source = _onnx_sources(n, size, *mapping)
+    if mapping[0] == "tf_crop_and_resize":
+        source = source.clip(0, n - 1)
+    if mode != "cubic":
+        return _linear(source) if mode == "linear" else _nearest(source, rounding)
+    taps = _cubic(source, a)
+    if not exclude_outside:
+        return taps
+    inside = taps.weights * ((taps.sources >= 0) & (taps.sources < n))
+    return taps._replace(weights=inside / inside.sum(0))
 
 
 @operation("ONNXResize")
@@ -207,7 +287,7 @@ def onnx_resize(
     """
     check_choice("mode", mode, "nearest", "linear", "cubic")
     check_choice("nearest_mode", nearest_mode, *_ROUNDINGS)
-    if sorted([len(scales), len(sizes)]) != [0, x.ndim] or min([*scales, *sizes], default=1) <= 0:
+    if sorted([len(scales), len(sizes)]) != [0, x.ndim] or any(n <= 0 for n in (*scales, *sizes)):
         raise ValueError(
             f"either scales {scales} or sizes {sizes} must be positive, one for each axis of x "
             f"{x.shape}"
@@ -215,30 +295,24 @@ def onnx_resize(
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     if crops and len(roi) != 2 * x.ndim:
         raise ValueError(f"roi must have {2 * x.ndim} entries for x {x.shape}, got {roi}")
-    outside = np.zeros((), bool)
+    a = -0.75 if cubic_coeff_a is None else cubic_coeff_a
+    settings, outside = (mode, nearest_mode, a, bool(exclude_outside)), []
     for axis, n in reversed(list(enumerate(x.shape))):
-        size = int(sizes[axis] if len(sizes) else np.float32(scales[axis]) * np.float32(n))
-        scale = size / max(n, 1) if len(sizes) else scales[axis]
+        size = as_int(sizes[axis]) if len(sizes) else _scaled_size(n, scales[axis])
+        scale = size / (n or 1) if len(sizes) else scales[axis]
         if scale == 1 and not crops:
             continue
-        span = roi[axis :: x.ndim] if crops else (0, 1)
-        source = _onnx_sources(coordinate_transformation_mode, n, size, scale, span)
-        if np.array_equal(source, np.arange(n)):
+        mapping = (
+            coordinate_transformation_mode,
+            scale,
+            *(roi[axis :: x.ndim] if crops else (0, 1)),
+        )
+        if _moves_nothing(n, size, *mapping):
             continue
-        if crops:
-            beyond = (source < 0) | (source > n - 1)
-            outside = outside | beyond.reshape(-1, *(1,) * (x.ndim - 1 - axis))
-            source = source.clip(0, n - 1)
-        if mode == "nearest":
-            taps = _nearest(source, nearest_mode)
-        elif mode == "linear":
-            taps = _linear(source)
-        else:
-            taps = _cubic(source, -0.75 if cubic_coeff_a is None else cubic_coeff_a)
-            if exclude_outside:
-                inside = taps.weights * ((taps.sources >= 0) & (taps.sources < n))
-                taps = taps._replace(weights=inside / inside.sum(0))
-        x = _resample(x, axis, taps)
-    if outside.any():
-        x = _unless_outside(x, outside, value=extrapolation_value or 0.0)
+        if crops and _reaches_outside(n, size, *mapping):
+            shape = (size,) + (1,) * (x.ndim - 1 - axis)
+            outside.append(table(shape, bool, _is_outside, n, size, *mapping))
+        x = _resample(x, axis, size, _onnx_taps, *settings, *mapping)
+    for beyond in outside:
+        x = _unless_outside(x, beyond, value=extrapolation_value or 0.0)
     return x

@@ -15,9 +15,10 @@ from nnlayers.functions.indexing.gathering import take_on_axis
 from nnlayers.functions.reductions import reduction
 from nnlayers.graph import views
 from nnlayers.graph.context import widened
-from nnlayers.graph.function import as_variable
+from nnlayers.graph.function import INDEX_DTYPE
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import Shape, as_shape
+from nnlayers.graph.tables import table
 from nnlayers.graph.variable import Variable
 
 __all__ = ["adaptive_separable_convolution", "patch_correlation"]
@@ -25,10 +26,15 @@ __all__ = ["adaptive_separable_convolution", "patch_correlation"]
 Sizes = int | Sequence[int]
 
 
+def _shifted_places(shifts: range, width: int) -> np.ndarray:
+    return np.add.outer(shifts, np.arange(width))
+
+
 def _neighbours(x: Variable, down: range, across: range, size: Shape) -> list[Variable]:
     """For each `j` in `down`, `y[n, c, i, h, w] = x[n, c, h + j, w + across[i]]` of `size`."""
     height, width = size
-    columns = take_on_axis(x, as_variable(np.add.outer(across, np.arange(width))), 3)
+    places = table((len(across), width), INDEX_DTYPE, _shifted_places, across, width)
+    columns = take_on_axis(x, places, 3)
     columns = views.transpose(columns, (0, 1, 3, 2, 4))
     return [part(columns, 3, j, j + height) for j in down]
 
@@ -47,13 +53,18 @@ def adaptive_separable_convolution(
     `H - J + 1` and W' is `W - I + 1`. Of larger kernel maps, the top left corner is read.
     """
     kernels = (vertical_kernel, horizontal_kernel)
-    shapes = f"x {x.shape} and the kernels {kernels[0].shape} and {kernels[1].shape}"
+
+    def misfit(reason: str) -> ValueError:
+        shapes = f"x {x.shape} and the kernels {kernels[0].shape} and {kernels[1].shape}"
+        return ValueError(f"{shapes} {reason}")
+
     if any(v.ndim != 4 or v.shape[0] != x.shape[0] for v in (x, *kernels)):
-        raise ValueError(f"{shapes} must have four axes and one batch size")
+        raise misfit("must have four axes and one batch size")
     rows, columns = (kernel.shape[1] for kernel in kernels)
     size = (x.shape[2] - rows + 1, x.shape[3] - columns + 1)
-    if min(rows, columns, *size) < 1 or any(np.less(k.shape[2:], size).any() for k in kernels):
-        raise ValueError(f"{shapes} do not fit: each of {size} outputs needs its own kernels")
+    too_small = (have < n for k in kernels for have, n in zip(k.shape[2:], size, strict=True))
+    if any(n < 1 for n in (rows, columns, *size)) or any(too_small):
+        raise misfit(f"do not fit: each of {size} outputs needs its own kernels")
     corner = (slice(None), slice(None), *map(slice, size))
     vertical, horizontal = (_with_axis(views.window(kernel, *corner), 1) for kernel in kernels)
     lines = _neighbours(x, range(rows), range(columns), size)

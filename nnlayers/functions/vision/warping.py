@@ -18,6 +18,7 @@ from nnlayers.graph.elementwise import positions
 from nnlayers.graph.formula import elementwise
 from nnlayers.graph.operation import operation
 from nnlayers.graph.spec import as_shape, channels_last
+from nnlayers.graph.tables import table
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int
@@ -68,6 +69,10 @@ def _component(x: Variable, axis: int, index: int) -> Variable:
     return views.reshape(part(x, axis, index, index + 1), x.shape[:axis] + x.shape[axis + 1 :])
 
 
+def _ticks(n: int, align_corners: bool) -> np.ndarray:
+    return (2 * np.arange(n) + 1 - n) / max(n - align_corners, 1)
+
+
 @operation("AffineGrid")
 def affine_grid(theta: Variable, size: Sequence[int], align_corners: bool = False) -> Variable:
     """`theta @ (x, y, 1)` at each pixel, with x and y from -1 to 1, as `warp_by_grid` takes it.
@@ -85,8 +90,8 @@ def affine_grid(theta: Variable, size: Sequence[int], align_corners: bool = Fals
     with widened():
         grid = _component(rows, count + 2, count)
         for column, n in enumerate(reversed(sizes)):
-            ticks = (2 * np.arange(n) + 1 - n) / max(n - bool(align_corners), 1)
-            ticks = ticks.reshape(n, *(1,) * (column + 1)).astype(CONTEXT.get().dtype)
+            shape = (n,) + (1,) * (column + 1)
+            ticks = table(shape, CONTEXT.get().dtype, _ticks, n, bool(align_corners))
             grid = grid + _component(rows, count + 2, column) * ticks
     return grid
 
@@ -151,6 +156,12 @@ def warp_by_flow(data: Variable, flow: Variable) -> Variable:
     return channels_first(_sample(views.transpose(data, channels_last(4)), places, False))
 
 
+@elementwise
+def _met(tap: Int, output: Int, *, dilation: int, stride: int, pad: int) -> Int:
+    """The input position that a tap of an output reads before it is moved."""
+    return tap * dilation + output * stride - pad
+
+
 @operation("DeformableConvolution")
 def deformable_convolution(
     x: Variable,
@@ -191,7 +202,7 @@ def deformable_convolution(
             )
         axes = list(zip(size, kernel, strides, pads, dilations, strict=True))
         output = tuple((m + 2 * p - d * (k - 1) - 1) // step + 1 for m, k, step, p, d in axes)
-        if min(output) < 1:
+        if any(m < 1 for m in output):
             raise ValueError(
                 f"weight of shape {weight.shape} is larger than the padded x {x.shape}"
             )
@@ -213,10 +224,11 @@ def deformable_convolution(
             return views.reshape(maps, (n * parts, *kernel, width, *output))
 
         moves = per_tap("offset", offset, 2)
-        tap, at = np.indices(kernel, sparse=True), np.indices(output, sparse=True)
+        sizes = (*kernel, *output)
         with widened():
             places = [
-                _component(moves, 3, i) + (tap[i][..., None, None] * d + at[i] * step - p)
+                _component(moves, 3, i)
+                + _met(positions(sizes, i), positions(sizes, 2 + i), dilation=d, stride=step, pad=p)
                 for i, (_, _, step, p, d) in enumerate(axes)
             ]
         grouped = views.reshape(images, (n * parts, channels // parts, *size))
