@@ -12,7 +12,7 @@ from nnlayers.ir.symbols import Recording
 T = TypeVar("T")
 Numbers = tuple[Any, ...]
 
-_MOST_REPLAYS = _MOST_SAMPLES = 8
+_MOST_REPLAYS, _MOST_SAMPLES = 16, 8
 #: After this many recordings that were never replayed, the wait before the next one doubles.
 _FREE_ATTEMPTS = 3
 

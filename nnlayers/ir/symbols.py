@@ -351,6 +351,14 @@ def steady(number: N) -> N:
     return number
 
 
+def fails_at_a_sample(test: Callable[..., bool], *operands: Any) -> bool:
+    """Whether the pure `test` is false for Symbols' values, or for earlier ones. It adds no guard."""
+    if not is_symbolic(*operands):
+        return False
+    own = test(*map(_value_of, operands))
+    return not (own and all(_at_other_samples(test, operands, own)))
+
+
 def estimate(size: int) -> int:
     """About `size`, for a choice that any size may take. It leans to the larger samples."""
     if not isinstance(size, Symbol):

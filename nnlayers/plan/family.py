@@ -14,13 +14,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nnlayers import forks
-from nnlayers.graph.context import Mode
+from nnlayers.graph.context import CONTEXT, Mode
+from nnlayers.graph.memory import HOST
 from nnlayers.ir.expression import Expr, Kind, number, substitute, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position
 from nnlayers.ir.row_sum import RowSum
 from nnlayers.ir.sizes import Size
 from nnlayers.ir.stream import Stream
-from nnlayers.ir.symbols import Symbol
+from nnlayers.ir.symbols import Symbol, fails_at_a_sample, of_numbers
 from nnlayers.plan.trace import Trace
 
 #: A shape gets constants of its own after this many runs, if they are a quarter of its family's.
@@ -174,6 +175,17 @@ def shares_kernels() -> bool:
     """Whether the plan that is being made is for a further shape of a known graph."""
     member = MEMBER.get()
     return member is not None and member.shares_kernels
+
+
+def takes_shortcut(applies: Callable[..., bool], *sizes: int) -> bool:
+    """Whether to use a faster way that `applies` only to some sizes, such as even ones.
+
+    Each such choice doubles a family's recordings. So a device takes the general way for all
+    shapes, once one has needed it. The CPU cannot, since the two ways add in different orders.
+    """
+    if CONTEXT.get().memory is not HOST and fails_at_a_sample(applies, *sizes):
+        return False
+    return of_numbers(applies)(*sizes)
 
 
 def varying(kind: Hashable, values: Sequence[Hashable]) -> list[int]:

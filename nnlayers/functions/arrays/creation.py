@@ -15,6 +15,7 @@ from nnlayers.graph.spec import as_shape
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int
+from nnlayers.ir.symbols import as_float, of_numbers
 
 __all__ = ["arange", "constant", "linspace"]
 
@@ -30,18 +31,23 @@ def _from_start(index: Expr, *, start: float, step: float) -> Expr:
     return start + index * step
 
 
+@of_numbers
+def _count(start: float, stop: float, step: float) -> int:
+    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+        raise ValueError(f"needs finite numbers and a step other than 0, got {start, stop, step}")
+    # Rounding error in the quotient must not let `stop` itself in.
+    return max(math.ceil((stop - start) / step * (1 - 1e-12)), 0)
+
+
 @operation("Arange")
 def arange(start: float, stop: float, step: float = 1) -> Variable:
     """`start, start + step, ...` up to but not including `stop`, on one axis.
 
     It is never under 32 bits, so that it can index: bfloat16 counts only to 256.
     """
-    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
-        raise ValueError(f"needs finite numbers and a step other than 0, got {start, stop, step}")
-    # Rounding error in the quotient must not let `stop` itself in.
-    count = max(math.ceil((stop - start) / step * (1 - 1e-12)), 0)
+    count = _count(start, stop, step)
     with widened():
-        y: Variable = _from_start(positions((count,), 0), start=start, step=float(step))
+        y: Variable = _from_start(positions((count,), 0), start=start, step=as_float(step))
     return y
 
 

@@ -59,7 +59,7 @@ def deconvolution(
             )
         sizes = zip(images.shape[2:], w.shape[2:], strides, pads, dilations, extras, strict=True)
         result = tuple(s * (n - 1) + d * (k - 1) + 1 - 2 * p + e for n, k, s, p, d, e in sizes)
-        if min(result) < 1:
+        if any(n < 1 for n in result):
             raise ValueError(f"pad {pads} leaves nothing of the result for x {x.shape}")
         windows = Windows(result, images.shape[2:], w.shape[2:], strides, pads, dilations)
         return add_channel_bias(ConvolutionInputGrad(windows, int(group))(images, w), bias)

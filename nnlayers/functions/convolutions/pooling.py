@@ -31,6 +31,7 @@ from nnlayers.graph.spec import Spec
 from nnlayers.graph.tables import table
 from nnlayers.graph.variable import Variable
 from nnlayers.ir.symbols import of_numbers, steady
+from nnlayers.plan.family import takes_shortcut
 
 __all__ = [
     "average_pooling",
@@ -169,9 +170,15 @@ def _pool(
     return over_images(x, count, channel_last, layer)
 
 
+def _are_tiles(*sizes: int) -> bool:
+    """Every four of `sizes` are one axis's input, output, kernel and stride."""
+    axes = (sizes[i : i + 4] for i in range(0, len(sizes), 4))
+    return all(n == m * k and (k == s or m == 1) for n, m, k, s in axes)
+
+
 def _window_sums(x: Variable, windows: Windows) -> Variable:
-    tiles = zip(windows.input, windows.output, windows.kernel, windows.stride, strict=True)
-    if any(windows.pad) or not all(n == m * k and (k == s or m == 1) for n, m, k, s in tiles):
+    axes = zip(*windows[:4], strict=True)
+    if any(windows.pad) or not takes_shortcut(_are_tiles, *itertools.chain(*axes)):
         sums: Variable = SumPool(windows)(x)
         return sums
     # Windows that tile the input are a plain reduction, which fuses with its neighbours.

@@ -17,6 +17,7 @@ from nnlayers.graph.spec import is_float
 from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr, Int
+from nnlayers.ir.symbols import least
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -69,7 +70,7 @@ def _weights(scores: Variable, mask: Variable | None, causal: bool, window: int 
         scores = _hide_future(scores, positions(scores.shape, 2), positions(scores.shape, 3))
     if window is not None:
         where = positions(scores.shape, 2), positions(scores.shape, 3)
-        scores = _hide_distant(scores, *where, window=min(window, queries + keys))
+        scores = _hide_distant(scores, *where, window=least(window, queries + keys))
     if mask is None and (window is None or queries < keys + window):
         weights: Variable = Softmax(3)(scores)
         return weights

@@ -22,6 +22,7 @@ from nnlayers.graph.variable import Variable
 from nnlayers.ir import scalar as s
 from nnlayers.ir.expression import Expr
 from nnlayers.ir.symbols import as_int, of_numbers, steady
+from nnlayers.plan.family import takes_shortcut
 
 __all__ = ["interpolate", "onnx_resize"]
 
@@ -89,15 +90,28 @@ def _offsets(rule: _Rule, n: int, size: int, *settings: Any) -> np.ndarray:
 
 
 @of_numbers
-def _reach(rule: _Rule, n: int, size: int, *settings: Any) -> tuple[int, range | None]:
-    """The number of taps, and if `n` divides `size`, the offsets at which they have weights."""
-    weights = _taps(rule, n, size, *settings).weights
-    if size % n:
-        return len(weights), None
-    used = _offsets(rule, n, size, *settings)[weights != 0]
-    band = range(used.min(), used.max() + 1)
-    is_narrow = len(band) <= _WIDEST_BAND and len(weights) > 1
-    return len(weights), band if is_narrow or band == range(1) else None
+def _tap_count(*resizing: Any) -> int:
+    return len(_taps(*resizing).weights)
+
+
+@of_numbers
+def _reach(*resizing: Any) -> range:
+    """The offsets at which there are weights."""
+    used = _offsets(*resizing)[_taps(*resizing).weights != 0]
+    return range(used.min(), used.max() + 1)
+
+
+def _is_multiple(size: int, n: int) -> bool:
+    return 0 < n <= size and size % n == 0
+
+
+def _band(rule: _Rule, n: int, size: int, *settings: Any) -> range | None:
+    """The neighbours of the input under it that each output mixes, if they are few."""
+    if not takes_shortcut(_is_multiple, size, n):
+        return None
+    band = _reach(rule, n, size, *settings)
+    is_narrow = len(band) <= _WIDEST_BAND and _tap_count(rule, n, size, *settings) > 1
+    return band if is_narrow or band == range(1) else None
 
 
 def _tap_sources(tap: int, *resizing: Any) -> Any:
@@ -124,8 +138,9 @@ def _resample(x: Variable, axis: int, size: int, rule: _Rule, *settings: Any) ->
         result: Variable = _weighted_sum(*(item for pair in pairs for item in pair))
         return result
 
-    count, band = _reach(*resizing)
+    band = _band(*resizing)
     if band is None:
+        count = int(_tap_count(*resizing))
         rows = views.transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)])
         sources = (table((size,), INDEX_DTYPE, _tap_sources, i, *resizing) for i in range(count))
         taken = {i: take(rows, index) for i, index in enumerate(sources)}
@@ -177,7 +192,7 @@ def _interpolate(
     repeats = [1] * x.ndim  # They are made together, since a plan copies once for each call.
     for axis, size in reversed(list(enumerate(output_size, first))):
         n = x.shape[axis]
-        if n and size and _reach(_interpolation_taps, n, size, *settings) == (1, range(1)):
+        if _band(_interpolation_taps, n, size, *settings) == range(1):
             repeats[axis] = steady(size // n)
         else:
             x = _resample(x, axis, size, _interpolation_taps, *settings)
