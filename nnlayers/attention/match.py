@@ -36,6 +36,7 @@ from nnlayers.ir.expression import (
     substitute,
     walk,
 )
+from nnlayers.ir.symbols import least, most
 
 #: Calls Attention on its inputs, or raises Mismatch if no kernel takes them.
 Attend = Callable[[Attention, Sequence[Variable]], Variable]
@@ -115,12 +116,12 @@ class Match:
         if any(e.op.endswith("softmax") for e in nodes):
             return True
         queries, keys = map(size_of, self.scores[-2:])
-        features = max(size_of(self.depth), size_of(self.width))
+        features = most(size_of(self.depth), size_of(self.width))
         by_position = {e.payload.axis for e in nodes if e.op == "factor"}
         is_random = any(e.op == "philox" for e in nodes)
         if self.grid.along(Axis.BATCH) or ({Axis.QUERY, Axis.KEY} <= by_position and not is_random):
-            return min(queries, keys) >= features
-        return queries * keys >= LEAST_SAVING * (queries + keys) * max(features, _FEWEST_FEATURES)
+            return least(queries, keys) >= features
+        return queries * keys >= LEAST_SAVING * (queries + keys) * most(features, _FEWEST_FEATURES)
 
     def _index(self, factor: Factor) -> Expr:
         """The index of `factor`, from those of the primitive's axes."""

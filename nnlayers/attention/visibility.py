@@ -15,6 +15,7 @@ from nnlayers.attention.formula import VALUE, Normalizer, Weighting
 from nnlayers.ir.expression import Expr, Kind, constant, is_constant, substitute, walk
 from nnlayers.ir.intervals import Interval, intervals
 from nnlayers.ir.operators import OPERATORS
+from nnlayers.ir.symbols import is_symbolic
 
 #: Users hide keys with such a score as well as with -inf.
 _HIGHEST_HIDING_SCORE = -1e4
@@ -136,7 +137,8 @@ def _cases(root: Expr, given: Mapping[Expr, Cases]) -> Cases:
 
 def _node_cases(e: Expr, args: list[Cases], costly: set[Expr]) -> Cases:
     if e.op in ("constant", "number"):
-        return {} if math.isnan(e.payload) else {float(e.payload): _ALWAYS}
+        is_unknown = is_symbolic(e.payload) or math.isnan(e.payload)  # It varies with the shape.
+        return {} if is_unknown else {float(e.payload): _ALWAYS}
     if e.kind is Kind.BOOL:
         return {} if e in costly else {0: ~e, 1: e}
     if e.op == "convert":

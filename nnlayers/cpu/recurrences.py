@@ -10,7 +10,7 @@ from nnlayers.graph.spec import DType, Spec
 from nnlayers.ir.stream import Stream
 from nnlayers.notation.run_recurrence import RunRecurrence
 from nnlayers.notation.run_stream import StreamedSums, SumOverStates
-from nnlayers.plan.family import generalised_stream
+from nnlayers.plan.family import generalised_stream, with_round_tiles
 from nnlayers.plan.stream_call import StreamCall
 
 _WIDEST_TILE = 1024
@@ -36,7 +36,8 @@ class RunRecurrenceCpu(_Steps, RunRecurrence, extension="cpu"):
     def setup(self, inputs: Specs) -> Specs:
         (state,), recurrence = super().setup(inputs), self.recurrence
         share = round_up(ceil_div(recurrence.count(recurrence.across), thread_count()), 16)
-        self.prepare(Stream.tiled([recurrence], [], min(share, _WIDEST_TILE)), inputs, state.dtype)
+        stream = Stream.tiled([recurrence], [], min(share, _WIDEST_TILE))
+        self.prepare(with_round_tiles(stream), inputs, state.dtype)
         return (state,)
 
 

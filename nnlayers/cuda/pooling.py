@@ -9,6 +9,7 @@ import numpy as np
 
 from nnlayers.cuda.kernel import (
     Kernel,
+    ceil_div,
     family_sizes,
     index_type,
     launch_size,
@@ -19,17 +20,31 @@ from nnlayers.functions.convolutions import pooling
 from nnlayers.functions.convolutions.windows import Windows
 from nnlayers.graph.function import Arrays, Specs
 from nnlayers.graph.spec import channels_last
+from nnlayers.ir.sizes import varies
 from nnlayers.ir.symbols import estimate
 from nnlayers.plan.layout import Layouts
 from nnlayers.plan.stage import ReplaysSetup
 
 _ENOUGH_THREADS = 1 << 15
+_MOST_UNROLLED = 27
 
 
 def window_constants(windows: Windows) -> dict[str, Any]:
     """What `windows.cuh` needs."""
-    own = {name.upper(): sizes for name, sizes in windows.in_3d()._asdict().items()}
+    own: dict[str, Any] = {name.upper(): sizes for name, sizes in windows.in_3d()._asdict().items()}
+    own["TAPS"] = windows.taps
     return own | family_sizes("windows", INPUT=own["INPUT"], OUTPUT=own["OUTPUT"])
+
+
+def _pooling_constants(windows: Windows) -> dict[str, Any]:
+    """A window's size may vary too, as that of one which covers the image does."""
+    own = window_constants(windows)
+    own |= family_sizes("pool", KERNEL=own["KERNEL"], STRIDE=own["STRIDE"], TAPS=own["TAPS"])
+    covering = math.prod(map(ceil_div, windows.kernel, windows.stride))
+    is_fixed = not varies(*own["KERNEL"], *own["STRIDE"], own["TAPS"])
+    for name, count in ("UNROLLED_INPUTS", windows.taps), ("UNROLLED_OUTPUTS", covering):
+        own[name] = int(count) if is_fixed and count <= _MOST_UNROLLED else 1
+    return own
 
 
 class _PoolKernel(ReplaysSetup, pooling.Pool):
@@ -63,7 +78,7 @@ class _PoolKernel(ReplaysSetup, pooling.Pool):
             CHANNELS=channels,
             LANES=lanes,
             **family_sizes("pooling", SIZE=y.size),
-            **window_constants(self.windows),
+            **_pooling_constants(self.windows),
         )
         return outputs
 

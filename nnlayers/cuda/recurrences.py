@@ -29,7 +29,7 @@ from nnlayers.ir.recurrence import Recurrence, copying
 from nnlayers.ir.stream import Stream
 from nnlayers.notation.run_recurrence import RunRecurrence
 from nnlayers.notation.run_stream import StreamedSums, SumOverStates
-from nnlayers.plan.family import generalised_stream
+from nnlayers.plan.family import generalised_stream, with_round_tiles
 from nnlayers.plan.stream_call import StreamCall
 
 _WIDEST_TILE = 256
@@ -86,6 +86,7 @@ class RunRecurrenceCuda(_Steps, RunRecurrence, extension="cuda"):
         if stream.sums:
             writer = self.writer(stream, inputs, state.dtype)
         else:
+            stream = stream if self.context.deterministic else with_round_tiles(stream)
             writer = CudaSteps(self.shared(stream), dtypes, state.dtype)
         self.prepare(writer, (*inputs, state))
         return (state,)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nnlayers.cuda import device
-from nnlayers.cuda.kernel import Kernel, launch_size, vector_width
+from nnlayers.cuda.kernel import Kernel, family_sizes, launch_size, vector_width
 from nnlayers.functions.indexing.rows import AddRows, TakeRows
 from nnlayers.functions.linalg.products import matmul, swap_last
 from nnlayers.graph.context import widened
@@ -20,7 +20,7 @@ from nnlayers.graph.spec import is_float
 from nnlayers.graph.views import reshape
 from nnlayers.ir.expression import Expr, Int, argument
 from nnlayers.ir.scalar import to_float
-from nnlayers.ir.symbols import estimate
+from nnlayers.ir.symbols import estimate, least
 from nnlayers.plan.ops import Graph, Op, Value
 from nnlayers.plan.rewrite import Rewrite
 from nnlayers.plan.stage import ReplaysSetup
@@ -37,9 +37,9 @@ class TakeRowsCuda(ReplaysSetup, TakeRows, extension="cuda"):
         constants: dict[str, Any] = {
             "T": y.dtype,
             "LANES": lanes,
-            "WIDTH": y.shape[1],
             "OWNERS": _ROW_OWNERS,
             "Sum": self.context.wide_dtype,
+            **family_sizes("take_rows", WIDTH=y.shape[1]),
         }
         self.kernel = Kernel.from_file(self.context, "rows.cu", "take_rows", *size, **constants)
         return (y,)
@@ -88,10 +88,10 @@ class AddRowsCuda(ReplaysSetup, AddRows, extension="cuda"):
             *launch_size(_ROW_OWNERS * width if in_order else values.size),
             T=values.dtype,
             LANES=1,
-            WIDTH=width,
             OWNERS=_ROW_OWNERS,
             # CUDA adds 64-bit integers atomically only without a sign, which gives the same bits.
             Sum=self.context.wide_dtype if is_float(values.dtype) else np.dtype(np.uint64),
+            **family_sizes("add_rows", WIDTH=width),
         )
         return super().setup(inputs)
 
@@ -110,8 +110,9 @@ class AddRowsByProduct(AddRows, extension="cuda", priority=1):
 
     def accepts(self, inputs: Specs) -> bool:
         count, width = inputs[0].shape
-        crowded = self.rows <= min(_FEW_ROWS, width, estimate(count) // 16)
-        return crowded and inputs[0].dtype.name == "bfloat16"
+        if inputs[0].dtype.name != "bfloat16":
+            return False
+        return self.rows <= least(_FEW_ROWS, width, estimate(count) // 16)
 
     def expand(self, inputs: Variables) -> Variables:
         values, index = inputs

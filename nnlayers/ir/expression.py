@@ -17,7 +17,7 @@ from nnlayers import forks
 from nnlayers.ir.limits import MAX_DEPTH, MAX_NODES, note_new_node, too_large
 from nnlayers.ir.limits import FormulaError as FormulaError
 from nnlayers.ir.operators import OPERATORS, Signature
-from nnlayers.ir.symbols import Symbol, as_float, as_int, of_numbers
+from nnlayers.ir.symbols import Symbol, as_float, as_int, is_symbolic, of_numbers
 
 _LARGEST_UNROLLED_POWER = 4
 #: A large graph repeats a few formulas many times over.
@@ -197,6 +197,8 @@ def node(op: str, args: tuple[Expr, ...], kind: Kind, payload: Hashable = None) 
     label = payload
     if isinstance(payload, Symbol):
         label = (payload.recording, payload.__class__, payload)
+    elif isinstance(payload, tuple) and is_symbolic(*payload):
+        label = (Symbol, payload)  # Comparing it with another plan's numbers would fix its own.
     elif isinstance(payload, float):
         label = payload.hex()  # This tells -0.0 from 0.0, and makes NaN equal to itself.
     elif op == "stated":

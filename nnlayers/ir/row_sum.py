@@ -62,10 +62,10 @@ class RowSum:
         return math.prod(self.extents[v] for v in variables)
 
     def with_sizes(self, change: Callable[[int], int]) -> RowSum:
-        """With `change(n)` in place of each extent, stride and offset `n`, but the column's."""
+        """With `change(n)` in place of each extent, stride and offset `n`, but those of a row."""
 
         def moved(at: Affine) -> Affine:
-            terms = tuple((v, c if v == self.column else change(c)) for v, c in at.terms)
+            terms = tuple((v, 1 if (v, c) == (self.column, 1) else change(c)) for v, c in at.terms)
             return Affine(terms, change(at.offset))
 
         def placed(x: Place) -> Place:

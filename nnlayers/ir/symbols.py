@@ -352,7 +352,7 @@ def steady(number: N) -> N:
 
 
 def fails_at_a_sample(test: Callable[..., bool], *operands: Any) -> bool:
-    """Whether the pure `test` is false for Symbols' values, or for earlier ones. It adds no guard."""
+    """Whether the pure `test` is false for Symbols' values, or earlier ones. It adds no guard."""
     if not is_symbolic(*operands):
         return False
     own = test(*map(_value_of, operands))

@@ -229,6 +229,26 @@ def generalised_stream(stream: Stream) -> Stream:
     return stream.with_sizes(lambda n: Size(n, d) if (d := next(divisors)) else n)
 
 
+def with_round_tiles(stream: Stream) -> Stream:
+    """A stored state's `stream`, with one of a few lengths for each side that varies in its family.
+
+    A side is a constant of the kernel. One that holds its whole axis still does.
+    """
+    kind = ("tiles", stream.time, *(e.op for nest in stream.nests for e in walk(nest.values)))
+    sides, across = list(stream.sides), stream.across
+    for axis, divisor in zip(across, varying(kind, [sides[a] for a in across]), strict=True):
+        if divisor:
+            sides[axis] = _round_side(sides[axis], is_whole=sides[axis] >= stream.shape[axis])
+    return replace(stream, sides=tuple(sides))
+
+
+def _round_side(side: int, is_whole: bool) -> int:
+    """It stays between the same powers of two below 8, by which the CPU orders its additions."""
+    if not is_whole:
+        return 1 << side.bit_length() - 1
+    return (1 << side.bit_length()) - 1 if side < 8 else 1 << (side - 1).bit_length()
+
+
 def generalised_row_sum(total: RowSum) -> RowSum:
     """`total` with a Size for each extent, stride or offset that varies in its family."""
     integers = _integers_of(total.with_sizes)

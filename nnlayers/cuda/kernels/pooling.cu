@@ -8,7 +8,7 @@ template <typename Visit>
 __device__ inline void each_input(Index at, Visit visit) {
   const Index pixel = at / CHANNELS, image = pixel / OUTPUTS * INPUTS;
   const Point o = output_point(pixel);
-#pragma unroll(TAPS <= 27 ? TAPS : 1)
+#pragma unroll(UNROLLED_INPUTS)
   for (int tap = 0; tap < TAPS; ++tap)
     if (Point i; input_of(o, tap_point(tap), i))
       visit(tap, (image + (Index(i.z) * INPUT_1 + i.y) * INPUT_2 + i.x) * CHANNELS + at % CHANNELS);
@@ -19,10 +19,10 @@ template <typename Visit>
 __device__ inline void each_output(Index at, Visit visit) {
   const Index pixel = at / CHANNELS, image = pixel / INPUTS * OUTPUTS;
   const Point i = input_point(pixel);
-  constexpr int DEPTH = (KERNEL_0 + STRIDE_0 - 1) / STRIDE_0;
-  constexpr int HEIGHT = (KERNEL_1 + STRIDE_1 - 1) / STRIDE_1;
-  constexpr int WIDTH = (KERNEL_2 + STRIDE_2 - 1) / STRIDE_2;
-#pragma unroll(DEPTH * HEIGHT * WIDTH <= 27 ? DEPTH * HEIGHT * WIDTH : 1)
+  const int DEPTH = (KERNEL_0 + STRIDE_0 - 1) / STRIDE_0;
+  const int HEIGHT = (KERNEL_1 + STRIDE_1 - 1) / STRIDE_1;
+  const int WIDTH = (KERNEL_2 + STRIDE_2 - 1) / STRIDE_2;
+#pragma unroll(UNROLLED_OUTPUTS)
   for (int nth = 0; nth < DEPTH * HEIGHT * WIDTH; ++nth) {
     const Point back = unravel(nth, DEPTH, HEIGHT, WIDTH);
     const Point k = {(i.z + PAD_0) % STRIDE_0 + back.z * STRIDE_0,

@@ -3,7 +3,8 @@
 // One thread moves LANES elements.
 extern "C" __global__ void take_rows(const T* __restrict__ table,
                                      const long long* __restrict__ index, T* __restrict__ y,
-                                     long long count) {
+                                     long long count AND_SIZES) {
+  LOAD_SIZES;
   const long long at = ((long long)blockIdx.x * blockDim.x + threadIdx.x) * LANES;
   if (at >= count * WIDTH) return;
   copy_pack<T, LANES>(y + at, table + index[at / WIDTH] * WIDTH + at % WIDTH);
@@ -12,7 +13,8 @@ extern "C" __global__ void take_rows(const T* __restrict__ table,
 // One thread adds one element. The order of the additions varies from run to run.
 extern "C" __global__ void add_rows(const T* __restrict__ values,
                                     const long long* __restrict__ index, Sum* table,
-                                    long long count) {
+                                    long long count AND_SIZES) {
+  LOAD_SIZES;
   const long long at = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   if (at >= count * WIDTH) return;
   atomicAdd(table + index[at / WIDTH] * WIDTH + at % WIDTH, Sum(values[at]));
@@ -21,7 +23,8 @@ extern "C" __global__ void add_rows(const T* __restrict__ values,
 // One thread owns one column of every OWNERS-th row, and adds to it in the order of the input.
 extern "C" __global__ void add_rows_in_order(const T* __restrict__ values,
                                              const long long* __restrict__ index, Sum* table,
-                                             long long count) {
+                                             long long count AND_SIZES) {
+  LOAD_SIZES;
   const long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   const long long owner = thread / WIDTH, column = thread % WIDTH;
   if (owner >= OWNERS) return;

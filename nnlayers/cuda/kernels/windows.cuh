@@ -4,7 +4,6 @@ struct Point {
   int z, y, x;
 };
 
-constexpr int TAPS = KERNEL_0 * KERNEL_1 * KERNEL_2;
 #define INPUTS (Index(INPUT_0) * INPUT_1 * INPUT_2)
 #define OUTPUTS (Index(OUTPUT_0) * OUTPUT_1 * OUTPUT_2)
 
