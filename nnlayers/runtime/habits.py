@@ -56,7 +56,7 @@ def habit_of(tape: Tape) -> Habit:
     """Tapes with the same functions have one habit, whatever their shapes."""
     name = digest_of(tuple([node.name for node in tape.nodes]))
     with LOCK:
-        habit = _habits[name] = _habits.pop(name, None) or Habit()
+        habit = _habits[name] = _habits.pop(name, Habit())
         if len(_habits) > _CAPACITY:
             del _habits[next(iter(_habits))]
     return habit

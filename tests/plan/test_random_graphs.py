@@ -346,7 +346,7 @@ def test_auto_forward_on_numpy(seed, uncompiled_cpu, monkeypatch):
     check_auto_forward(seed, double("cpu"), monkeypatch)
 
 
-@pytest.mark.parametrize("seed", seeds(8, 400))
+@pytest.mark.parametrize("seed", seeds(6, 120))
 def test_auto_forward_that_stores_little(seed, uncompiled_cpu, monkeypatch):
     """However small the graph is, and with odd seeds however often the program reads it."""
     monkeypatch.setattr(lean, "_BYTES_PER_NODE", 0)

@@ -10,6 +10,7 @@ from nnlayers.ext_utils import get_extension_context
 from nnlayers.graph.stencil import Stencil
 from nnlayers.graph.tables import table
 from nnlayers.ir.symbols import Recording, fails_at_a_sample, steady
+from nnlayers.runtime import plans
 from tests.plan.test_replays import alone, passes  # noqa: F401
 from tests.support.case import assert_close
 from tests.support.emulator import CollectingGpu, standing_in
@@ -60,10 +61,10 @@ LAYERS = {
 }
 USUAL = [(21, 37), (26, 42), (19, 46), (24, 39), (22, 44), (27, 41), (23, 38), (25, 47)]
 UNUSUAL = [(1, 12), (2, 3), (5, 1), (3, 0), (10, 8), (4, 2), (20, 40)]
-#: The first is quick to compile, and takes both a table of indices and one of weights.
-ON_A_BACKEND = [
-    pytest.param(name, marks=[pytest.mark.slow] * (name != "resized")) for name in LAYERS
-]
+
+
+def layers(*quick):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in LAYERS]
 
 
 def step_at(name, size):
@@ -103,18 +104,18 @@ def test_what_all_samples_agree_on():
     assert (formulas(5, 10), formulas(5, 15)) == ((), None)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", layers("reflecting pad", "doubled", "average", "stft", "ramps"))
 def test_new_sizes_need_no_plan_and_get_what_their_own_would_give(name, passes, alone):  # noqa: F811
     counts, replayed = [], []
-    for size in USUAL[:5] + UNUSUAL:
+    for size in USUAL + UNUSUAL:
         replayed.append(results_at(name, size))
         counts.append(len(passes))
-    assert counts[2] == counts[4]
-    for size, have in zip(USUAL[:5] + UNUSUAL, replayed, strict=True):
+    assert counts[4] == counts[len(USUAL) - 1]
+    for size, have in zip(USUAL[-1:] + UNUSUAL, replayed[len(USUAL) - 1 :], strict=True):
         np.testing.assert_equal(have, alone(results_at, name, size))
 
 
-@pytest.mark.parametrize("name", ON_A_BACKEND)
+@pytest.mark.parametrize("name", layers("resized"))
 def test_shared_kernels_give_the_reference_s_values(name, backend):
     for size in USUAL[:3] + UNUSUAL * (name != "resized"):
         with nn.context_scope(backend.replace(type_config="double")):
@@ -122,10 +123,13 @@ def test_shared_kernels_give_the_reference_s_values(name, backend):
         with nn.context_scope(get_extension_context("numpy", type_config="double")):
             want = results_at(name, size)
         for a, b in zip(have, want, strict=True):
-            assert a == b if isinstance(b, str) else assert_close(a, b, 1e-9) is None
+            if isinstance(b, str):
+                assert a == b
+            else:
+                assert_close(a, b, 1e-9)
 
 
-@pytest.mark.parametrize("extension", ["cpu", "cuda:tf32"])
+@pytest.mark.parametrize("extension", [pytest.param("cpu", marks=pytest.mark.slow), "cuda:tf32"])
 @pytest.mark.parametrize("name", ["resized", "whole windows", "grid", "attention", "ctc"])
 def test_new_sizes_need_no_compiler(name, extension, passes, monkeypatch):  # noqa: F811
     with standing_in(CollectingGpu()) as gpu, nn.context_scope(nn.Context([extension])):
@@ -135,6 +139,16 @@ def test_new_sizes_need_no_compiler(name, extension, passes, monkeypatch):  # no
             step_at(name, size)[0].dump()
             counts.append((len(gpu.sources), len(passes)))
     assert counts[-3] == counts[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_shared_plan_on_the_cpu_has_the_bits_of_its_own(name, alone, monkeypatch):  # noqa: F811
+    nn.set_default_context(get_extension_context("cpu"))
+    sizes = [*USUAL[:3], (5, 12), (6, 21)]
+    for size, have in zip(sizes, [results_at(name, size) for size in sizes], strict=True):
+        monkeypatch.setattr(plans, "_families", plans.Recent(8))
+        np.testing.assert_equal(have, alone(results_at, name, size))
 
 
 def test_a_gpu_pools_odd_and_even_sizes_with_one_plan(passes):  # noqa: F811

@@ -108,7 +108,8 @@ def _over_axes(x: Variable, signal_ndim: int, sign: int, power: float) -> Variab
             x = Fourier(sign)(
                 views.transpose(x, [*range(first), *range(first + 1, last), first, last])
             )
-    return x * steady(as_float(size) ** -power)
+    factor: float = as_float(size) ** -power
+    return x * steady(factor)
 
 
 @operation("FFT")

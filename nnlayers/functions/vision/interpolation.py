@@ -138,7 +138,7 @@ def _resample(x: Variable, axis: int, size: int, rule: _Rule, *settings: Any) ->
         result: Variable = _weighted_sum(*(item for pair in pairs for item in pair))
         return result
 
-    band = _band(*resizing)
+    band = _band(rule, n, size, *settings)
     if band is None:
         count = int(_tap_count(*resizing))
         rows = views.transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)])
