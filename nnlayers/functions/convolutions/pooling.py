@@ -258,8 +258,8 @@ def _common_count(*axis: Any) -> int:
 def _shares(including_pad: bool, *axes: int) -> np.ndarray:
     """What each cell of a window counts for. Every five of `axes` describe one axis."""
     counts = (_cell_counts(including_pad, *axes[i : i + 5]) for i in range(0, len(axes), 5))
-    cells: np.ndarray = functools.reduce(np.multiply.outer, counts)
-    return 1 / cells
+    shares: np.ndarray = 1 / functools.reduce(np.multiply.outer, counts)
+    return shares
 
 
 @operation("AveragePooling")
