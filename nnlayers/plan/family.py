@@ -14,13 +14,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nnlayers import forks
-from nnlayers.graph.context import Mode
+from nnlayers.graph.context import CONTEXT, Mode
+from nnlayers.graph.memory import HOST
 from nnlayers.ir.expression import Expr, Kind, number, substitute, walk
 from nnlayers.ir.kernel import Access, KernelIR, Position
 from nnlayers.ir.row_sum import RowSum
 from nnlayers.ir.sizes import Size
 from nnlayers.ir.stream import Stream
-from nnlayers.ir.symbols import Symbol
+from nnlayers.ir.symbols import Symbol, fails_at_a_sample, of_numbers
 from nnlayers.plan.trace import Trace
 
 #: A shape gets constants of its own after this many runs, if they are a quarter of its family's.
@@ -172,6 +173,17 @@ def shares_kernels() -> bool:
     return member is not None and member.shares_kernels
 
 
+def takes_shortcut(applies: Callable[..., bool], *sizes: int) -> bool:
+    """Whether to use a faster way that `applies` only to some sizes, such as even ones.
+
+    Each such choice doubles a family's recordings. So a device takes the general way for all
+    shapes, once one has needed it. The CPU cannot, since the two ways add in different orders.
+    """
+    if CONTEXT.get().memory is not HOST and fails_at_a_sample(applies, *sizes):
+        return False
+    return of_numbers(applies)(*sizes)
+
+
 def varying(kind: Hashable, values: Sequence[Hashable]) -> list[int]:
     """For each number of a kernel of this `kind`, 0 if it stays a constant, or else a divisor."""
     member = MEMBER.get()
@@ -211,6 +223,26 @@ def generalised_stream(stream: Stream) -> Stream:
     kind = (_layout(integers), *(e.op for nest in stream.nests for e in walk(nest.values)))
     divisors = iter(varying(kind, integers))
     return stream.with_sizes(lambda n: Size(n, d) if (d := next(divisors)) else n)
+
+
+def with_round_tiles(stream: Stream) -> Stream:
+    """A stored state's `stream`, with one of a few lengths for each side that varies in its family.
+
+    A side is a constant of the kernel. One that holds its whole axis still does.
+    """
+    kind = ("tiles", stream.time, *(e.op for nest in stream.nests for e in walk(nest.values)))
+    sides, across = list(stream.sides), stream.across
+    for axis, divisor in zip(across, varying(kind, [sides[a] for a in across]), strict=True):
+        if divisor:
+            sides[axis] = _round_side(sides[axis], is_whole=sides[axis] >= stream.shape[axis])
+    return replace(stream, sides=tuple(sides))
+
+
+def _round_side(side: int, is_whole: bool) -> int:
+    """It stays between the same powers of two below 8, by which the CPU orders its additions."""
+    if not is_whole:
+        return 1 << side.bit_length() - 1
+    return (1 << side.bit_length()) - 1 if side < 8 else 1 << (side - 1).bit_length()
 
 
 def generalised_row_sum(total: RowSum) -> RowSum:
