@@ -15,9 +15,11 @@ pytestmark = [
 ROOT = Path(__file__).parents[2]
 KERNEL_TESTS = [
     "tests/cuda/test_depthwise.py",
+    "tests/cuda/test_even_products.py",
     "tests/cuda/test_kernels.py",
     "tests/cuda/test_loops.py",
     "tests/cuda/test_tensor_cores.py",
+    "tests/cuda/test_tiled_attention.py",
     "tests/functions/test_cases.py",
     "tests/functions/test_edge_indices.py",
     "tests/functions/test_nests.py",
