@@ -89,6 +89,7 @@ def padded_lines(rng, scale):
     def layer(x, gain):
         h = x[:, :width] * gain
         wholes = F.softmax(h), F.layer_normalization(h, gain, gain), F.exp(h)
+        wholes += (F.batch_normalization(h, gain, gain, None, None),)
         reduced = F.sum(F.tanh(h), 1), F.mean(F.sin(h), 0), F.logsumexp(h, 0)
         return *(F.pad(y, (0, pitch - width), constant_value=2) for y in wholes), *reduced
 
@@ -113,6 +114,17 @@ def test_on_a_gpu(seed, gpu):
     assert_matches_reference(
         *graph, ("bfloat16", "float", "half", "double")[seed // len(KINDS) % 4]
     )
+
+
+def test_split_statistics_of_padded_lines_count_their_rows(emulator):
+    """All lanes store the count at one address, which a short vector's idle lanes must not."""
+    nn.set_default_context(get_extension_context("cuda", fallback=False))
+
+    def layer(x):
+        return F.batch_normalization(x[:, :13], None, None, None, None)
+
+    x = np.random.default_rng(0).normal(size=(2502, 16)).astype(np.float16)
+    assert_matches_reference(layer, [x], "half")
 
 
 @pytest.mark.slow

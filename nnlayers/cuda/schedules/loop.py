@@ -95,7 +95,7 @@ class _LoopWriter:
             out.line(*(f"{merge}(tally{k}[step], shared, false);" for k in tallies))
         with self._each_step("0", "kept_thread == 0"):
             for k in tallies:
-                self._store(k, f"tally{k}[step].at")
+                self._store(k, f"tally{k}[step].at", self.lanes)
 
     def _point(self, block: str, points: str) -> None:
         """All work for the kept point that a thread has in `block`."""
@@ -127,6 +127,9 @@ class _LoopWriter:
         """How many elements of the line are left, from the thread's first lane on."""
         return f"int(min(Index({self.lanes}), {self.kernel.shape[-1]} - i{self._inner}))"
 
+    def _may_be_short(self, lanes: int) -> bool:
+        return lanes > 1 and self.plan.has_short_vector
+
     def _lanes_of(self, access: Access) -> int:
         return self.lanes if access.strides[-1] else 1
 
@@ -139,7 +142,7 @@ class _LoopWriter:
         packed, step = is_packed(access, self.lanes), f"Index({access.strides[-1]})"
         # A short vector is loaded whole if it lies in one word of a padded line.
         is_one_word = lanes * access.dtype.itemsize <= VECTOR_BYTES and any(access.strides[:-1])
-        if self.plan.has_short_vector and lanes > 1 and not (packed and is_one_word):
+        if self._may_be_short(lanes) and not (packed and is_one_word):
             return f"load_some<{lanes}, {int(packed)}>({address}, {step}, {self._room})"
         if packed:
             kind = "stream" if self.plan.gives_up_cache(access) else "load"
@@ -288,7 +291,7 @@ class _LoopWriter:
         work += [Assignment(f"{target} = {{}};", e) for e, target in carrying.items()]
         self._across(lanes, work, leaves, moving)
         for k in stores:
-            self._store(k, f"result{k}")
+            self._store(k, f"result{k}", lanes)
 
     def _across(
         self, lanes: int, work: list[Assignment], leaves: Names, moving: list[Expr]
@@ -296,8 +299,7 @@ class _LoopWriter:
         """Few vectors hold a row's label, so the others take a path that does not look for it."""
         out, values = self.out, [assignment.value for assignment in work]
         found = one_hot_test(self.kernel, values, leaves, moving) if lanes > 1 else None
-        is_short = self.plan.has_short_vector and lanes > 1
-        guard = [f"if (lane >= {self._room}) continue;"] * is_short
+        guard = [f"if (lane >= {self._room}) continue;"] * self._may_be_short(lanes)
         if found is None:
             return out.across(lanes, work, leaves, moving, guard)
         test, position, label = found
@@ -318,11 +320,11 @@ class _LoopWriter:
         pack = f"a{leaf.payload}" + "[step]" * self.plan.is_streamed(x)
         return self.out.read(f"lane_of({pack}, {'lane' if x.strides[-1] else 0})", x, leaf.kind)
 
-    def _store(self, k: int, values: str) -> None:
+    def _store(self, k: int, values: str, lanes: int) -> None:
         store = self.kernel.stores[k]
         address = f"y{k} + ({self.out.index(store.strides)})"
         packed, step = is_packed(store, self.lanes), f"Index({store.strides[-1]})"
-        if self.plan.has_short_vector and store.strides[-1]:
+        if self._may_be_short(lanes):
             self.out.line(f"store_some<{int(packed)}>({address}, {values}, {step}, {self._room});")
         elif packed:
             self.out.line(f"store_pack({address}, {values});")
