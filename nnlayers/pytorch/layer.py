@@ -38,6 +38,9 @@ class TorchLayer:
             raise TypeError(f"{self._source.name}: expected at least one tensor")
         if torch.compiler.is_compiling() or _needs_dispatcher(tensors):
             results = torch.ops.nnlayers.call(tensors, self._unique_name, repr(template), numbers)
+        elif torch.is_inference_mode_enabled() and torch.is_grad_enabled():
+            with torch.no_grad():  # PyTorch's own operators record nothing here either.
+                return self(*args, **kwargs)
         else:
             signature, settings = signature_of(tensors), current_settings(tensors[0].is_cuda)
             text = as_text(numbers) if numbers else ""

@@ -191,6 +191,15 @@ def test_a_saved_result_is_not_copied_and_is_freed_by_backward():
     assert memory() is None
 
 
+def test_inference_mode_records_nothing_even_under_enable_grad():
+    layer, w = nn.to_torch(lambda x, w: F.softmax(x * w)), leaf(4)
+    with torch.inference_mode(), torch.enable_grad():
+        x = torch.randn(3, 4)
+        y = layer(x, w)
+        assert_close(y, (x * w).softmax(-1))
+    assert not y.requires_grad
+
+
 def test_values_larger_than_the_arguments_are_not_saved():
     layer = nn.to_torch(lambda x: F.sum(F.tanh(F.affine(x, F.transpose(x, (1, 0)))), axis=1))
     sizes, x = [], leaf(50, 2)
