@@ -115,9 +115,11 @@ def allocate(
     """`rooms` may give each of the `temporaries` more bytes than it needs."""
     users = temporaries(stages)
     room = dict(zip(users, map(room_for, users) if rooms is None else rooms, strict=True))
+    on_top_of = overwrites(stages, users) if reuse else {}
+    for buffer, below in on_top_of.items():  # Their sizes are equal, but `rooms` may not be.
+        room[buffer] = room[below]
     # Large buffers lie apart, since small ones that live long would split their holes.
     regions = {buffer: (buffer.memory, room[buffer] > _SMALL_BYTES) for buffer in users}
-    on_top_of = overwrites(stages, users) if reuse else {}
     # Whatever took over the space of a collective's operand would wait for the other ranks.
     exchanged = {r.buffer for s in stages if s.is_collective for r in s.inputs + s.outputs}
 

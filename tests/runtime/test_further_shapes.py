@@ -80,6 +80,22 @@ def test_growing_shapes_take_the_spare_room_of_their_arena_and_no_more(guesses, 
     assert all(step._maker._arena.blocks[memory] is block for memory, block in blocks.items())
 
 
+def test_a_growing_buffer_on_top_of_a_fixed_one_takes_no_neighbour_s_room():
+    nn.set_default_context(get_extension_context("numpy"))
+    w = leaf(ramp(720))
+
+    @nn.compile
+    def step(x):
+        fixed, neighbour = F.sort(w), F.sort(-w)
+        on_top = F.exp(F.reshape(fixed, (x.shape[0], -1)))  # Both of its sizes vary.
+        later = F.tile(F.sort(F.reshape(on_top, (-1,))), (3,))
+        return F.sort(F.sort(later))[::3] * neighbour, F.sum(F.sort(F.sort(x)))
+
+    want = np.sort(np.exp(w.d)) * np.sort(-w.d)
+    for rows in 360, 4, 6, 8, 10, 12, 24, 36:
+        np.testing.assert_allclose(step(ramp(rows, 500))[0].d, want, 1e-5, 1e-6)
+
+
 class Reversed(nn.Function):
     def setup(self, inputs):
         return inputs
