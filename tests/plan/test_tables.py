@@ -151,6 +151,13 @@ def test_a_shared_plan_on_the_cpu_has_the_bits_of_its_own(name, alone, monkeypat
         np.testing.assert_equal(have, alone(results_at, name, size))
 
 
+def test_an_image_that_is_doubled_is_stored_whole_only_once_between_its_axes():
+    nn.set_default_context(get_extension_context("cpu"))
+    y = F.interpolate(nn.Variable((2, 3, 8, 8)), (2, 2), half_pixel=True)
+    written = [ref.size for stage in nn.compile(y)._plan().stages for ref in stage.outputs]
+    assert written.count(2 * 3 * 8 * 16) == 1
+
+
 def test_a_gpu_pools_odd_and_even_sizes_with_one_plan(passes):  # noqa: F811
     with standing_in(CollectingGpu()), nn.context_scope(get_extension_context("cuda")):
         for size in (21, 38), (24, 43), (26, 40), (20, 44):

@@ -66,14 +66,17 @@ def extended(x: Variable, axis: int, before: int, after: int, border: Border) ->
     if is_mirrored_twice or n == 0 or before <= -n or after <= -n:
         return take_on_axis(x, extended_places(n, before, after, border), axis)
 
-    def margin(width: int, edge: int, mirrored: int) -> Variable:
+    # A margin takes in the edge that it repeats, since a plan stores `x` twice if pieces share one.
+    edge = int(border == "edge" and n > 1)
+
+    def margin(width: int, end: int, mirrored: int) -> Variable:
         if border != "edge":
             return part(part(x, axis, mirrored, mirrored + width), axis, None, None, -1)
-        shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
-        return views.broadcast(part(x, axis, edge, edge + 1), shape)
+        shape = (*x.shape[:axis], width + edge, *x.shape[axis + 1 :])
+        return views.broadcast(part(x, axis, end, end + 1), shape)
 
     pieces = [margin(before, 0, skipped)] if before > 0 else []
-    pieces += [part(x, axis, -before if before < 0 else None, after if after < 0 else None)]
+    pieces += [part(x, axis, edge if before > 0 else -before, n - edge if after > 0 else n + after)]
     pieces += [margin(after, n - 1, n - skipped - after)] if after > 0 else []
     return pieces[0] if len(pieces) == 1 else concatenate(*pieces, axis=axis)
 
