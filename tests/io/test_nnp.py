@@ -1,6 +1,7 @@
 """Networks in files: those that nnabla wrote, our own, and changes made while loading."""
 
 import io
+import sys
 import zipfile
 from pathlib import Path
 
@@ -314,3 +315,28 @@ def test_callbacks_edit_a_copy_of_the_messages():
 
     assert_allclose(result(loader.get_network("main", callback=changes)).sum(0), 1, rtol=1e-6)
     assert_allclose(result(loader.get_network("main")), EXPECTED["y"], rtol=1e-5)
+
+
+#: Each gives one number for all axes.
+WITH_LONE_NUMBERS = {
+    "convolution": lambda x: F.convolution(x, x, pad=1, stride=2),
+    "deconvolution": lambda x: F.deconvolution(x, x[:2], stride=2, output_padding=1),
+    "depthwise": lambda x: F.depthwise_convolution(x, x[0], pad=2, dilation=2),
+    "pooling": lambda x: F.max_pooling(x, (2, 2, 2), stride=1, pad=1),
+    "correlation": lambda x: F.patch_correlation(x, x, shift=1, padding=1),
+    "regions": lambda x: F.roi_align(x, x[0, 0] * 0, 2, spatial_scale=0.5),
+}
+
+
+@pytest.mark.parametrize("written_by", ["us", "the first release"])
+@pytest.mark.parametrize("name", WITH_LONE_NUMBERS)
+def test_one_number_for_all_axes_loads(name, written_by, monkeypatch):
+    x = leaf(np.random.default_rng(0).random((4, 2, 5, 5), np.float32))
+    y = WITH_LONE_NUMBERS[name](x)
+    assert all(len(value) > 1 for value in y.parent.info.args.values() if type(value) is list)
+    if written_by != "us":
+        schema = sys.modules[calls.for_each_axis.__module__]
+        monkeypatch.setattr(schema, "for_each_axis", lambda _, arg, given, __: given[arg.name])
+    network = reloaded({"y": y}, {"x": x}, variable_batch_size=False)
+    network.inputs["x"].d = x.d
+    assert_array_equal(computed(network.outputs["y"]), computed(y))

@@ -22,6 +22,7 @@ from nnlayers.io.schema.catalog import (
     PYTHON_NAMES,
     Argument,
     catalog,
+    for_each_axis,
     input_names,
     nnabla_arguments,
 )
@@ -159,7 +160,9 @@ def call(message: Any, inputs: Sequence[Variable], batch_size: int) -> list[Vari
     stored, settings = {}, {}
     for argument in entry.arguments if entry else ():
         assert entry is not None
-        value = stored[argument.name] = _get(getattr(message, entry.field), argument)
+        stored[argument.name] = _get(getattr(message, entry.field), argument)
+        # Earlier releases wrote a number that serves for all axes only once.
+        value = for_each_axis(type_name, argument, stored, inputs)
         name = _python_name(argument, signature)
         unset = value == "" or (value == () and argument.fill not in ("", "all", "last"))
         if name is not None and not unset:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from nnlayers.graph.node import Node
+    from nnlayers.graph.variable import Variable
 
 #: Where the Python functions spell an argument in another way.
 PYTHON_NAMES = {"axes": "axis", "keep_dims": "keepdims"}
@@ -53,10 +54,20 @@ def input_names(node: Node) -> tuple[str, ...] | None:
     return getattr(node.function, "given", None)
 
 
-def _spatial_axes(node: Node) -> int:
-    if "kernel" in node.arguments:
-        return len(node.arguments["kernel"])
-    return node.inputs[1].ndim - (1 if node.name.startswith("Depthwise") else 2)
+def for_each_axis(
+    type_name: str, argument: Argument, given: Mapping[str, Any], inputs: Sequence[Variable]
+) -> Any:
+    """The value of `argument` among those `given`, with a lone number repeated for each axis."""
+    value = given[argument.name]
+    if not argument.is_list or len(value) != 1:
+        return value
+    if type_name in ("RoiAlign", "PatchCorrelation"):
+        return value * (4 if argument.name == "padding" else 2)
+    if argument.fill not in ("zeros", "ones", "kernel"):
+        return value
+    if "kernel" in given:
+        return value * len(given["kernel"])
+    return value * (inputs[1].ndim - (1 if type_name.startswith("Depthwise") else 2))
 
 
 def _resized(node: Node) -> list[int]:
@@ -66,8 +77,8 @@ def _resized(node: Node) -> list[int]:
 
 
 _RULES: dict[str, Callable[[Node], Any]] = {
-    "zeros": lambda node: [0] * _spatial_axes(node),
-    "ones": lambda node: [1] * _spatial_axes(node),
+    "zeros": lambda node: 0,
+    "ones": lambda node: 1,
     "kernel": lambda node: node.arguments["kernel"],
     "all": lambda node: range(node.inputs[0].ndim),
     "last": lambda node: node.inputs[0].ndim - 1,
@@ -91,6 +102,7 @@ def nnabla_arguments(node: Node) -> dict[str, Any]:
             rule = _RULES.get(argument.fill)
             value = json.loads(argument.fill) if rule is None else rule(node)
         arguments[argument.name] = _converted(argument, value)
+        arguments[argument.name] = for_each_axis(node.name, argument, arguments, node.inputs)
     return arguments
 
 
