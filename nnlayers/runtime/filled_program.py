@@ -31,6 +31,16 @@ class FilledProgram:
         of_scratch = map(zeros.__getitem__, frame.setups)
         self.offsets: Sequence[tuple[int, ...]] = list(map(operator.add, sizes.offsets, of_scratch))
 
+    def within(self, arena: Arena | None) -> FilledProgram:
+        """This program, placed anew if `arena` would have to grow for room that it does not use."""
+        if self._is_tight or (arena and arena.holds(self._placement.allocation.sizes)):
+            return self
+        return FilledProgram(self._frame, self._sizes, self._ready, arena)
+
+    @functools.cached_property
+    def _is_tight(self) -> bool:
+        return self._placement.capacities == self._frame.needs(self._sizes, self._ready)
+
     def functions(self, in_turn: bool) -> Sequence[Function]:
         return self._shared if in_turn else self._separate
 

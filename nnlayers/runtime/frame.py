@@ -113,11 +113,14 @@ class Frame(Opaque):
         own = [Spec(shape, self._buffers[i].dtype, strides) for i, (shape, strides, _) in pairs]
         return (*own, *ready[call.setup].scratch)
 
+    def needs(self, sizes: Sizes, ready: Sequence[Prepared]) -> list[int]:
+        """The elements of each temporary, and then of each setup's scratch."""
+        needs = list(map(sizes.buffers.__getitem__, self._temporaries))
+        return needs + [x.size for setup in ready for x in setup.scratch]
+
     def placement(self, sizes: Sizes, ready: Sequence[Prepared], arena: Arena | None) -> Placement:
         """Buffers keep the room that earlier shapes needed only while `arena` is that large."""
-        needs = list(map(sizes.buffers.__getitem__, self._temporaries))
-        needs += [x.size for setup in ready for x in setup.scratch]
-        old, kinds = self._last, list(map(_kind, ready))
+        old, needs, kinds = self._last, self.needs(sizes, ready), list(map(_kind, ready))
         if old and arena and old.kinds == kinds and arena.holds(old.allocation.sizes):
             if all(map(operator.le, needs, old.capacities)):
                 return old

@@ -20,6 +20,7 @@ from nnlayers.runtime import cache
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.collector import collector_paused
 from nnlayers.runtime.family_plan import FamilyPlan
+from nnlayers.runtime.filled_program import FilledProgram
 from nnlayers.runtime.guard import Guard
 from nnlayers.runtime.prepare import build, set_up_kernels
 from nnlayers.runtime.program import PlannedProgram, Program
@@ -39,7 +40,10 @@ class Plan:
     computed_nodes: frozenset[int]
     #: Its place among the native plans of its graph at other shapes.
     member: Member | None = None
-    is_replayed: bool = False
+
+    @property
+    def is_replayed(self) -> bool:
+        return isinstance(self.program, FilledProgram)
 
     @property
     def stages(self) -> list[Stage]:
@@ -116,7 +120,7 @@ def _replayed(family: Family, trace: Trace, guard: Guard, arena: Arena | None) -
         return None
     try:
         found = plan.replay(trace, numbers, arena)
-        return found and Plan(*found, is_replayed=True)
+        return found and Plan(*found)
     except (Declined, KernelsUnavailable):
         return None
 
@@ -153,4 +157,8 @@ def plan_for(trace: Trace, guard: Guard, native: bool, arena: Arena | None) -> P
     if not trace.shareable:
         return make()
     plans = (_plans.get((guard.key, native, n), make, _is_worth_room) for n in itertools.count())
-    return next(plan for plan in plans if not plan.is_outgrown)
+    plan = next(plan for plan in plans if not plan.is_outgrown)
+    kept = plan.program  # It may have been placed for another arena.
+    if isinstance(kept, FilledProgram) and (program := kept.within(arena)) is not kept:
+        return replace(plan, program=program)
+    return plan

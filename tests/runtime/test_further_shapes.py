@@ -96,6 +96,17 @@ def test_a_growing_buffer_on_top_of_a_fixed_one_takes_no_neighbour_s_room():
         np.testing.assert_allclose(step(ramp(rows, 500))[0].d, want, 1e-5, 1e-6)
 
 
+def test_a_kept_plan_does_not_bring_the_room_of_another_step_s_arena():
+    def total(x, version):
+        return F.sum(F.sort(F.sort(x) * 2))
+
+    first, second, x = nn.compile(total), nn.compile(total), ramp(7, 8)
+    for rows, version in (5, "a"), (10_000, "a"), (7, "a"), (7, "b"):  # The last one is kept.
+        first(ramp(rows, 8), version)
+    np.testing.assert_allclose(second(x, "a").d, 2 * x.sum(), 1e-4)
+    assert 0 < sum(block.size for block in second._maker._arena.blocks.values()) < 20 * x.nbytes
+
+
 class Reversed(nn.Function):
     def setup(self, inputs):
         return inputs
