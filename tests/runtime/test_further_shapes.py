@@ -80,6 +80,33 @@ def test_growing_shapes_take_the_spare_room_of_their_arena_and_no_more(guesses, 
     assert all(step._maker._arena.blocks[memory] is block for memory, block in blocks.items())
 
 
+def test_a_growing_buffer_on_top_of_a_fixed_one_takes_no_neighbour_s_room():
+    nn.set_default_context(get_extension_context("numpy"))
+    w = leaf(ramp(720))
+
+    @nn.compile
+    def step(x):
+        fixed, neighbour = F.sort(w), F.sort(-w)
+        on_top = F.exp(F.reshape(fixed, (x.shape[0], -1)))  # Both of its sizes vary.
+        later = F.tile(F.sort(F.reshape(on_top, (-1,))), (3,))
+        return F.sort(F.sort(later))[::3] * neighbour, F.sum(F.sort(F.sort(x)))
+
+    want = np.sort(np.exp(w.d)) * np.sort(-w.d)
+    for rows in 360, 4, 6, 8, 10, 12, 24, 36:
+        np.testing.assert_allclose(step(ramp(rows, 500))[0].d, want, 1e-5, 1e-6)
+
+
+def test_a_kept_plan_does_not_bring_the_room_of_another_step_s_arena():
+    def total(x, version):
+        return F.sum(F.sort(F.sort(x) * 2))
+
+    first, second, x = nn.compile(total), nn.compile(total), ramp(7, 8)
+    for rows, version in (5, "a"), (10_000, "a"), (7, "a"), (7, "b"):  # The last one is kept.
+        first(ramp(rows, 8), version)
+    np.testing.assert_allclose(second(x, "a").d, 2 * x.sum(), 1e-4)
+    assert 0 < sum(block.size for block in second._maker._arena.blocks.values()) < 20 * x.nbytes
+
+
 class Reversed(nn.Function):
     def setup(self, inputs):
         return inputs
