@@ -6,7 +6,6 @@ import nnlayers as nn
 import nnlayers.functions as F
 from nnlayers.graph.spec import ALIGNMENT
 from nnlayers.plan.pipeline import run_passes
-from nnlayers.pytorch.computation import Computation
 from nnlayers.pytorch.executable import Executable
 from nnlayers.pytorch.tracing import trace
 from tests.pytorch.layers import CASES, Case, snake, torch, torch_snake
@@ -61,6 +60,7 @@ def test_values_and_gradients_are_pytorchs(case, offset):
 
 
 def test_attention_saves_its_statistics_and_sweeps_forward_once():
+    from nnlayers.pytorch.computation import Computation
     from tests.support.emulator import emulated_gpu
 
     def attend(q, k, v):
