@@ -52,11 +52,18 @@ def keep_operands(nodes: Sequence[Node], read: Collection[Storage] | None = None
     """Have the operands of `nodes`, or those among `read`, copied before they change."""
     for node, sources in needed_sources(nodes):
         snapshots = [
-            SharedSnapshot.of(x._data._storage.base, x._parent is not None)
+            SharedSnapshot.of(x._data._storage.base, _is_computed(x))
             for x in sources
             if read is None or x._data._storage in read
         ]
         node._operands = Operands([x._data for x in node._sources], snapshots)
+
+
+def _is_computed(x: Variable) -> bool:
+    """A reshape of a leaf lies on that leaf's array, which no forward can restore."""
+    while x._parent is not None and isinstance(x._parent.function, Reshape):
+        x = x._parent._sources[0]
+    return x._parent is not None
 
 
 def release_operands(nodes: Sequence[Node], unless_read: bool = False) -> set[Snapshot]:

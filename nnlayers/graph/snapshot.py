@@ -76,6 +76,8 @@ class SharedSnapshot(Snapshot):
     def of(storage: Storage, is_result: bool) -> SharedSnapshot:
         known = [s for reference in storage.snapshots if type(s := reference()) is SharedSnapshot]
         if known and known[-1]._is_current(storage):
+            if not is_result:  # This reader's graph cannot compute it again.
+                known[-1].results = frozenset()
             return known[-1]
         for oldest in known[: 1 - _MOST_SHARED]:
             oldest.waiting, oldest.copies = 0, {}

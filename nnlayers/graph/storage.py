@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -363,6 +364,10 @@ class Storage:
         else:
             memory.upload(target, self.read(HOST))
         self.current += (memory,)
+
+
+def nbytes_of(storages: Iterable[Storage]) -> int:
+    return sum([storage.size * storage.dtype.itemsize for storage in storages])
 
 
 def _as_base(array: np.ndarray) -> np.ndarray:

@@ -244,7 +244,7 @@ def _all_or_none(origin: str) -> Iterator[Callable[[Resumable, Any], None]]:
                 target.set_state(state)
             except ValueError as error:
                 raise ValueError(f"{origin}: {error}") from error
-            except (KeyError, TypeError, IndexError) as error:
+            except (AttributeError, KeyError, TypeError, IndexError) as error:
                 raise ValueError(
                     f"{origin}: the saved state does not fit {type(target).__name__}: {error!r}"
                 ) from error

@@ -68,7 +68,19 @@ def get_record() -> dict[str, dict[str, Any]]:
 
 
 def set_record(record: Mapping[str, Mapping[str, Any]]) -> None:
-    restored = {name: Habit(**fields) for name, fields in record.items()}
+    try:
+        restored = {name: _checked(Habit(**fields)) for name, fields in record.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(f"the entry `habits` under `plans` is damaged: {error}") from error
     with LOCK:
         _habits.clear()
         _habits.update(restored)
+
+
+def _checked(habit: Habit) -> Habit:
+    habit.reads = tuple(habit.reads)
+    counts = (*habit.reads, habit.root + 1, habit.doubts)
+    flags = habit.reads_gradients, habit.is_waiting
+    if not all(type(n) is int and n >= 0 for n in counts) or set(map(type, flags)) != {bool}:
+        raise ValueError(f"got {habit}")
+    return habit

@@ -11,6 +11,7 @@ import numpy as np
 from nnlayers.graph.edits import edits, next_serial
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.snapshot import Snapshot
+from nnlayers.graph.tape import THREAD
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Leaves, Options
 from nnlayers.plan.trace import Trace
@@ -130,6 +131,7 @@ class PlanState:
     """Which plans the next calls would get. Plans round differently, so checkpoints keep this."""
 
     def get_state(self) -> dict[str, Any]:
+        THREAD.tape.flush()  # Calls that ran later would count as part of the next step.
         histories = [h for h in History.training if h.joint or h.watched]
         loops = [h.saved(root) for h in histories if (root := h.root()) is not None]
         loops += History.last_load.loops

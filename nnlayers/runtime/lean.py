@@ -7,7 +7,7 @@ expected to follow runs with the forward, and its gradients wait until they are 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,14 +16,14 @@ from nnlayers.graph.edits import edits
 from nnlayers.graph.memory import HOST
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
-from nnlayers.graph.storage import Storage, tick
+from nnlayers.graph.storage import Storage, nbytes_of, tick
 from nnlayers.graph.tape import THREAD, Tape
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Options
 from nnlayers.plan.trace import keeps_its_type
 from nnlayers.runtime.habits import Habit, habit_of
 from nnlayers.runtime.history import history_of
-from nnlayers.runtime.on_demand import OnDemand, Place, Recipe
+from nnlayers.runtime.on_demand import OnDemand, Place, Recipe, settle_outlived
 from nnlayers.runtime.outline import Outline
 
 #: The results must outweigh the inputs, which are copied, and the host's work for each call.
@@ -43,11 +43,11 @@ def is_worthwhile(tape: Tape) -> bool:
     context = tape.nodes[0].context
     if context.memory is not HOST or context.dtype != context.wide_dtype:
         return False
-    spare = _nbytes(tape.results) - _BYTES_PER_NODE * len(tape.nodes)
+    spare = nbytes_of(tape.results) - _BYTES_PER_NODE * len(tape.nodes)
     if spare < 0 or any(node.context != context for node in tape.nodes):
         return False
     inputs = (tape.operands | tape.state).difference(tape.results)
-    if spare < _BYTES_PER_INPUT_BYTE * _nbytes(inputs):
+    if spare < _BYTES_PER_INPUT_BYTE * nbytes_of(inputs):
         return False
     gradients = (x._grad for node in tape.nodes for x in node._sources)
     if any(array is not None and array._storage.awaited is tape for array in gradients):
@@ -55,10 +55,6 @@ def is_worthwhile(tape: Tape) -> bool:
     if any(y._grad is not None for node in tape.nodes for y in node._all_results()):
         return False  # The program means to use an intermediate's gradient.
     return not habit_of(tape).reads_gradients
-
-
-def _nbytes(storages: Collection[Storage]) -> int:
-    return sum([storage.size * storage.dtype.itemsize for storage in storages])
 
 
 def expected_root(tape: Tape) -> Variable | None:
@@ -109,7 +105,8 @@ class LeanRun:
         self._unstored = {
             s: first[s] for s in intermediates if first[s][0] not in self._habit.reads
         }
-        self._leaves = {x for node in behind for x in node._sources if x._parent is None}
+        #: Whether each operand needs a gradient.
+        self._needs = {x: x.need_grad for node in behind for x in node._sources}
         #: The gradients that wait for `finish`: the intermediates', and the leaves' by storage.
         self._gradients: dict[Variable, NdArray | None] = {}
         self._leaf_gradients: dict[Storage, Storage] = {}
@@ -131,32 +128,40 @@ class LeanRun:
 
     def run_ahead(self, tape: Tape, root: Variable, run_as_one: _RunAsOne) -> bool:
         """As `run`, and the leaves' gradients wait too."""
-        with self._leaves_diverted():
+        with self._leaves_diverted(tape.nodes):
             if not self.run(tape, root, run_as_one):
                 return False
-        for x in (*self._places, *self._leaves, root):
+        for x in (*self._places, *self._needs, root):
             x._planned = True  # So that `edits` counts their changes.
         self._edits, self._time = edits.count, tick()
         history_of(root).ahead = self
         return True
 
     @contextmanager
-    def _leaves_diverted(self) -> Iterator[None]:
-        own = {x: x.grad for x in self._leaves if x.need_grad}
+    def _leaves_diverted(self, nodes: Sequence[Node]) -> Iterator[None]:
+        """The nodes get stand-ins, since another thread may use a leaf's gradient meanwhile."""
+        stand_ins = {}
+        for x, need_grad in self._needs.items():
+            if need_grad and x._parent is None:
+                stand_in = stand_ins[x] = Variable._on(x._data)
+                stand_in._need_grad, stand_in._grad = True, _blank_beside(x.grad)
+                self._leaf_gradients[x.grad._storage] = stand_in._grad._storage
+        own = {node: node._sources for node in nodes}
         try:
-            for x, gradient in own.items():
-                x._grad = _blank_beside(gradient)
-                self._leaf_gradients[gradient._storage] = x._grad._storage
+            for node, sources in own.items():
+                node._sources = tuple(map(stand_ins.get, sources, sources))
             yield
         finally:
-            for x, gradient in own.items():
-                x._grad = gradient
+            for node, sources in own.items():
+                node._sources = sources
 
     def holds(self) -> bool:
         """Whether the graph is as it was, and no later run has replaced what this one left."""
         storages = self._root_storage, *self._leaf_gradients.values()
         return (
             self._edits == edits.count
+            and Storage.last_freed < self._time
+            and all(x.need_grad == need_grad for x, need_grad in self._needs.items())
             and all(storage.written < self._time for storage in storages)
             and all(y._grad is None for y in self._places)
         )
@@ -173,6 +178,7 @@ class LeanRun:
                 gradients.promise(gradient._storage, self._places[y], self._dtype, tick())
         for storage in self._intermediates if clears else ():
             storage.clear(_CLEARED)
+        settle_outlived()
 
 
 def _blank_beside(gradient: NdArray) -> NdArray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from nnlayers.graph.deferred import LOCK
@@ -11,7 +12,7 @@ from nnlayers.graph.memory import HOST
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
 from nnlayers.graph.spec import DType
-from nnlayers.graph.storage import Storage
+from nnlayers.graph.storage import Storage, nbytes_of
 from nnlayers.graph.variable import Variable
 from nnlayers.plan.job import Job, Keep, Options
 from nnlayers.runtime.runner import Runner
@@ -52,6 +53,10 @@ class Recipe:
         ]
         self._root = numbers[root]
 
+    @property
+    def nbytes(self) -> int:
+        return nbytes_of([own for own in self._storages if isinstance(own, Storage)])
+
     def run(self, backward: bool) -> list[list[Variable]]:
         """The results of each call, in a private graph that keeps them all."""
         storages = [
@@ -87,6 +92,7 @@ class OnDemand:
         self._recipe, self._gradients, self._note_read = recipe, gradients, note_read
         self._places: weakref.WeakKeyDictionary[Storage, Place] = weakref.WeakKeyDictionary()
         self._values: weakref.WeakKeyDictionary[Storage, Storage] = weakref.WeakKeyDictionary()
+        _unchecked.append(weakref.ref(self))
 
     def promise(self, storage: Storage, place: Place, dtype: DType, time: int) -> None:
         """`storage`, which has no array, counts as written at `time`."""
@@ -105,10 +111,32 @@ class OnDemand:
             self._note_read(self._places.pop(storage)[0])
 
     def cancel(self, storage: Storage) -> None:
-        storage.awaited = None
+        with LOCK:
+            storage.awaited = None
+            self._places.pop(storage, None)
+            self._values.pop(storage, None)
+
+    def settle_if_smaller(self) -> None:
+        """Bring all that is still awaited, if that takes less memory than the recipe does."""
+        storages = list(self._places)
+        if nbytes_of(storages) < self._recipe.nbytes:
+            for storage in storages:
+                self.settle(storage)
 
     def _compute(self) -> None:
         results = self._recipe.run(self._gradients)
         for storage, (call, position) in self._places.items():
             y = results[call][position]
             self._values[storage] = (y.grad if self._gradients else y._data)._storage
+
+
+#: A loop has let go of a graph by the time that so many others have been promised.
+_GRACE = 8
+_unchecked: deque[weakref.ref[OnDemand]] = deque()
+
+
+def settle_outlived() -> None:
+    """An array that the program keeps without its graph must not keep a copy of all the weights."""
+    while len(_unchecked) > _GRACE:
+        if (work := _unchecked.popleft()()) is not None:
+            work.settle_if_smaller()

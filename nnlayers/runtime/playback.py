@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 
 from nnlayers.graph.context import DEBUG_NANS
@@ -41,12 +42,12 @@ def run_tape(tape: Tape, as_one_plan: bool) -> None:
 
 
 def _run_with_expected_backward(tape: Tape) -> bool:
-    """Returns whether the calls have run, which without enough memory they do one at a time."""
+    """Returns whether the calls have run, which they do one at a time if the plan fails."""
     root = lean.expected_root(tape) if lean.is_worthwhile(tape) else None
     if root is None or not (behind := _recorded_behind(root, tape)):
         return False
     run = lean.LeanRun(tape, root, behind, _intermediates(root, behind))
-    if run.run_ahead(tape, root, _run_as_one):
+    if run.run_ahead(tape, root, functools.partial(_run_as_one, is_ahead=True)):
         keep_operands([node for node in tape.nodes if node not in tape.handles])
     return True
 
@@ -160,10 +161,11 @@ def _keep_after_backward(root: Variable, tape: Tape, behind: set[Node], clears: 
         history_of(root).after_backward = ReleasedSnapshot(operands)
 
 
-def _run_as_one(tape: Tape, outline: Outline) -> bool:
+def _run_as_one(tape: Tape, outline: Outline, is_ahead: bool = False) -> bool:
     """If the plan fails, the calls run one at a time, so that the one at fault raises.
 
-    Returns False if only that way had enough memory.
+    Returns False if only that way had enough memory, or if the fault lies in a backward that
+    `is_ahead` of its call.
     """
     # A device reports a fault only later, when the state has rightly moved on.
     on_host = tape.state and all(node.context.memory is HOST for node in tape.nodes if node._writes)
@@ -184,7 +186,7 @@ def _run_as_one(tape: Tape, outline: Outline) -> bool:
     else:
         return True
     _run_in_turn(tape, tape.unreachable())
-    if failure is not None:
+    if failure is not None and not is_ahead:
         raise failure
     return False
 

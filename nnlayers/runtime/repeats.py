@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from threading import get_ident
 
-from nnlayers.graph.storage import Storage
+from nnlayers.graph.storage import Storage, nbytes_of
 from nnlayers.plan.trace import keeps_its_type
 from nnlayers.runtime.arena import Arena
 from nnlayers.runtime.collector import collector_paused
@@ -36,7 +36,7 @@ class _Repeat:
 
     def __init__(self, outline: Outline) -> None:
         #: What a template would hold beside the arrays that it shares.
-        self.nbytes = _nbytes(outline.own_storages())
+        self.nbytes = nbytes_of(outline.own_storages())
         self.runs = self.turn = 0
         self.template: Template | None = None
         #: For each input: the storage that it last was, and for how many runs.
@@ -55,7 +55,7 @@ class _Repeat:
             return None
         shared = {slot for slot, (_, runs) in self._inputs.items() if runs > 1}
         copied = (sources[slot] for slot in outline.inputs if slot not in shared)
-        if _nbytes(copied) > _COPIED_BYTES_PER_NODE * len(outline.nodes):
+        if nbytes_of(copied) > _COPIED_BYTES_PER_NODE * len(outline.nodes):
             return None
         template = self.template = Template(outline, sources, shared, _runner(outline))
         # It must not keep the parameters of a model that is gone.
@@ -179,10 +179,6 @@ def _sources(outline: Outline) -> list[Storage]:
             if type(output) is Output and storages[slot] not in written:
                 storages[slot] = output.storage
     return storages
-
-
-def _nbytes(storages: Iterable[Storage]) -> int:
-    return sum(storage.size * storage.dtype.itemsize for storage in storages)
 
 
 def _can_copy(storage: Storage) -> bool:

@@ -163,6 +163,35 @@ def test_a_gan_may_update_its_critic_before_the_generators_backward(style):
         assert_close(g.g, np.cos(4 * before) * 4 * before**2)
 
 
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_an_update_does_not_reach_a_weight_that_was_reshaped(reads_first):
+    w, solver = leaf(W), S.Sgd(0.5)
+    solver.set_parameters({"w": w})
+    with nn.auto_forward():
+        row = w.reshape((2, 1)).reshape((1, 2))
+        loss = F.sum(F.sin(leaf(X[None], need_grad=False) * row) * row)
+    if reads_first:
+        loss.item()
+    w.g = 1
+    solver.update()
+    w.grad.zero()
+    loss.backward()
+    assert_close(w.g, GRADIENT)
+
+
+def test_a_forward_does_not_reach_what_an_eager_graph_has_read_unlinked():
+    x, w = leaf(X, need_grad=False), leaf(W)
+    with nn.auto_forward():
+        features = x + 0
+        earlier = F.sin(features * w)
+        earlier.data.get_data("r")
+        loss = F.sum(F.sin(features.get_unlinked_variable() * w) * w)
+    x.d = 7
+    features.forward()
+    loss.backward()
+    assert_close(w.g, GRADIENT)
+
+
 def test_another_forward_through_shared_layers_leaves_backward_its_mask_and_input():
     x, w = leaf(np.ones(64), need_grad=False), leaf(np.ones(64))
     trunk = F.dropout(x * w, 0.5)

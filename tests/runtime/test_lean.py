@@ -2,6 +2,7 @@
 
 import gc
 import json
+import threading
 import weakref
 
 import numpy as np
@@ -10,7 +11,9 @@ import pytest
 import nnlayers as nn
 import nnlayers.functions as F
 import nnlayers.solvers as S
-from nnlayers.runtime import binding, habits, lean, on_demand
+from nnlayers.graph.storage import ClearedError
+from nnlayers.plan import lower
+from nnlayers.runtime import binding, habits, lean, on_demand, repeats
 from nnlayers.runtime.history import PlanState
 from tests.support.case import assert_close
 from tests.support.variables import leaf
@@ -131,6 +134,70 @@ def test_a_change_after_backward_has_run_ahead(change, monkeypatch):
     assert_as_if_stored(program, monkeypatch)
 
 
+def test_a_weight_behind_an_earlier_read_may_be_thawed(monkeypatch):
+    def program():
+        model = Model()
+        for step in range(STEPS):
+            frozen = leaf([[0.5, 2]], need_grad=False)
+            features = F.tanh(leaf(np.ones((16, 2)), need_grad=False) * frozen)
+            features.data.get_data("r")
+            loss = F.mean(F.sin(F.tanh(F.tanh(features @ model.w))))
+            loss.item()
+            frozen.need_grad = step == STEPS - 1
+            loss.backward()
+        assert frozen.g.all()
+        return [frozen.g, model.w.g]
+
+    runs = counted(monkeypatch, lean.LeanRun, "run_ahead")
+    assert_as_if_stored(program, monkeypatch)
+    assert runs
+
+
+def test_an_input_that_was_freed_raises_though_backward_has_run_ahead():
+    model = Model().warm(reads_first=True)
+    with pytest.raises(ClearedError, match="has freed"):
+        model.step(True, lambda *_: model.x.data.clear())
+
+
+def test_an_error_of_backward_waits_for_its_call(monkeypatch):
+    def refuse(*_, **__):
+        raise NotImplementedError("no gradient at this shape")
+
+    def program():
+        model = Model().warm(reads_first=True)
+        model.x = nn.Variable((16, 1, 2))
+        with monkeypatch.context() as patch:
+            patch.setattr(lower, "pull_back", refuse)
+            hidden, loss = model.build()
+            found = [loss.d, hidden.d]
+            with pytest.raises(NotImplementedError, match="at this shape"):
+                loss.backward()
+        return [*found, model.build()[1].d]
+
+    assert_as_if_stored(program, monkeypatch)
+
+
+def test_gradients_may_be_zeroed_while_another_thread_reads_the_loss(monkeypatch):
+    model, run = Model().warm(reads_first=True), repeats.run
+    started, zeroed = threading.Event(), threading.Event()
+
+    def paused(outline):
+        started.set()
+        zeroed.wait(30)
+        run(outline)
+
+    _, loss = model.build()
+    assert model.w.g.any()
+    monkeypatch.setattr(repeats, "run", paused)
+    reader = threading.Thread(target=loss.item)
+    reader.start()
+    started.wait(30)
+    model.solver.zero_grad()
+    zeroed.set()
+    reader.join()
+    assert loss._history.ahead and not model.w.g.any()
+
+
 def test_a_backward_that_ran_ahead_shows_only_when_it_is_called(monkeypatch):
     model = Model().warm(reads_first=True, clear_buffer=True)
     runs = counted(monkeypatch, lean.LeanRun, "run_ahead")
@@ -172,6 +239,21 @@ def test_a_graph_is_freed_without_the_collector():
         gc.enable()
 
 
+@pytest.mark.parametrize("attribute", ["data", "grad"])
+def test_small_arrays_that_outlive_their_graphs_hold_no_weights(attribute, monkeypatch):
+    def program():
+        model, arrays = Model(), []
+        for _ in range(3 * STEPS):
+            mean = model.build()[1]
+            F.sin(mean).backward()
+            model.solver.update()
+            arrays.append(getattr(mean, attribute))
+        assert sum(type(a._storage.awaited) is on_demand.OnDemand for a in arrays) < STEPS
+        return [array.data for array in arrays]
+
+    assert_as_if_stored(program, monkeypatch)
+
+
 def test_a_checkpoint_keeps_the_habits(monkeypatch):
     model = Model().warm(reads_first=True)
     state = json.loads(json.dumps(PlanState().get_state()))
@@ -180,3 +262,43 @@ def test_a_checkpoint_keeps_the_habits(monkeypatch):
     runs = counted(monkeypatch, lean.LeanRun, "run_ahead")
     model.step(reads_first=True)
     assert runs
+
+
+@pytest.mark.parametrize("start", [1, STEPS - 2])
+def test_calls_that_wait_when_a_checkpoint_is_loaded_change_no_habit(start, tmp_path):
+    def train(model, steps):
+        for _ in range(steps):
+            model.step(reads_first=True)
+        return PlanState().get_state()
+
+    def without_dropout():
+        model = Model()
+        model.build = lambda: (None, F.mean(F.sin(F.tanh(F.tanh(model.x @ model.w)))))
+        return model
+
+    model, path = without_dropout(), tmp_path / "run.safetensors"
+    train(model, start)
+    nn.save_checkpoint(path, [model.solver])
+    expected = train(model, 2)
+    model = without_dropout()
+    model.build()  # As a script does to make its parameters.
+    nn.load_checkpoint(path, [model.solver])
+    assert train(model, 2)["habits"] == expected["habits"]
+
+
+@pytest.mark.parametrize(
+    "damaged",
+    [[], {"a": 3}, {"a": {"other": 1}}]
+    + [{"a": {name: value}} for name in ("reads", "root", "doubts") for value in (-9, "1", None)]
+    + [{"a": {"reads": [[1]]}}, {"a": {"is_waiting": "no"}}],
+)
+def test_a_damaged_record_of_habits_is_refused(damaged, tmp_path, monkeypatch):
+    model, path = Model(), tmp_path / "run.safetensors"
+    with monkeypatch.context() as patch:
+        patch.setattr(habits, "get_record", lambda: damaged)
+        nn.save_checkpoint(path, [model.solver])
+    model.step()
+    weights, record = model.w.d.copy(), habits.get_record()
+    with pytest.raises(ValueError, match=r"run\.safetensors: .*habits.* damaged"):
+        nn.load_checkpoint(path, [model.solver])
+    assert (model.w.d == weights).all() and habits.get_record() == record
