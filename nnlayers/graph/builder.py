@@ -119,7 +119,9 @@ def _add_node(prepared: PreparedCall, inputs: Variables, wide: bool) -> tuple[No
     sources, outputs = inputs, prepared.outputs
     if prepared.writes:
         sources += tuple(THREAD_STATE.get() if x is UNSEEDED else x for x in prepared.state)
-        old_states = (sources[position] for position in prepared.writes)
+        old_states = [sources[position] for position in prepared.writes]
+        for x in old_states:
+            x._data._storage.is_state = True
         outputs = outputs + [(x.shape, math.prod(x.shape), x.dtype) for x in old_states]
     node = Node(prepared.call, prepared.function, sources, prepared.writes, len(inputs))
     node._key, node._line = prepared.key, _users_line()

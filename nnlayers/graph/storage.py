@@ -56,6 +56,7 @@ class Storage:
         "exposed",
         "freed",
         "intact",
+        "is_state",
         "lent",
         "pending",
         "seen",
@@ -80,6 +81,8 @@ class Storage:
         self.cleared: str | None = None
         #: Whether a Variable outside its own graph may read it, so that plans must keep it.
         self.shared = False
+        #: Whether some function overwrites it, so that a plan may do more than compute it again.
+        self.is_state = False
         #: Where another library shares its copy, and so may change it at any time.
         self.lent: Memory | None = None
         #: The host array that all writable views are made from, for as long as one is alive.
@@ -215,7 +218,8 @@ class Storage:
         if time < self.used:  # The writer made a tape run, whose calls must count as earlier.
             time = tick()
         for reference in self.snapshots:
-            if (snapshot := reference()) and snapshot.waiting and self not in snapshot.results:
+            snapshot = reference()
+            if snapshot and snapshot.waiting and (self.is_state or self not in snapshot.results):
                 snapshot.save(self, time)
         if dtype != self.dtype:
             self.copies, self.dtype, self.lent, self.view = {}, dtype, None, None

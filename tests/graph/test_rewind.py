@@ -133,6 +133,30 @@ def test_nor_does_a_write_to_a_result(write):
         assert_close(w.g, GRADIENT)
 
 
+def by_a_solver(v, held):
+    solver = S.Sgd(1)
+    solver.set_parameters({"v": v.get_unlinked_variable()})
+    v.g = 1
+    solver.update()
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("write", [by_a_function, by_a_solver])
+def test_nor_does_a_plan_that_overwrites_a_result(write, eager):
+    w = leaf(W)
+    for _ in range(4):
+        with nn.auto_forward(eager):
+            hidden = leaf(X, need_grad=False) * w
+            loss = F.sum(F.sin(hidden) * w)
+        if not eager:
+            loss.forward()
+        write(hidden, None)
+        w.grad.zero()
+        loss.backward()
+        assert_close(w.g, GRADIENT)
+        assert (hidden.d != X * W).all()
+
+
 @pytest.mark.parametrize("style", ["loop", "together", "eager"])
 def test_a_gan_may_update_its_critic_before_the_generators_backward(style):
     g, d = leaf([2.0]), leaf([3.0])

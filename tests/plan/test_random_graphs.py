@@ -278,6 +278,18 @@ def assigned_in_place(p):
     return y + before
 
 
+def reshaped_parameter(p):
+    return F.tanh(p.any() * p.parameter((8, 12)).reshape(SHAPE))
+
+
+def overwritten_result(p):
+    y = F.cos(p.any())
+    before = F.sin(y)
+    F.assign(y.get_unlinked_variable(need_grad=False), p.fresh())
+    p.note(y.d)
+    return before
+
+
 def differentiated(p):
     x = p.any()
     (slope,) = nn.grad(F.tanh(p.choose(MOVES)(p) * x), x)
@@ -292,6 +304,8 @@ INTERRUPTIONS = [
     viewed_result,
     reseeded,
     assigned_in_place,
+    reshaped_parameter,
+    overwritten_result,
 ]
 
 
@@ -351,7 +365,6 @@ def test_auto_forward_that_stores_little(seed, uncompiled_cpu, monkeypatch):
     """However small the graph is, and with odd seeds however often the program reads it."""
     monkeypatch.setattr(lean, "_BYTES_PER_NODE", 0)
     monkeypatch.setattr(lean, "_BYTES_PER_INPUT_BYTE", 0)
-    monkeypatch.setattr(habits, "_STREAK", 1)
     monkeypatch.setattr(habits, "_habits", {})
     for method in ("note_value", "note_gradient") if seed % 2 else ():
         monkeypatch.setattr(habits.Habit, method, lambda *_: None)
