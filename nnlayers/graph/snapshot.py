@@ -17,7 +17,7 @@ _LENT, _VIEW = attrgetter("lent"), attrgetter("view")
 class Snapshot:
     """While it is open, its storages call `save` before they change.
 
-    A plan may overwrite `results` with no copy, since they can be computed again.
+    A plan may compute `results` anew with no copy, since backward can compute them again too.
     """
 
     __slots__ = (

@@ -77,7 +77,7 @@ def run_backward(job: Job, run: Callable[[], None]) -> None:
         ahead.finish(clears=job.options.backward is Keep.NONE)
     else:
         run()
-        return
+        return  # Running ahead was in vain, so this counts as a miss.
     habit, serials = _last_read.get(THREAD.tape, (None, []))
     if habit and job.seed is None and root._parent and root._parent._serial in serials:
         habit.note_backward(serials.index(root._parent._serial))

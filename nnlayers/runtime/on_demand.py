@@ -130,7 +130,7 @@ class OnDemand:
             self._values[storage] = (y.grad if self._gradients else y._data)._storage
 
 
-#: A loop has let go of a graph by the time that so many others have been promised.
+#: So many of the newest are not checked yet, since the loop may still hold their graphs.
 _GRACE = 8
 _unchecked: deque[weakref.ref[OnDemand]] = deque()
 
