@@ -204,7 +204,7 @@ def _compute(gradients: Sequence[Variable], since: int, outputs: Sequence[Variab
                 services.executor.evaluate(node._all_results(), node._serial)
     else:
         tape.flush()
-        with withheld(freed_since_forward(forward)), rewound(outputs, forward):
+        with withheld(freed_since_forward(forward)), rewound(outputs, forward, readers=nodes):
             services.executor.evaluate(gradients, since)
 
 

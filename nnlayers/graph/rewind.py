@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from nnlayers.graph.memory import HOST
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
 from nnlayers.graph.snapshot import SharedSnapshot, Snapshot, values_at
-from nnlayers.graph.storage import Storage
+from nnlayers.graph.storage import Storage, tick
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Reshape
 
@@ -106,8 +107,12 @@ def rewound(
     nodes: Sequence[Node],
     leaves: Leaves = (),
     seed: NdArray | None = None,
+    readers: Sequence[Node] = (),
 ) -> Iterator[None]:
-    """In the block, the graph's arrays hold what its nodes read. What is lost reads as cleared."""
+    """In the block, the graph's arrays hold what its nodes read. What is lost reads as cleared.
+
+    `readers` run in the block, and keep those values for a backward of their own.
+    """
     pairs = list(leaves)
     if not pairs and nodes and nodes[-1]._operands and _is_as_built(nodes):
         yield
@@ -123,7 +128,18 @@ def rewound(
                 if array is not None:
                     stand_ins.pop(array._storage, None)
         with _exchanged(stand_ins):
+            started = tick()
             yield
+            _keep_stand_ins(readers, stand_ins.keys(), started)
+
+
+def _keep_stand_ins(readers: Sequence[Node], storages: Set[Storage], started: int) -> None:
+    """No write tells the snapshots when `storages` get their own values back."""
+    copy_of = functools.cache(lambda storage: SharedSnapshot.since(storage, started))
+    for node in readers:
+        if node._operands:
+            read = storages & {x._data._storage.base for x in node._sources}
+            node._operands.snapshots.extend(map(copy_of, read))
 
 
 @contextmanager

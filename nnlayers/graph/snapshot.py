@@ -86,6 +86,14 @@ class SharedSnapshot(Snapshot):
         snapshot.open(tick())
         return snapshot
 
+    @staticmethod
+    def since(storage: Storage, time: int) -> SharedSnapshot:
+        """One with a copy of what `storage` has held from `time` until now."""
+        snapshot = SharedSnapshot([storage])
+        snapshot.open(time)
+        snapshot.copies[storage] = (tick(), storage.dated(time).duplicate())
+        return snapshot
+
     def _is_current(self, storage: Storage) -> bool:
         if storage.written > self.time or self.changed():
             return False

@@ -426,3 +426,20 @@ def test_an_eager_grad_uses_the_values_of_forward():
         loss = F.sum(F.sin(x * w) * w)
         x.d = w.d = 7
         assert_close(nn.grad(loss, w)[0].d, GRADIENT)
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_so_does_the_backward_of_an_eager_grad(write):
+    w, v = leaf(W), leaf(X)
+    held = w.d if write is through_an_old_view else None
+    with nn.auto_forward():
+        y = F.sin(w)
+        write(w, held)
+        new = w.data.get_data("r").copy()
+        later = F.sum(w * v)
+        (slope,) = nn.grad([y], [w])
+    w.grad.zero()
+    slope.backward()
+    assert_close(w.g, -np.sin(W))
+    later.backward()
+    assert_close(v.g, new)
