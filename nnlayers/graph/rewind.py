@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from nnlayers.graph.memory import HOST
 from nnlayers.graph.ndarray import NdArray
 from nnlayers.graph.node import Node
 from nnlayers.graph.snapshot import SharedSnapshot, Snapshot, values_at
-from nnlayers.graph.storage import Storage
+from nnlayers.graph.storage import Storage, tick
 from nnlayers.graph.variable import Variable
 from nnlayers.graph.views import Reshape
 
@@ -52,11 +53,18 @@ def keep_operands(nodes: Sequence[Node], read: Collection[Storage] | None = None
     """Have the operands of `nodes`, or those among `read`, copied before they change."""
     for node, sources in needed_sources(nodes):
         snapshots = [
-            SharedSnapshot.of(x._data._storage.base, x._parent is not None)
+            SharedSnapshot.of(x._data._storage.base, _is_computed(x))
             for x in sources
             if read is None or x._data._storage in read
         ]
         node._operands = Operands([x._data for x in node._sources], snapshots)
+
+
+def _is_computed(x: Variable) -> bool:
+    """A reshape of a leaf lies on that leaf's array, which no forward can restore."""
+    while x._parent is not None and isinstance(x._parent.function, Reshape):
+        x = x._parent._sources[0]
+    return x._parent is not None
 
 
 def release_operands(nodes: Sequence[Node], unless_read: bool = False) -> set[Snapshot]:
@@ -99,8 +107,12 @@ def rewound(
     nodes: Sequence[Node],
     leaves: Leaves = (),
     seed: NdArray | None = None,
+    readers: Sequence[Node] = (),
 ) -> Iterator[None]:
-    """In the block, the graph's arrays hold what its nodes read. What is lost reads as cleared."""
+    """In the block, the graph's arrays hold what its nodes read. What is lost reads as cleared.
+
+    `readers` run in the block, and keep those values for a backward of their own.
+    """
     pairs = list(leaves)
     if not pairs and nodes and nodes[-1]._operands and _is_as_built(nodes):
         yield
@@ -116,7 +128,18 @@ def rewound(
                 if array is not None:
                     stand_ins.pop(array._storage, None)
         with _exchanged(stand_ins):
+            started = tick()
             yield
+            _keep_stand_ins(readers, stand_ins.keys(), started)
+
+
+def _keep_stand_ins(readers: Sequence[Node], storages: Set[Storage], started: int) -> None:
+    """No write tells the snapshots when `storages` get their own values back."""
+    copy_of = functools.cache(lambda storage: SharedSnapshot.since(storage, started))
+    for node in readers:
+        if node._operands:
+            read = storages & {x._data._storage.base for x in node._sources}
+            node._operands.snapshots.extend(map(copy_of, read))
 
 
 @contextmanager

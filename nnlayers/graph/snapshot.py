@@ -17,7 +17,7 @@ _LENT, _VIEW = attrgetter("lent"), attrgetter("view")
 class Snapshot:
     """While it is open, its storages call `save` before they change.
 
-    A plan may overwrite `results` with no copy, since they can be computed again.
+    A plan may compute `results` anew with no copy, since backward can compute them again too.
     """
 
     __slots__ = (
@@ -76,12 +76,22 @@ class SharedSnapshot(Snapshot):
     def of(storage: Storage, is_result: bool) -> SharedSnapshot:
         known = [s for reference in storage.snapshots if type(s := reference()) is SharedSnapshot]
         if known and known[-1]._is_current(storage):
+            if not is_result:  # This reader's graph cannot compute it again.
+                known[-1].results = frozenset()
             return known[-1]
         for oldest in known[: 1 - _MOST_SHARED]:
             oldest.waiting, oldest.copies = 0, {}
             storage.snapshots = tuple(r for r in storage.snapshots if r() is not oldest)
         snapshot = SharedSnapshot((), [storage]) if is_result else SharedSnapshot([storage])
         snapshot.open(tick())
+        return snapshot
+
+    @staticmethod
+    def since(storage: Storage, time: int) -> SharedSnapshot:
+        """One with a copy of what `storage` has held from `time` until now."""
+        snapshot = SharedSnapshot([storage])
+        snapshot.open(time)
+        snapshot.copies[storage] = (tick(), storage.dated(time).duplicate())
         return snapshot
 
     def _is_current(self, storage: Storage) -> bool:

@@ -133,6 +133,30 @@ def test_nor_does_a_write_to_a_result(write):
         assert_close(w.g, GRADIENT)
 
 
+def by_a_solver(v, held):
+    solver = S.Sgd(1)
+    solver.set_parameters({"v": v.get_unlinked_variable()})
+    v.g = 1
+    solver.update()
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("write", [by_a_function, by_a_solver])
+def test_nor_does_a_plan_that_overwrites_a_result(write, eager):
+    w = leaf(W)
+    for _ in range(4):
+        with nn.auto_forward(eager):
+            hidden = leaf(X, need_grad=False) * w
+            loss = F.sum(F.sin(hidden) * w)
+        if not eager:
+            loss.forward()
+        write(hidden, None)
+        w.grad.zero()
+        loss.backward()
+        assert_close(w.g, GRADIENT)
+        assert (hidden.d != X * W).all()
+
+
 @pytest.mark.parametrize("style", ["loop", "together", "eager"])
 def test_a_gan_may_update_its_critic_before_the_generators_backward(style):
     g, d = leaf([2.0]), leaf([3.0])
@@ -161,6 +185,35 @@ def test_a_gan_may_update_its_critic_before_the_generators_backward(style):
         generator.backward(clear_buffer=True)
         assert d.d != before
         assert_close(g.g, np.cos(4 * before) * 4 * before**2)
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_an_update_does_not_reach_a_weight_that_was_reshaped(reads_first):
+    w, solver = leaf(W), S.Sgd(0.5)
+    solver.set_parameters({"w": w})
+    with nn.auto_forward():
+        row = w.reshape((2, 1)).reshape((1, 2))
+        loss = F.sum(F.sin(leaf(X[None], need_grad=False) * row) * row)
+    if reads_first:
+        loss.item()
+    w.g = 1
+    solver.update()
+    w.grad.zero()
+    loss.backward()
+    assert_close(w.g, GRADIENT)
+
+
+def test_a_forward_does_not_reach_what_an_eager_graph_has_read_unlinked():
+    x, w = leaf(X, need_grad=False), leaf(W)
+    with nn.auto_forward():
+        features = x + 0
+        earlier = F.sin(features * w)
+        earlier.data.get_data("r")
+        loss = F.sum(F.sin(features.get_unlinked_variable() * w) * w)
+    x.d = 7
+    features.forward()
+    loss.backward()
+    assert_close(w.g, GRADIENT)
 
 
 def test_another_forward_through_shared_layers_leaves_backward_its_mask_and_input():
@@ -373,3 +426,20 @@ def test_an_eager_grad_uses_the_values_of_forward():
         loss = F.sum(F.sin(x * w) * w)
         x.d = w.d = 7
         assert_close(nn.grad(loss, w)[0].d, GRADIENT)
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_so_does_the_backward_of_an_eager_grad(write):
+    w, v = leaf(W), leaf(X)
+    held = w.d if write is through_an_old_view else None
+    with nn.auto_forward():
+        y = F.sin(w)
+        write(w, held)
+        new = w.data.get_data("r").copy()
+        later = F.sum(w * v)
+        (slope,) = nn.grad([y], [w])
+    w.grad.zero()
+    slope.backward()
+    assert_close(w.g, -np.sin(W))
+    later.backward()
+    assert_close(v.g, new)
