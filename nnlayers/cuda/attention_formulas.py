@@ -82,9 +82,11 @@ class Formulas(Writer):
     def constants(self) -> dict[str, bool]:
         by_query, by_key = self._looks
         weight = substitute(self._weighting.values[1:], self._kept)
+        hiding = arguments_of([self._visible])
         return {
             "DROPS": bool(self._kept),
             "HAS_MASKS": bool(self._masks),
+            "HIDES_BY_INDEX": not set(self._weighting.indices[-2:]).isdisjoint(hiding),
             "LOOKS_BY_QUERY": by_query,
             "LOOKS_BY_KEY": by_key,
             "WEIGHS_BY_PLACE": any(e is not VALUE for e in arguments_of(weight)),

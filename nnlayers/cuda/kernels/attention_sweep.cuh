@@ -3,8 +3,9 @@
 // In a CLEAR tile all columns exist and no mask applies, so the formulas are shorter.
 enum State { HIDDEN, MIXED, CLEAR };
 
-// About twice as many as a large GPU runs at once. The heads of more would not fit in its cache.
-constexpr unsigned GROUP_BLOCKS = 1024;
+// About twice as many as a large GPU runs at once. Where all sweeps are equally long, one head at a
+// time makes better use of the cache.
+constexpr unsigned GROUP_BLOCKS = HIDES_BY_INDEX ? 1024 : 1;
 
 struct Sweep {
   const Problem& problem;
