@@ -38,13 +38,6 @@ def staggered(tasks: Sequence[Task]) -> list[Task]:
     return result
 
 
-def _priorities(tasks: Sequence[Task]) -> list[int]:
-    """A graph with urgent tasks takes longer to start, so it has them only if others can wait."""
-    spare = slack(tasks)
-    urgent = _URGENT if any(spare) else _ORDINARY
-    return [_ORDINARY if n else urgent for n in spare]
-
-
 class CudaGraph:
     """Make it and launch it while its GPU is current."""
 
@@ -52,16 +45,14 @@ class CudaGraph:
         from cuda.bindings import driver
 
         self._runtime = runtime = cupy.cuda.runtime
-        priorities = _priorities(tasks)
         origin = cupy.cuda.Stream(non_blocking=True)
         runtime.streamBeginCapture(origin.ptr, runtime.streamCaptureModeRelaxed)
         try:
-            _queue(cupy.cuda, tasks, priorities, origin)
+            _queue(cupy.cuda, tasks, origin)
         finally:
             graph = runtime.streamEndCapture(origin.ptr)
         # CuPy's own graphs ignore their kernels' priorities.
         flags = driver.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
-        flags = flags if _URGENT in priorities else 0
         status, executable = driver.cuGraphInstantiate(driver.CUgraph(graph), flags)
         runtime.graphDestroy(graph)
         if status:
@@ -73,8 +64,9 @@ class CudaGraph:
         self._runtime.graphLaunch(self._executable, stream)
 
 
-def _queue(cuda: Any, tasks: Sequence[Task], priorities: Sequence[int], origin: Any) -> None:
+def _queue(cuda: Any, tasks: Sequence[Task], origin: Any) -> None:
     """A task continues the stream of one that it follows, or else starts a new stream."""
+    priorities = [_ORDINARY if spare else _URGENT for spare in slack(tasks)]
     start = origin.record(cuda.Event(disable_timing=True))
     finished: list[Any] = []
     tails: dict[int, Any] = {}
