@@ -7,7 +7,7 @@ keep this record.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from nnlayers.graph.deferred import LOCK
@@ -63,7 +63,9 @@ def habit_of(tape: Tape) -> Habit:
 
 
 def get_record() -> dict[str, dict[str, Any]]:
+    """From now on, reads of earlier steps' results teach nothing, since a resumed run has none."""
     with LOCK:
+        _habits.update({name: replace(habit) for name, habit in _habits.items()})
         return {name: asdict(habit) for name, habit in _habits.items()}
 
 

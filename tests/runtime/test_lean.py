@@ -264,6 +264,16 @@ def test_a_checkpoint_keeps_the_habits(monkeypatch):
     assert runs
 
 
+def test_a_result_from_before_a_checkpoint_changes_no_habit_when_it_is_read():
+    model = Model().warm()
+    hidden, _ = model.step()
+    saved = PlanState().get_state()["habits"]
+    assert hidden.d.any()
+    assert PlanState().get_state()["habits"] == saved
+    assert model.step()[0].d.any()
+    assert PlanState().get_state()["habits"] != saved
+
+
 @pytest.mark.parametrize("start", [1, STEPS - 2])
 def test_calls_that_wait_when_a_checkpoint_is_loaded_change_no_habit(start, tmp_path):
     def train(model, steps):
