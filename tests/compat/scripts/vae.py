@@ -12,6 +12,8 @@ import numpy as np
 BATCH, LATENT = 8, 2
 rng = np.random.RandomState(0)
 sampling = "--sample" in sys.argv
+if sampling:
+    nn.seed(0)
 
 
 @PF.parametric_function_api("dense")
